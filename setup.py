@@ -35,6 +35,7 @@ CUDA_FLAGS += ["-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"]
 # The runtime is linked in and hidden, so the extension imports without CUDA and never meets PyTorch's own copy.
 CUDA_LINK_FLAGS = ["-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,libcudart_static.a"]
 ARCHITECTURES = "8.0 8.9 9.0+PTX"
+BLACKWELL, BLACKWELL_FROM = "10.0 12.0", (12, 8)  # Added by default where nvcc knows them.
 FAMILIES = {"Turing": "7.5+PTX", "Ampere": "8.0 8.6+PTX", "Ada": "8.9+PTX", "Hopper": "9.0+PTX"}
 FAMILIES["Blackwell"] = "10.0 12.0+PTX"
 OBJECTS = Path("build/objects")  # Not pip's temporary folder, so that a second installation compiles nothing.
@@ -66,9 +67,16 @@ def find_nvcc():
     return next(filter(None, map(shutil.which, candidates)), None)
 
 
-def architecture_flags():
+def wanted_architectures(nvcc_version):
+    """`nvcc_version` is what `nvcc --version` prints."""
+    release = re.search(r"release (\d+)\.(\d+)", nvcc_version)
+    knows_blackwell = release and (int(release[1]), int(release[2])) >= BLACKWELL_FROM
+    default = f"{ARCHITECTURES} {BLACKWELL}" if knows_blackwell else ARCHITECTURES
+    return os.environ.get("TORCH_CUDA_ARCH_LIST") or default
+
+
+def architecture_flags(text):
     """The sources use nothing newer than sm_89 has, so later cards share its PTX and the slow front end runs less."""
-    text = os.environ.get("TORCH_CUDA_ARCH_LIST") or ARCHITECTURES
     flags = set()
     for entry in re.sub(r"[A-Z][a-z]+", lambda name: FAMILIES.get(name[0], name[0]), text).replace(";", " ").split():
         if not (match := re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)*", entry)):
@@ -83,6 +91,13 @@ def cuda_library_flags(nvcc):
     """Toolkits differ in their layout, and nvcc may be a link or a script, so it is asked."""
     settings = run([nvcc, "--dryrun", "-c", files("cuda/*.cu")[0]])
     return [*(word for line in re.findall(r"LIBRARIES=(.*)", settings) for word in shlex.split(line)), *CUDA_LINK_FLAGS]
+
+
+def object_path(command, source, headers):
+    """It is named after all that goes into it."""
+    inputs = [source, *(path for pattern in ("*.h", *headers) for path in files(pattern))]
+    contents = [command, run([command[0], "--version"]), *(Path(path).read_bytes() for path in inputs)]
+    return OBJECTS / f"{Path(source).stem}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}.o"
 
 
 class BuildNative(build_ext):
@@ -123,8 +138,12 @@ class BuildNative(build_ext):
 
     def link_with_cuda(self, nvcc, objects, flags):
         """Leaves each kernel's registers and spills in `cuda-resources.txt`."""
-        command = [nvcc, *CUDA_FLAGS, *architecture_flags()]
-        cuda = [self.compile(command, source, "math/*.h", "cuda/*.h") for source in files("cuda/*.cu")]
+        sources, headers = files("cuda/*.cu"), ("math/*.h", "cuda/*.h")
+        command = [nvcc, *CUDA_FLAGS, *architecture_flags(wanted_architectures(run([nvcc, "--version"])))]
+        quick = os.environ.get("MEGAFP8_QUICK_ARCH")
+        if quick and not all(object_path(command, source, headers).exists() for source in sources):
+            command = [nvcc, *CUDA_FLAGS, *architecture_flags(quick)]
+        cuda = [self.compile(command, source, *headers) for source in sources]
         self.link(KERNELS, [*objects, *cuda], [*flags, *cuda_library_flags(nvcc)])
         reports = (Path(future.result()).with_suffix(".log").read_text() for future in cuda)
         Path(self.build_temp, "cuda-resources.txt").write_text("".join(reports))
@@ -139,10 +158,8 @@ class BuildNative(build_ext):
         return ["-fopenmp"]
 
     def compile(self, command, source, *headers):
-        """Start to compile `source`. The future gives the object's path, which is named after all that went in."""
-        inputs = [source, *(path for pattern in ("*.h", *headers) for path in files(pattern))]
-        contents = [command, run([command[0], "--version"]), *(Path(path).read_bytes() for path in inputs)]
-        target = OBJECTS / f"{Path(source).stem}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}.o"
+        """Start to compile `source`. The future gives the object's path."""
+        target = object_path(command, source, headers)
 
         def job():
             if not target.exists():

@@ -22,15 +22,18 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 PYTHON = sys.executable
-PYTEST = [PYTHON, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+PYTEST = [PYTHON, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
 ATTENTION_TESTS, STEP_TESTS = "tests/kernels/test_attention_backends.py", "tests/test_on_gpu.py"
 BODY_TESTS = "tests/kernels/test_bodies.py::test_a_body_matches_its_definition"
 HAS_CUDA = "from megafp8.kernels import _native; assert _native.cuda, 'the CUDA kernels were not built'"
 DESCRIBE = """import sys, torch
-print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Python {sys.version.split()[0]}")"""
+print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
+print(*torch.cuda.get_device_capability(), sep=".")"""
+ONE_KERNEL = "import torch; torch.ones(1, device='cuda').item()"
+GRACE_SECONDS = 5  # For a stage that is interrupted to say what it was doing. pytest prints its failures only then.
 STEPS = [("7B", "FP8"), ("7B", "BF16"), ("1.5B", "FP8"), ("1.5B", "BF16"), ("1.5B", "transformers")]
-RATE_GOALS = {"7B FP8": 20_000, "1.5B FP8": 75_000}  # On an H100 SXM.
-RATIOS = [("7B FP8", "7B BF16", " (goal: 1.40)"), *((f"1.5B {p}", "1.5B transformers", "") for p in ("FP8", "BF16"))]
+RATE_GOALS = {"7B FP8": 23_000, "1.5B FP8": 80_000}  # On an H100 SXM.
+RATIOS = [("7B FP8", "7B BF16", " (goal: 1.47)"), *((f"1.5B {p}", "1.5B transformers", "") for p in ("FP8", "BF16"))]
 INTERRUPTED = threading.Event()  # The stages have sessions of their own, so Ctrl-C does not reach them.
 
 
@@ -39,6 +42,7 @@ class Stage(NamedTuple):
     commands: Sequence[Sequence[str]]  # Run in turn, until one fails.
     seconds: float
     environment: tuple[tuple[str, str], ...] = ()
+    probe: Sequence[str] = ()  # A command that runs none of our code. If it fails, the stage is skipped.
 
 
 class Row(NamedTuple):
@@ -47,8 +51,14 @@ class Row(NamedTuple):
     text: str
 
 
+def build_stage(capability: str) -> Stage:
+    """Unless the objects for all cards are there already, it compiles only for this `capability`."""
+    commands = [[PYTHON, "setup.py", "build_ext", "--inplace"], [PYTHON, "-c", HAS_CUDA]]
+    return Stage("build", commands, 240, (("MEGAFP8_QUICK_ARCH", f"{capability}+PTX"),))
+
+
 def phases(device: str) -> list[list[Stage]]:
-    """The stages of one phase run side by side. Those that are timed have the card to themselves."""
+    """What follows the build. The stages of one phase run side by side, and those that are timed run alone."""
     timing = [PYTHON, "-m", "benchmarks.gpu_timing", "--device", device]
     tests = {
         "tests: kernels": ["tests/kernels", "--ignore", ATTENTION_TESTS],
@@ -62,10 +72,9 @@ def phases(device: str) -> list[list[Stage]]:
     for tool in "memcheck", "racecheck":
         # Only our kernels are watched. Without the allocator's cache, a tensor ends where its allocation does.
         options = f"--tool {tool} --error-exitcode 1 --report-api-errors no --kernel-name kns=megafp8".split()
-        command = [sanitizer, *options, *PYTEST, BODY_TESTS]
-        checks.append(Stage(tool, [command], 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)))
+        command, probe = [sanitizer, *options, *PYTEST, BODY_TESTS], [sanitizer, *options, PYTHON, "-c", ONE_KERNEL]
+        checks.append(Stage(tool, [command], 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),), probe))
     return [
-        [Stage("build", [[PYTHON, "setup.py", "build_ext", "--inplace"], [PYTHON, "-c", HAS_CUDA]], 240)],
         checks,
         [Stage("time: kernels", [[*timing, "kernels"]], 90)],
         *([Stage(f"time: {m} {t}", [[*timing, "step", "--model", m, "--trainer", t]], 120)] for m, t in STEPS),
@@ -78,19 +87,32 @@ def run_stage(stage: Stage, deadline: float, logs: Path) -> list[Row]:
         return [Row(stage.name, "FAILED", "interrupted")]
     if started >= deadline:
         return [Row(stage.name, "FAILED", "no time was left; raise --minutes")]
-    trouble = _run_commands(stage, min(deadline, started + stage.seconds), log)
+    deadline = min(deadline, started + stage.seconds)
+    if stage.probe and (trouble := _run_commands(stage._replace(commands=[stage.probe]), deadline, log)):
+        said = re.findall(r"^=* *(\w.*)", log.read_text(errors="replace"), re.MULTILINE)
+        status = "FAILED" if trouble in ("interrupted", "ran out of time") else "skipped"
+        return [Row(stage.name, status, "; ".join(["its tool does not work here", trouble, *said[:1]]))]
+    trouble = _run_commands(stage, deadline, log)
     output, seconds = log.read_text(errors="replace"), time.monotonic() - started
     print(f"{stage.name}: {trouble or 'done'} after {seconds:.0f} s", file=sys.stderr, flush=True)
     rows = [Row(name, "ok", text) for name, text in re.findall(r"^RESULT (.+): (\d.*)$", output, re.MULTILINE)]
     # What pytest counted, and how a stage says that it does not apply.
-    counts = re.findall(r"^(\d+ (?:failed|passed|skipped|deselected|error).*) in [\d.]+s", output, re.MULTILINE)
+    counts = re.findall(r"^=* ?(\d+ (?:failed|passed|skipped|deselected|error).*) in [\d.]+s", output, re.MULTILINE)
     skipped = re.findall(r"^SKIPPED (\w.*)", output, re.MULTILINE)
     if trouble:
         last = counts or re.findall(r"^[\w.]*(?:Error|: error)\b.*", output, re.MULTILINE) or [""]
-        return [*rows, Row(stage.name, "FAILED", "; ".join(filter(None, [trouble, last[-1][:100], f"see {log.name}"])))]
+        facts = [trouble, last[-1][:100], *_troubled_tests(output), f"see {log.name}"]
+        return [*rows, Row(stage.name, "FAILED", "; ".join(filter(None, facts)))]
     if skipped or (counts and "passed" not in counts[-1]):
         return [Row(stage.name, "skipped", (skipped or counts)[-1])]
     return rows or [Row(stage.name, "ok", ", ".join([*counts[-1:], f"{seconds:.0f} s"]))]
+
+
+def _troubled_tests(output: str) -> list[str]:
+    """From pytest's line for each test: the first that failed, and the one that never ended."""
+    lines = re.findall(r"^\S+\.py::(.+?)(?: (PASSED|FAILED|ERROR|SKIPPED|XFAIL)\b.*| *)$", output, re.MULTILINE)
+    failed = [f"{name} failed" for name, verdict in lines if verdict in ("FAILED", "ERROR")]
+    return [*failed[:1], *(f"it was in {name}" for name, verdict in lines[-1:] if not verdict)]
 
 
 def _run_commands(stage: Stage, deadline: float, log: Path) -> str:
@@ -111,11 +133,20 @@ def _run_commands(stage: Stage, deadline: float, log: Path) -> str:
                         return "interrupted" if INTERRUPTED.is_set() else "ran out of time"
                 if process.returncode:
                     return f"exit status {process.returncode}"
-            finally:  # With its children, which might otherwise hold the card.
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            finally:
+                _end(process)
     return ""
+
+
+def _end(process: subprocess.Popen) -> None:
+    """Interrupt it if it still runs, and then kill it with its children, which might otherwise hold the card."""
+    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(GRACE_SECONDS)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def with_goals(rows: Sequence[Row]) -> list[Row]:
@@ -138,39 +169,48 @@ def table(title: str, rows: Sequence[Row]) -> str:
     return "\n".join([title, "-" * len(title), *lines])
 
 
+def run_phases(chosen: Sequence[Sequence[Stage]], deadline: float, logs: Path, title: str) -> list[Row]:
+    """The table is written after each phase, so it is there even if this process is killed. A failed build ends all."""
+    rows: list[Row] = []
+    for phase in chosen:
+        with ThreadPoolExecutor(len(phase)) as pool:
+            rows += [row for found in pool.map(lambda stage: run_stage(stage, deadline, logs), phase) for row in found]
+        (logs / "table.txt").write_text(table(title, with_goals(rows)) + "\n")
+        if any(row[:2] == ("build", "FAILED") for row in rows):
+            break
+    return rows
+
+
 def main() -> None:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=8, help="for all stages; each one's own limit scales with it")
     parser.add_argument(
-        "--only", nargs="+", default=[""], metavar="WORD", help="run the stages with one of these words"
+        "--only", nargs="+", default=[""], metavar="WORD", help="after the build, only stages with one of these words"
     )
     parser.add_argument("--logs", type=Path, default=ROOT / "build/gpu-check")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses, at tiny sizes")
     args = parser.parse_args()
     chosen = [[s for s in phase if any(word in s.name for word in args.only)] for phase in phases(args.device)]
-    if not any(chosen):
-        parser.error(f"--only names none of: {', '.join(s.name for phase in phases(args.device) for s in phase)}")
-    title = "A rehearsal on the CPU: its figures mean nothing"
+    if not any(chosen) and args.only != ["build"]:
+        names = ", ".join(stage.name for phase in phases(args.device) for stage in phase)
+        parser.error(f"--only names none of: build, {names}")
+    title, capability = "A rehearsal on the CPU: its figures mean nothing", "9.0"
     if args.device == "cuda":
         probe = subprocess.run([PYTHON, "-c", DESCRIBE], capture_output=True, text=True)
         if probe.returncode:
             reason = probe.stderr.strip().rpartition("\n")[2]
             parser.error(f"{PYTHON} finds no GPU ({reason}). Use a Python with a CUDA build of torch, or --device cpu.")
-        title = probe.stdout.strip()
+        title, capability = probe.stdout.strip().splitlines()[-2:]
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: INTERRUPTED.set())
     args.logs.mkdir(parents=True, exist_ok=True)
-    deadline, rows = started + 60 * args.minutes - 5, []
-    for phase in filter(None, chosen):
-        scaled = [stage._replace(seconds=stage.seconds * args.minutes / 8) for stage in phase]
-        with ThreadPoolExecutor(len(phase)) as pool:
-            rows += [
-                row for found in pool.map(lambda stage: run_stage(stage, deadline, args.logs), scaled) for row in found
-            ]
-    text = table(title, with_goals(rows))
-    (args.logs / "table.txt").write_text(text + "\n")
-    print(f"\n{text}\n\nThe logs are in {args.logs}.")
+    scaled = [
+        [stage._replace(seconds=stage.seconds * args.minutes / 8) for stage in phase]
+        for phase in filter(None, [[build_stage(capability)], *chosen])
+    ]
+    rows = run_phases(scaled, started + 60 * args.minutes - 2 * GRACE_SECONDS, args.logs, title)
+    print(f"\n{table(title, with_goals(rows))}\n\nThe logs are in {args.logs}.")
     sys.exit(any(row.status == "FAILED" for row in rows))
 
 

@@ -5,8 +5,8 @@ python -m benchmarks.gpu_timing step --model 7B --trainer FP8 [--flags="--fp8-re
 """
 
 import argparse
+import dataclasses
 import gc
-import math
 import statistics
 import time
 from collections import defaultdict
@@ -15,37 +15,40 @@ from typing import Any
 
 import torch
 
-from benchmarks.roofline import LEAN, RECIPES, Call, watch
-from benchmarks.steppers import LLAMA, our_step, settings, step_tokens, transformers_step
+from benchmarks.roofline import LEAN, QWEN_1_5B, RECIPES, Call, watch
+from benchmarks.steppers import our_step, settings, step_tokens, transformers_step
 from megafp8 import Config
-from megafp8.kernels import E4M3
-from megafp8.kernels.backends import has_fp8_gemm
+from megafp8.kernels import E4M3, Fp8Tensor
+from megafp8.kernels.backends import BLOCKS, has_fp8_gemm
 from megafp8.model import Runtime
 from megafp8.parallel.launch import pick_device
-from megafp8.planner.dry import dry_run, microbatch_count
-from megafp8.planner.gpus import GPUS
+from megafp8.planner.fit import this_card
+from megafp8.planner.gpus import GPUS, Gpu
+from megafp8.planner.plan import Plan, plan_with_cache_fitted
 from megafp8.planner.presets import PRESETS
 
 BATCH = "--seq-length 1024 --micro-batch-size 8 --global-batch-size 64"
-MODELS = {
-    "7B": f"{PRESETS['llama2-7b']} {BATCH} {LEAN}",
-    # The shape of Qwen2.5-1.5B. It leaves room for FP32 state, as `transformers` has, and for the weight cache.
-    "1.5B": f"""{LLAMA.replace("--untie-embeddings-and-output-weights", "")} --add-qkv-bias --num-layers 28
-        --hidden-size 1536 --ffn-hidden-size 8960 --num-attention-heads 12 --group-query-attention
-        --num-query-groups 2 --vocab-size 151936 {BATCH}""",
+MODELS = {"7B": f"{PRESETS['llama2-7b']} {BATCH} {LEAN}", "1.5B": f"{QWEN_1_5B} {BATCH}"}
+TRAINERS = {"FP8": f"{RECIPES['FP8 tensorwise']} --fp8-weight-cache", "BF16": "--bf16", "transformers": "--bf16"}
+# What `benchmarks.roofline` finds fastest.
+LARGE_MICROBATCH = "--grad-reduce-in-bf16 --micro-batch-size 32"
+TUNED = {
+    ("7B", "BF16"): "--fp8-activations",
+    ("1.5B", "BF16"): f"{LARGE_MICROBATCH} --fp8-activations",
+    ("1.5B", "FP8"): f"{LARGE_MICROBATCH} --fp8-recipe delayed",
 }
-TRAINERS = {"FP8": RECIPES["FP8 tensorwise"], "BF16": "--bf16", "transformers": "--bf16"}
+NATIVE = "--kernels native"  # So that no figure comes from a fallback.
 # Between them these call every kernel that one rank can, on tensors larger than the L2 cache.
 ONE_LAYER = "--num-layers 1 --seq-length 4096 --micro-batch-size 4 --global-batch-size 8"
 KERNEL_RUNS = [
     *(f"{PRESETS['llama2-7b']} {LEAN} {precision}" for precision in RECIPES.values()),
+    f"{PRESETS['llama2-7b']} {LEAN} {TRAINERS['FP8']}",
     f"{PRESETS['gpt3-6.7b']} --bf16 --attention-dropout 0",
 ]
 # On the CPU the figures mean nothing, and only show that the code runs.
 REHEARSAL = """--num-layers 1 --hidden-size 128 --ffn-hidden-size 128 --num-attention-heads 2 --vocab-size 128
     --seq-length 32 --micro-batch-size 1 --global-batch-size 2"""
 BANDWIDTH_GOAL = 0.8
-CARD_SHARE = 0.9  # That a step's tensors may take. The rest is for CUDA and the allocator.
 ANY_GPU = GPUS["h100"]  # The planner wants a card, but its counts of bytes and operations are the same for all.
 REPEATS = 10
 
@@ -99,27 +102,36 @@ def ceilings(device: torch.device, clock: Clock) -> dict[str, float]:
     return found
 
 
+def source_of(operation: str, runtime: Runtime) -> str:
+    return runtime.attention.name if operation.startswith("attention") else runtime.kernels.sources[operation]
+
+
 def timed_calls(flags: str, device: torch.device, clock: Clock) -> list[Call]:
-    """The calls of a few real steps, so that shapes, data and the cache's state are those of training."""
+    """The calls of a few real steps, so that shapes, data and the cache's state are those of training.
+
+    Each is named after its operation and the body that ran it.
+    """
     calls: list[Call] = []
     runtimes: list[Runtime] = []
 
     def adapt(runtime: Runtime) -> None:
-        print(f"kernels: {runtime.kernels.summary}; attention: {runtime.attention.name}")
+        runtimes.extend([dataclasses.replace(runtime), runtime])
         watch(runtime, ANY_GPU, calls, clock.mark)
-        runtimes.append(runtime)
 
-    config = settings(f"{flags} {ONE_LAYER} {'' if clock.on_gpu else REHEARSAL}", device)
-    step, kernels = our_step(config, device, adapt), runtimes[0].kernels
+    config = settings(f"{flags} {NATIVE} {ONE_LAYER} {'' if clock.on_gpu else REHEARSAL}", device)
+    step, (unwatched, watched) = our_step(config, device, adapt), runtimes
+    kernels = watched.kernels
     exact = torch.randn(config.parallel.ddp_bucket_size if clock.on_gpu else 1024, device=device)
     shards = exact.bfloat16().repeat(8, 1)
+    codes = Fp8Tensor(shards.to(E4M3), torch.ones(1, device=device))
     for index in range(4):
         step()
-        kernels.sum_shards(shards[1:], shards[0])  # These two need other ranks, or a very long step.
+        kernels.sum_shards(shards[1:], shards[0])  # These need other ranks, a very long step, or another card.
         kernels.add_stochastically(exact, shards[0], index)
+        kernels.dequantize(codes, shards)
         if not index:
             calls.clear()
-    return calls
+    return [call._replace(operation=f"{call.operation} ({source_of(call.operation, unwatched)})") for call in calls]
 
 
 def time_kernels(device: torch.device) -> None:
@@ -147,27 +159,36 @@ def time_kernels(device: torch.device) -> None:
             report(operation, f"{rate / 1e9:,.0f} GB/s, {share:.0%} of a copy{verdict}")
 
 
-def fitted(config: Config, room_bytes: float) -> tuple[Config, int]:
-    """Halve the micro-batch until the planned peak fits, or cannot be halved. Returns that peak too."""
-    peak = dry_run(config, ANY_GPU, 0, microbatch_count(config)).memory.peak_bytes
-    if peak <= room_bytes or config.batch.micro_batch_size % 2:
-        return config, peak
-    return fitted(config.replace(micro_batch_size=config.batch.micro_batch_size // 2), room_bytes)
+def fitted(config: Config, gpu: Gpu) -> Plan:
+    """Halve the micro-batch until the plan fits, or it cannot be halved."""
+    plan = plan_with_cache_fitted(config, gpu)
+    if plan.fits or config.batch.micro_batch_size % 2:
+        return plan
+    return fitted(config.replace(micro_batch_size=config.batch.micro_batch_size // 2), gpu)
+
+
+def kernels_in_words(runtime: Runtime, config: Config) -> str:
+    products = {None: "gemm", "blockwise": BLOCKS}.get(config.precision.recipe, "gemm_fp8")
+    sources = {"kernels": "norm_forward", "products": products, "attention": "attention"}
+    return ", ".join(f"{label}: {source_of(operation, runtime)}" for label, operation in sources.items())
 
 
 def time_step(model: str, trainer: str, flags: str, device: torch.device) -> None:
-    clock, losses = Clock(device), []
+    clock, losses, runtimes = Clock(device), [], []
     if trainer == "FP8" and not has_fp8_gemm(device):
         print("SKIPPED this card has no FP8 GEMMs")
         return
-    cache = "--fp8-weight-cache" * ((model, trainer) == ("1.5B", "FP8"))
-    room = CARD_SHARE * torch.cuda.mem_get_info(device)[1] if clock.on_gpu else math.inf
-    flags = f"{MODELS[model]} {TRAINERS[trainer]} {cache} {flags} {'' if clock.on_gpu else REHEARSAL}"
-    config, planned = fitted(settings(flags, device), room)
-    if planned > room:
-        print(f"SKIPPED it needs {planned / 2**30:.1f} GiB, too much for this card")
+    tuned = f"{MODELS[model]} {TRAINERS[trainer]} {TUNED.get((model, trainer), '')} {NATIVE}"
+    config = settings(f"{tuned} {flags} {'' if clock.on_gpu else REHEARSAL}", device)
+    plan = fitted(config, this_card() if clock.on_gpu else ANY_GPU)
+    if not plan.fits:
+        print(f"SKIPPED it needs {plan.needed_bytes / 2**30:.1f} GiB, too much for this card")
         return
-    step = transformers_step(config, device, by_block=True) if trainer == "transformers" else our_step(config, device)
+    config = plan.config
+    if trainer == "transformers":
+        step = transformers_step(config, device, by_block=True)
+    else:
+        step = our_step(config, device, runtimes.append)
     seconds = clock.seconds(lambda: losses.append(step()), repeats=2)
     assert all(loss < 2 * losses[0] for loss in losses), f"the losses are {losses}"
     facts = [f"{step_tokens(config) / seconds:,.0f} tokens/s", f"micro-batch {config.batch.micro_batch_size}"]
@@ -175,7 +196,10 @@ def time_step(model: str, trainer: str, flags: str, device: torch.device) -> Non
     if clock.on_gpu:
         facts.append(f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
     if trainer != "transformers":
-        facts.append(f"planned {planned / 2**30:.1f} GiB")
+        facts.append(f"planned {plan.fullest.memory.peak_bytes / 2**30:.1f} GiB")
+        if config.precision.recipe:
+            facts.append(f"{config.precision.recipe}, {plan.fullest.cached_layers} layers cached")
+        facts.append(kernels_in_words(runtimes[0], config))
     report(f"{model} {trainer}", ", ".join(facts))
 
 

@@ -1,12 +1,13 @@
 """Our training step beside compiled `transformers`, `megatron-core` and torchao's float8.
 
-python -m benchmarks.peers [CASE ...] [--rounds N] [--peers bf16|fp32 ...]
+python -m benchmarks.peers [CASE ...] [--rounds N] [--peers bf16|fp32 ...] [--against CHECKOUT]
 """
 
 import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -115,17 +116,29 @@ def stub_kernels(runtime: Runtime) -> None:
     runtime.kernels, runtime.attention = stubs, DryAttention()
 
 
-def host(rounds: int, precisions: list[str]) -> None:
+def host(rounds: int, precisions: list[str], against: Path | None = None) -> None:
     """The difference between two depths and two microbatch counts leaves out the ends and the optimizer."""
     tiny = f"{SMALL} --hidden-size 128 --ffn-hidden-size 256 --seq-length 16 --bf16"
     recipes = {"BF16": "", "FP8": FP8, "FP8, delayed": f"{FP8} --fp8-recipe delayed"}
+    sizes = [f"--num-layers {layers} --global-batch-size {2 * count}" for layers in (2, 34) for count in (1, 9)]
+    checkouts = [None, against] if against else [None]
     print()
     for name, recipe in recipes.items():
-        sizes = [f"--num-layers {layers} --global-batch-size {2 * count}" for layers in (2, 34) for count in (1, 9)]
-        makers = {size: partial(build, our_step, f"{tiny} {recipe} {size}", adapt=stub_kernels) for size in sizes}
-        results = take_turns({size: Contestant(make) for size, make in makers.items()}, 5 * rounds, 1)
-        a, b, c, d = (statistics.median(result.seconds) for result in results.values())
-        print(f"Host time a layer, forward and backward, {name}: {(d - c - b + a) / (32 * 8) * 1e3:.2f} ms")
+        contestants = {
+            f"{size} {checkout}": Contestant(
+                partial(build, our_step, f"{tiny} {recipe} {size}", adapt=stub_kernels), checkout=checkout
+            )
+            for size in sizes
+            for checkout in checkouts
+        }
+        results = take_turns(contestants, 5 * rounds, 1)
+        milliseconds = []
+        for checkout in checkouts:
+            a, b, c, d = (statistics.median(results[f"{size} {checkout}"].seconds) for size in sizes)
+            milliseconds.append((d - c - b + a) / (32 * 8) * 1e3)
+        ours, theirs = milliseconds[0], milliseconds[-1]
+        beside = f", {ours / theirs:.2f} of the {theirs:.2f} ms of {against}" if against else ""
+        print(f"Host time a layer, forward and backward, {name}: {ours:.2f} ms{beside}")
 
 
 CASES = {"s": model_s, "shapes": shapes, "parallel": parallel, "scaling": scaling, "host": host}
@@ -136,11 +149,15 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", choices=["bf16", "fp32"], default=[FASTEST], help="their precision")
+    parser.add_argument("--against", type=Path, help="for host: another built checkout, which takes turns with this")
     options = parser.parse_args()
+    if options.against and not (options.against / "benchmarks/peers.py").exists():
+        parser.error(f"{options.against} is not a checkout of megafp8")
+    cases = CASES | {"host": partial(host, against=options.against)}
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     for case in options.cases or CASES:
-        CASES[case](options.rounds, options.peers)
+        cases[case](options.rounds, options.peers)
 
 
 if __name__ == "__main__":

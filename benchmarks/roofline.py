@@ -1,31 +1,42 @@
-"""Count the launches and bytes of a Llama-2-7B layer, and estimate from them what a GPU would do. Nothing is timed.
+"""Count the launches and bytes of a layer, and estimate from them what a GPU would do. Nothing is timed.
 
 python -m benchmarks.roofline [--gpu h100] [--seq-length 1024] [--micro-batch-size 8]
+
+First comes Llama-2-7B at those sizes, then a model of 1.5B at its best microbatch, then the share of a 70B layer that
+waits for tensor-parallel traffic. Each recipe gets the fastest flags that fit one card.
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.steppers import batches, settings
+from benchmarks.steppers import LLAMA, batches, settings
 from megafp8.kernels.arguments import Body, tensors_in
+from megafp8.kernels.attention import DryAttention
 from megafp8.model import Runtime
 from megafp8.optim import Rates
 from megafp8.parallel import Traffic
 from megafp8.parallel.grid import Control
+from megafp8.planner.dry import microbatch_count
+from megafp8.planner.estimate import exposed_traffic
 from megafp8.planner.gpus import Gpu, gpu_named
 from megafp8.planner.meter import BANDWIDTH_SHARE, KERNEL_SECONDS, Meter, Work
+from megafp8.planner.parts import Parts
+from megafp8.planner.plan import plan_with_cache_fitted
 from megafp8.planner.presets import PRESETS
 from megafp8.training.engine import Engine
 from megafp8.training.run import make_runtime
 
 META = torch.device("meta")
-LAYERS, STEP_TOKENS = 32, 524_288
+STEP_TOKENS = 524_288
+QWEN_1_5B = f"""{LLAMA.replace("--untie-embeddings-and-output-weights", "")} --add-qkv-bias --num-layers 28
+    --hidden-size 1536 --ffn-hidden-size 8960 --num-attention-heads 12 --group-query-attention --num-query-groups 2
+    --vocab-size 151936"""  # The shape of Qwen2.5-1.5B.
 LEAN = "--use-precision-aware-optimizer --main-grads-dtype bf16 --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8"
 RECIPES = {
     "BF16": "--bf16",
@@ -62,7 +73,7 @@ def watch(runtime: Runtime, gpu: Gpu, calls: list[Call], mark: Callable[[], Any]
 
     def attend(*arguments: Any) -> tuple[torch.Tensor, Callable[..., object]]:
         (out, backward), (_, metered) = run("attention_forward", attention, meter, *arguments)
-        return out, lambda *gradients: run("attention_backward", backward, metered, *gradients)
+        return out, lambda grad: run("attention_backward", backward, metered, grad)[0]
 
     runtime.kernels, runtime.attention = runtime.kernels.wrapped(wrap), attend
 
@@ -83,16 +94,11 @@ class OwnOperations(TorchDispatchMode):
         return result
 
 
-def copying_attention(q: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, Callable[..., object]]:
-    """The libraries return gradients of their own, which are then copied into the one of QKV."""
-    return q.new_empty(q.shape), lambda _, *gradients: [x.copy_(torch.empty_like(x)) for x in gradients]
-
-
 def step_costs(flags: str, gpu: Gpu, layers: int, microbatches: int) -> Costs:
     """Of a step after the first, on `meta` tensors."""
     config, calls = settings(f"{flags} --num-layers {layers}", META), list[Call]()
     runtime = make_runtime(config, META, Control())
-    runtime.attention = copying_attention
+    runtime.attention = DryAttention()
     watch(runtime, gpu, calls)
     engine = Engine(config, runtime)
     engine.read = lambda sums: [1.0, 1.0, 0.0, 0.0, 1.0]
@@ -109,41 +115,119 @@ def step_costs(flags: str, gpu: Gpu, layers: int, microbatches: int) -> Costs:
     return costs
 
 
-def estimate(flags: str, gpu: Gpu, microbatches: int) -> tuple[Costs, float]:
+def costs_of(flags: str, gpu: Gpu, layers: int, microbatches: int) -> tuple[Costs, float]:
     """What one more microbatch costs in one more layer, and the seconds of a whole step. Costs are linear in both."""
     base, deeper, longer, both = (step_costs(flags, gpu, *size) for size in ((1, 1), (2, 1), (1, 2), (2, 2)))
     layer = {name: both[name] - deeper[name] - longer[name] + base[name] for name in both}
     step = sum(
         base[name]
-        + (LAYERS - 1) * (deeper[name] - base[name])
-        + (microbatches - 1) * (longer[name] - base[name] + (LAYERS - 1) * layer[name])
+        + (layers - 1) * (deeper[name] - base[name])
+        + (microbatches - 1) * (longer[name] - base[name] + (layers - 1) * layer[name])
         for name in both
     )
-    return {name: cost for name, cost in layer.items() if cost[0]}, step[3]
+    return layer, step[3]
+
+
+def estimate(flags: str, gpu: Gpu, microbatches: int, cached: int = 0) -> tuple[Costs, float]:
+    """`costs_of` the whole model, with the weight cache in `cached` of its layers. A layer's costs are their mean."""
+    layers = settings(flags, META).model.num_layers
+    mean: Costs = defaultdict(lambda: np.zeros(4))
+    seconds = 0.0
+    for cache, share in ("", 1 - cached / layers), ("--fp8-weight-cache", cached / layers):
+        if share:
+            layer, step = costs_of(f"{flags} {cache}", gpu, layers, microbatches)
+            seconds += share * step
+            for name, cost in layer.items():
+                mean[name] += share * cost
+    return {name: cost for name, cost in mean.items() if cost[0]}, seconds
+
+
+class Choice(NamedTuple):
+    flags: str
+    layer: Costs
+    tokens_per_second: float
+    step_tokens: int
+    needed_bytes: int
+
+
+def fastest(model: str, options: Sequence[str], gpu: Gpu) -> Choice | None:
+    """The fastest of these further flags that the planner fits on one card. FP8 caches as many layers as fit."""
+    choices = []
+    for option in options:
+        flags = f"{model} {option}"
+        config = settings(flags, META)
+        tokens = config.batch.micro_batch_size * config.data.seq_length
+        count = max(1, STEP_TOKENS // tokens)
+        whole = config.replace(global_batch_size=count * config.batch.micro_batch_size, fp8_weight_cache=True)
+        if (plan := plan_with_cache_fitted(whole, gpu)).fits:
+            cached = plan.ranks[0].cached_layers
+            layer, seconds = estimate(flags, gpu, count, cached)
+            if cached:
+                option += f" --fp8-weight-cache --fp8-weight-cache-layers {cached}"
+            choices.append(Choice(option, layer, count * tokens / seconds, count * tokens, plan.needed_bytes))
+    return max(choices, key=lambda choice: choice.tokens_per_second, default=None)
+
+
+def report(model: str, options: Sequence[str], gpu: Gpu, by_operation: bool) -> None:
+    chosen = {}
+    for recipe, precision in RECIPES.items():
+        if "FP8" in recipe and not gpu.fp8_tflops:
+            continue
+        if not (choice := fastest(model, [f"{precision} {option}" for option in options], gpu)):
+            print(f"\n{recipe} does not fit.")
+            continue
+        chosen[recipe] = choice
+        if by_operation:
+            print(f"\n{recipe:22} launches  MB moved  estimated ms")
+            for name, (launches, moved, _, took) in [*choice.layer.items(), ("total", sum(choice.layer.values()))]:
+                print(f"{name:22} {launches:8.0f} {moved / 1e6:9,.0f} {took * 1e3:13.2f}")
+    if not chosen:
+        return
+    first_recipe, first = next(iter(chosen.items()))
+    print(f"\nESTIMATED for the whole model, at {first.step_tokens:,} tokens a step:")
+    for recipe, choice in chosen.items():
+        ratio = choice.tokens_per_second / first.tokens_per_second
+        print(f"{recipe:22} {choice.tokens_per_second:8,.0f} tokens/s, {ratio:.2f} times {first_recipe}")
+    print()
+    for recipe, choice in chosen.items():
+        print(f"Flags for {recipe}, planned in {choice.needed_bytes / 1e9:.1f} GB: {' '.join(choice.flags.split())}")
+
+
+def report_traffic(sizes: str, gpu: Gpu) -> None:
+    """From the order in which the real step starts its transfers and waits for them, at the planner's rates."""
+    layout = f"{PRESETS['llama3-70b']} {sizes} --tensor-model-parallel-size 8 --sequence-parallel"
+    print(f"{'':40} computes ms  waits ms  exposed")
+    for recipe, precision in RECIPES.items():
+        if "FP8" in recipe and not gpu.fp8_tflops:
+            continue
+        for overlap in "", "--tp-comm-overlap":
+            config = settings(f"{layout} {precision} {overlap}", META, ranks=8)
+            block = Parts(gpu).of(config, "block", microbatch_count(config))
+            computes = block.forward.work.seconds + block.backward.work.seconds
+            waits = exposed_traffic(block, config.parallel, gpu)
+            share = waits / (computes + waits)
+            print(f"{f'{recipe} {overlap}':40} {computes * 1e3:11.2f} {waits * 1e3:9.2f} {share:8.1%}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpu", default="h100")
     parser.add_argument("--seq-length", type=int, default=1024)
     parser.add_argument("--micro-batch-size", type=int, default=8)
     args = parser.parse_args()
     gpu, tokens = gpu_named(args.gpu), args.micro_batch_size * args.seq_length
-    flags = f"{PRESETS['llama2-7b']} {LEAN} --seq-length {args.seq_length} --micro-batch-size {args.micro_batch_size}"
-    microbatches, rows = max(1, STEP_TOKENS // tokens), []
+    length, batch = f"--seq-length {args.seq_length}", f"--micro-batch-size {args.micro_batch_size}"
+    savings = "--no-fp8-activations", "--fp8-activations"
+
     print(f"One layer, forward and backward, over {tokens:,} tokens. Times are ESTIMATES for an {gpu.name}.")
-    for recipe, precision in RECIPES.items():
-        if "FP8" in recipe and not gpu.fp8_tflops:
-            continue
-        layer, seconds = estimate(f"{flags} {precision}", gpu, microbatches)
-        total = sum(layer.values())
-        print(f"\n{recipe:22} launches  MB moved  estimated ms")
-        for name, (launches, moved, _, took) in [*layer.items(), ("total", total)]:
-            print(f"{name:22} {launches:8.0f} {moved / 1e6:9,.0f} {took * 1e3:13.2f}")
-        rows.append((recipe, microbatches * tokens / seconds))
-    print(f"\nESTIMATED for the whole model, at {microbatches * tokens:,} tokens a step:")
-    for recipe, rate in rows:
-        print(f"{recipe:22} {rate:8,.0f} tokens/s, {rate / rows[0][1]:.2f} times BF16")
+    report(f"{PRESETS['llama2-7b']} {length} {batch}", [f"{LEAN} {saving}" for saving in savings], gpu, True)
+
+    print("\nThe 1.5B model, with FP32 moments.")
+    sizes = [f"--grad-reduce-in-bf16 --micro-batch-size {size}" for size in (4, 8, 16, 32)]
+    report(f"{QWEN_1_5B} {length}", [f"{size} {saving}" for size in sizes for saving in savings], gpu, False)
+
+    print(f"\nOne layer of 70B at TP 8 with sequence parallelism, over {tokens:,} tokens. These are ESTIMATES too.")
+    report_traffic(f"{length} {batch}", gpu)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -30,6 +31,7 @@ class Contestant:
     make: Callable[[torch.device], Step]  # It is pickled, and called on every rank.
     imports: tuple[str, ...] = ()  # Their memory is not counted.
     ranks: int = 1
+    checkout: Path | None = None  # Another built copy of this repository, from which it imports everything.
 
 
 @dataclass
@@ -71,7 +73,9 @@ def take_turns(
 
 def _start(contestant: Contestant, warmups: int, environment: dict[str, str], stack: ExitStack) -> list[Connection]:
     context, folder = multiprocessing.get_context("spawn"), stack.enter_context(tempfile.TemporaryDirectory())
-    pipes, before = [], dict(os.environ)
+    pipes, before, search_path = [], dict(os.environ), list(sys.path)
+    if contestant.checkout:
+        sys.path.insert(0, str(contestant.checkout.resolve()))  # A spawned process starts with its parent's.
     for rank in range(contestant.ranks):
         os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(contestant.ranks))
         ours, theirs = context.Pipe()
@@ -85,6 +89,7 @@ def _start(contestant: Contestant, warmups: int, environment: dict[str, str], st
         stack.callback(pipe.close)  # Which ends its rank.
     os.environ.clear()
     os.environ.update(before)
+    sys.path[:] = search_path
     return pipes
 
 

@@ -81,7 +81,16 @@ void read(py::handle object, Fp8Tensor& out) {
   out.block_rows = field(object, 2).cast<int>();
 }
 
-void read(py::handle object, Sink& out) { read_fields(object, out.out, out.largest, out.codes, out.limit, out.scale); }
+void read(py::handle object, Input& out) {
+  if (PyTuple_Check(object.ptr())) read_fields(object, out.values, out.scales);
+  else read(object, out.values);
+}
+
+void read(py::handle object, Sink& out) {
+  read_fields(object, out.out, out.largest, out.limit);
+  read(field(object, 3), out.cast);
+  read(field(object, 4), out.transposed);
+}
 
 void read(py::handle object, Moment& out) { read_fields(object, out.values, out.scales); }
 

@@ -40,15 +40,43 @@ struct Tensor {
   EVERYWHERE T& at(Index row, Index column) const {
     return *reinterpret_cast<T*>(data + row * row_bytes + column * column_bytes);
   }
+
+  // The part that starts at this row and column.
+  Tensor from(Index row, Index column) const {
+    if (!*this) return {};
+    return {&at<char>(row, column), type, rows - row, columns - column, row_bytes, column_bytes};
+  }
 };
 
 struct Fp8Tensor {
   Tensor codes, scales;
   int block_rows = 0;
+
+  EVERYWHERE explicit operator bool() const { return bool(codes); }
+
+  // The part that starts at this row and column, which is a block's corner.
+  Fp8Tensor from(Index row, Index column) const {
+    return {codes.from(row, column), block_rows ? scales.from(row / block_rows, column / GROUP) : scales, block_rows};
+  }
 };
 
+// A matrix of floats, or one that was saved as E4M3 `values` with a scale for each group of a row.
+struct Input {
+  Tensor values, scales;
+};
+
+// Where a kernel puts its result. With a `limit` the two casts have one scale, and without one a scale for each group.
 struct Sink {
-  Tensor out, largest, codes, limit, scale;
+  Tensor out, largest, limit;
+  Fp8Tensor cast, transposed;
+
+  EVERYWHERE explicit operator bool() const { return out || largest || cast || transposed; }
+  EVERYWHERE Type format() const { return cast ? cast.codes.type : transposed.codes.type; }
+
+  // The sink for the result's columns from this one on.
+  Sink from(Index column) const {
+    return {out.from(0, column), largest, limit, cast.from(0, column), transposed.from(column, 0)};
+  }
 };
 
 struct Moment {
@@ -85,12 +113,15 @@ struct Context {
   X(transpose, Tensor codes, Tensor out)                                                                        \
   X(quantize_blocks, Tensor x, Fp8Tensor out, Fp8Tensor transposed)                                             \
   X(dequantize, Fp8Tensor x, Tensor out)                                                                        \
-  X(norm_forward, Tensor x, Tensor branch, Tensor gain, Tensor bias, float gain_offset, float eps, Sink sink)   \
-  X(norm_backward, Tensor grad, Tensor x, Tensor gain, float gain_offset, float eps, Tensor residual_grad,      \
-    Tensor x_grad, Tensor gain_grad, Tensor bias_grad)                                                          \
-  X(activation_forward, Tensor x, Activation kind, Sink sink)                                                   \
-  X(activation_backward, Tensor grad, Tensor x, Activation kind, Tensor x_grad, Tensor largest)                 \
-  X(rope, Tensor x, Tensor table, int head_size, bool interleaved, bool inverse)                                \
+  X(norm_forward, Input x, Tensor branch, Tensor gain, Tensor bias, float gain_offset, float eps, Sink sink,    \
+    Fp8Tensor saved)                                                                                            \
+  X(norm_backward, Tensor grad, Input x, Tensor gain, float gain_offset, float eps, Tensor residual_grad,       \
+    Tensor x_grad, Tensor gain_grad, Tensor bias_grad, Tensor largest)                                          \
+  X(activation_forward, Tensor x, Activation kind, Sink sink, Fp8Tensor saved)                                  \
+  X(activation_backward, Tensor grad, Input x, Activation kind, Sink sink, Sink activated)                      \
+  X(qkv_gradient, Tensor q_grad, Tensor k_grad, Tensor v_grad, Tensor table, int head_size, bool interleaved,   \
+    Sink sink)                                                                                                  \
+  X(rope, Tensor x, Tensor table, int head_size, bool interleaved)                                              \
   X(dropout, Tensor x, Tensor bias, Tensor residual, double rate, uint64_t key, Tensor token_ids, Tensor out)   \
   X(column_sums, Tensor x, Tensor total)                                                                        \
   X(loss_statistics, Tensor logits, Tensor targets, Tensor statistics)                                          \

@@ -4,7 +4,7 @@ ARG BASE=nvcr.io/nvidia/pytorch:26.06-py3
 FROM ${BASE}
 
 # NVIDIA's image sets a longer list. It stays set, so that `make gpu-check` finds the objects compiled here.
-ARG ARCHITECTURES="8.0 8.9 9.0+PTX"
+ARG ARCHITECTURES="8.0 8.9 9.0+PTX 10.0 12.0"
 ARG EXTRAS=test
 ENV TORCH_CUDA_ARCH_LIST=${ARCHITECTURES}
 

@@ -114,21 +114,23 @@ void transpose(const Context& context, Tensor codes, Tensor out) {
             [=](Tile tile) { tile.transpose(codes.row(tile.top).data + tile.left, codes.row_bytes, out); });
 }
 
-// Cast a block that has one scale.
-INLINE void quantize_block(const Tensor& x, const Fp8Tensor& out, const Tile& block) {
+// Cast a block that has one scale. Here and below, `x(row, span)` gives the matrix's values.
+template <class Matrix>
+INLINE void quantize_block(Matrix x, const Fp8Tensor& out, const Tile& block) {
   Largest found;
-  block.each([&](Index row, Span span) { found.add(load(x.row(row), span)); });
+  block.each([&](Index row, Span span) { found.add(x(row, span)); });
   const Real multiplier = multiplier_for(as_real(group_maximum(found.seen)), Type::e4m3);
   out.scales.at<float>(out.block_rows == 1 ? block.top : block.top / GROUP, block.left / GROUP) = 1.0f / multiplier[0];
   block.each([&](Index row, Span span) {
-    store_raw(out.codes.row(row), span, to_fp8(load(x.row(row), span) * multiplier, Type::e4m3));
+    store_raw(out.codes.row(row), span, to_fp8(x(row, span) * multiplier, Type::e4m3));
   });
 }
 
-INLINE void quantize_transposed(const Tensor& x, const Fp8Tensor& out, const Tile& tile) {
+template <class Matrix>
+INLINE void quantize_transposed(Matrix x, const Fp8Tensor& out, const Tile& tile) {
   Largest found[GROUP / LANES];
   const auto slot = [&](Span span) { return uint64_t(span.start - tile.left) / LANES; };
-  tile.each([&](Index row, Span span) { found[slot(span)].add(load(x.row(row), span)); });
+  tile.each([&](Index row, Span span) { found[slot(span)].add(x(row, span)); });
   Largest whole;
   for (const Largest& part : found) whole.add(as_real(part.seen));
   Real multipliers[GROUP / LANES];
@@ -139,23 +141,31 @@ INLINE void quantize_transposed(const Tensor& x, const Fp8Tensor& out, const Til
     out.scales.at<float>((tile.left + i) / out.block_rows, tile.top / GROUP) = 1.0f / multipliers[i / LANES][i % LANES];
   Staged staged;
   tile.each([&](Index row, Span span) {
-    staged.put(tile, row, span, to_fp8(load(x.row(row), span) * multipliers[slot(span)], Type::e4m3));
+    staged.put(tile, row, span, to_fp8(x(row, span) * multipliers[slot(span)], Type::e4m3));
   });
   tile.transpose(staged.codes[0], GROUP, out.codes);
+}
+
+INLINE auto values_in(const Tensor& x) {
+  return [x](Index row, Span span) { return load(x.row(row), span); };
+}
+
+// Cast one row, with a scale for each of its groups.
+INLINE void quantize_row(const Tensor& x, const Fp8Tensor& out, Index row) {
+  for (Index left = 0; left < x.columns; left += GROUP)
+    quantize_block(values_in(x), out, {row, left, 1, int(lesser<Index>(GROUP, x.columns - left))});
 }
 
 void quantize_blocks(const Context& context, Tensor x, Fp8Tensor out, Fp8Tensor transposed) {
   if (out.block_rows == 1) {
     in_parallel(context, x.rows, x.columns, [=](Index begin, Index end) {
-      for (Index row = begin; row < end; ++row)
-        for (Index left = 0; left < x.columns; left += GROUP)
-          quantize_block(x, out, {row, left, 1, int(lesser<Index>(GROUP, x.columns - left))});
+      for (Index row = begin; row < end; ++row) quantize_row(x, out, row);
     });
-    if (!transposed.codes) return;
+    if (!transposed) return;
   }
   each_tile(context, x, [=](Tile tile) {
-    if (out.block_rows == GROUP) quantize_block(x, out, tile);
-    if (transposed.codes) quantize_transposed(x, transposed, tile);
+    if (out.block_rows == GROUP) quantize_block(values_in(x), out, tile);
+    if (transposed) quantize_transposed(values_in(x), transposed, tile);
   });
 }
 

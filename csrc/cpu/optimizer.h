@@ -42,7 +42,7 @@ void add_stochastically(const Context& context, Tensor x, Tensor total, uint64_t
       const RandomRow random(key, group);
       each_span(group * GROUP, lesser(x.columns, (group + 1) * GROUP), [&](Span span) {
         const Real sum = load(total.row(), span) + load(x.row(), span);
-        store(total.row(), span, rounded_stochastically(sum, random.at(span.columns() % GROUP)));
+        store(total.row(), span, rounded_stochastically(sum, random.for_rounding(span.columns() % GROUP)));
       });
     }
   });
@@ -92,12 +92,13 @@ INLINE void encode_second(const Moment& moment, Share share, const Real (&values
   if (!moment.scales) {
     for (int i = 0; i < Share::SIZE; ++i)
       store(stored, share.span(i),
-            stored.type == Type::f32 ? values[i] : rounded_stochastically(values[i], random.at(share.columns(i))));
+            stored.type == Type::f32 ? values[i]
+                                     : rounded_stochastically(values[i], random.for_rounding(share.columns(i))));
     return;
   }
   const SecondCode code{Range(values)};
   for (int i = 0; i < Share::SIZE; ++i)
-    store_raw(stored, share.span(i), to_bytes(code.of(values[i], random.at(share.columns(i)))));
+    store_raw(stored, share.span(i), to_bytes(code.of(values[i], random.for_rounding(share.columns(i)))));
   share.scale(moment, 0) = code.range.top()[0];
   share.scale(moment, 1) = code.step[0];
 }

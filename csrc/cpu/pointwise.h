@@ -1,7 +1,9 @@
 // RoPE, dropout, bias gradients and the loss.
 #pragma once
 
-#include "loops.h"
+#include <vector>
+
+#include "sinks.h"
 #include "../math/layers.h"
 #include "../math/random.h"
 
@@ -20,25 +22,50 @@ INLINE void turn_neighbours(Row x, Index head, Row angles, Index pairs, float di
   });
 }
 
-void rope(const Context& context, Tensor x, Tensor table, int head_size, bool interleaved, bool inverse) {
+// Turn the head that starts at column `head`, in place.
+INLINE void turn_head(Row x, Index head, const Tensor& table, Index token, bool interleaved, float direction) {
   const Index pairs = table.columns / 2;
-  const float direction = inverse ? -1 : 1;
+  const Row angles = table.row(token % table.rows);
+  if (interleaved) return turn_neighbours(x, head, angles, pairs, direction);
+  each_span(0, pairs, [&](Span span) {
+    Real first = load(x, span + head), second = load(x, span + head + pairs);
+    turn(first, second, load_raw<Real>(angles, span), load_raw<Real>(angles, span + pairs) * direction);
+    store(x, span + head, first);
+    store(x, span + head + pairs, second);
+  });
+}
+
+void rope(const Context& context, Tensor x, Tensor table, int head_size, bool interleaved) {
   in_parallel(context, x.rows, x.columns, [=](Index begin, Index end) {
-    for (Index row = begin; row < end; ++row) {
-      const Row values = x.row(row), angles = table.row(row % table.rows);
-      for (Index head = 0; head < x.columns; head += head_size) {
-        if (interleaved) {
-          turn_neighbours(values, head, angles, pairs, direction);
-          continue;
+    for (Index row = begin; row < end; ++row)
+      for (Index head = 0; head < x.columns; head += head_size) turn_head(x.row(row), head, table, row, interleaved, 1);
+  });
+}
+
+// Each head that reaches into a tile is turned whole, in a buffer, and the part inside the tile is emitted.
+void qkv_gradient(const Context& context, Tensor q_grad, Tensor k_grad, Tensor v_grad, Tensor table, int head_size,
+                  bool interleaved, Sink sink) {
+  const Index k_start = q_grad.columns, v_start = k_start + k_grad.columns;
+  const Bands bands(q_grad.rows, v_start + v_grad.columns, bool(sink.transposed));
+  bands.in_parallel(context, [=, open = OpenSink(sink, q_grad.type)](Index begin, Index end) {
+    Emitter emitter(open);
+    std::vector<float> buffer(head_size);
+    const Row turned = floats_at(buffer.data());
+    bands.each_tile(begin, end, [&](Tile tile) {
+      const Index right = tile.left + tile.columns;
+      for (Index head = tile.left / head_size * head_size; head < right; head += head_size) {
+        const Tensor part = head < k_start   ? q_grad.from(0, head)
+                            : head < v_start ? k_grad.from(0, head - k_start)
+                                             : v_grad.from(0, head - v_start);
+        for (Index row = tile.top; row < tile.top + tile.rows; ++row) {
+          each_span(0, head_size, [&](Span span) { store(turned, span, load(part.row(row), span)); });
+          if (table && head < v_start) turn_head(turned, 0, table, row, interleaved, -1);
+          each_span(greater(head, tile.left), lesser(head + head_size, right),
+                    [&](Span span) { emitter.put(tile, row, span, load(turned, span + -head)); });
         }
-        each_span(0, pairs, [&](Span span) {
-          Real first = load(values, span + head), second = load(values, span + head + pairs);
-          turn(first, second, load_raw<Real>(angles, span), load_raw<Real>(angles, span + pairs) * direction);
-          store(values, span + head, first);
-          store(values, span + head + pairs, second);
-        });
       }
-    }
+      emitter.flush(tile);
+    });
   });
 }
 

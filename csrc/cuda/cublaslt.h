@@ -29,8 +29,8 @@ enum Preference : int32_t {
   MIN_ALIGNMENT_C_BYTES = 7,
   MIN_ALIGNMENT_D_BYTES = 8,
 };
-constexpr int32_t COMPUTE_32F = 68, OP_T = 1;
-constexpr uint32_t EPILOGUE_BIAS = 4, REDUCTION_SCHEME_COMPUTE_TYPE = 2;
+constexpr int32_t COMPUTE_32F = 68, OP_T = 1, STATUS_NOT_SUPPORTED = 15;
+constexpr uint32_t EPILOGUE_BIAS = 4, REDUCTION_SCHEME_COMPUTE_TYPE = 2, ANY_REDUCTION_SCHEME = 7;
 
 using Status = int32_t;  // Zero is success.
 using Opaque = void*;

@@ -104,6 +104,25 @@ struct Plus {
 
 INLINE Bits group_maximum(Bits x) { return across_lanes(x, GROUP_LANES, Greater()); }
 
+INLINE Bits warp_maximum(Bits x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(0xFFFFFFFF, x);
+#else
+  return across_lanes(x, WARP, Greater());
+#endif
+}
+
+// The whole block must take part, and every thread gets the result.
+INLINE Bits block_maximum(Bits x) {
+  __shared__ Bits of_warp[WARP];
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread % WARP;
+  x = warp_maximum(x);
+  __syncthreads();  // Slower warps may still be reading the last call's values.
+  if (lane == 0) of_warp[thread / WARP] = x;
+  __syncthreads();
+  return warp_maximum(lane * WARP < blockDim.x * blockDim.y ? of_warp[lane] : 0);
+}
+
 }  // namespace megafp8::gpu
 
 #include "../math/numbers.h"

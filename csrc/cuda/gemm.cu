@@ -79,8 +79,18 @@ struct Product {
 
   // All that a plan depends on.
   std::array<Index, 12> key(int device) const {
-    return {device, d.rows, d.columns, a.codes.columns, data_type(a.codes), data_type(b.codes), data_type(d),
-            a.block_rows, b.block_rows, bool(bias), fast, alignment()};
+    return {device,
+            d.rows,
+            d.columns,
+            a.codes.columns,
+            data_type(a.codes),
+            data_type(b.codes),
+            data_type(d),
+            a.block_rows,
+            b.block_rows,
+            bool(bias),
+            fast,
+            alignment()};
   }
 
   void point(const Library& library, Opaque operation) const {
@@ -114,15 +124,19 @@ struct Plan {
     Opaque preference;
     require(library.MatmulPreferenceCreate(&preference), "creating a preference");
     library.prefer(preference, MAX_WORKSPACE_BYTES, workspace_bytes);
-    library.prefer(preference, REDUCTION_SCHEME_MASK, REDUCTION_SCHEME_COMPUTE_TYPE);  // A split sum stays in FP32.
+    // The parts of a split sum must stay in FP32. In an FP32 output they do, so there every scheme is allowed.
+    const bool wide = product.d.type == Type::f32;
+    library.prefer(preference, REDUCTION_SCHEME_MASK, wide ? ANY_REDUCTION_SCHEME : REDUCTION_SCHEME_COMPUTE_TYPE);
     for (Preference matrix :
          {MIN_ALIGNMENT_A_BYTES, MIN_ALIGNMENT_B_BYTES, MIN_ALIGNMENT_C_BYTES, MIN_ALIGNMENT_D_BYTES})
       library.prefer(preference, matrix, product.alignment());
     int found = 0;
     const Status status = library.MatmulAlgoGetHeuristic(handle, operation, a, b, d, d, preference, 1, &choice, &found);
     library.MatmulPreferenceDestroy(preference);
+    // Python sees this as a ValueError, and gives the product to the next body. Nothing has been written yet.
+    if (status == STATUS_NOT_SUPPORTED || (!status && !found))
+      throw std::domain_error("cuBLASLt: no algorithm suits this product");
     require(status, "choosing an algorithm");
-    if (!found) throw std::runtime_error("cuBLASLt: no algorithm suits this product");
   }
 };
 

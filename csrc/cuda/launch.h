@@ -1,6 +1,8 @@
 // The host's side of a kernel: its device, its stream, its variant and its errors.
 #pragma once
 
+#include <dlfcn.h>
+
 #include <stdexcept>
 #include <string>
 
@@ -12,18 +14,41 @@ inline void require_success(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
+// The driver's own calls for a thread's current context. The runtime has loaded the driver by the time they are needed.
+struct Driver {
+  int (*get_context)(void**);
+  int (*set_context)(void*);
+
+  static const Driver& loaded() {
+    static const Driver driver = [] {
+      void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+      const Driver found{reinterpret_cast<decltype(get_context)>(dlsym(library, "cuCtxGetCurrent")),
+                         reinterpret_cast<decltype(set_context)>(dlsym(library, "cuCtxSetCurrent"))};
+      if (!library || !found.get_context || !found.set_context) throw std::runtime_error("CUDA: libcuda was not found");
+      return found;
+    }();
+    return driver;
+  }
+};
+
+// Makes a device current for a while. It restores the thread's context and not its device number, since
+// `cudaSetDevice` would open a context on a card that the thread never used, and take memory there.
 class OnDevice {
  public:
-  explicit OnDevice(int device) : wanted(device) {
-    require_success(cudaGetDevice(&before));
-    if (before != wanted) require_success(cudaSetDevice(wanted));
+  explicit OnDevice(int device) {
+    int current;
+    require_success(cudaGetDevice(&current));
+    if (Driver::loaded().get_context(&before)) before = nullptr;
+    changed = !before || current != device;
+    if (changed) require_success(cudaSetDevice(device));
   }
   ~OnDevice() {
-    if (before != wanted) cudaSetDevice(before);
+    if (changed) Driver::loaded().set_context(before);
   }
 
  private:
-  int wanted, before;
+  void* before;
+  bool changed;
 };
 
 // There is always a block, even for an empty tensor, since a cast of one still writes its scale.

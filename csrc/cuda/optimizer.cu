@@ -32,9 +32,8 @@ __global__ void __launch_bounds__(THREADS) total_kernel(const double* partials, 
 
 INLINE Span own_span(Index count) { return span_at((Index(blockIdx.x) * THREADS + threadIdx.x) * PACK, count); }
 
-template <class A>
+template <class A, class Shard>
 __global__ void __launch_bounds__(THREADS) shards_kernel(Tensor shards, Tensor out) {
-  using Shard = Access<Type::bf16, A::WHOLE>;
   const Span span = own_span(out.columns);
   Values sum = values_of([](int) { return -0.0f; });  // Adding this changes nothing, not even a zero's sign.
   for (Index first = 0; first < shards.rows; first += 4) {
@@ -47,7 +46,9 @@ __global__ void __launch_bounds__(THREADS) shards_kernel(Tensor shards, Tensor o
   A::store(out.row(), span, sum);
 }
 
-INLINE Bits random_bits(const RandomRow& random, Span span, int i) { return random.at(Bits(span.start) % GROUP + i); }
+INLINE Bits random_bits(const RandomRow& random, Span span, int i) {
+  return random.for_rounding(Bits(span.start) % GROUP / 2 + i / 2, i % 2);
+}
 
 template <bool WHOLE>
 __global__ void __launch_bounds__(THREADS) add_kernel(Tensor x, Tensor total, uint64_t key) {
@@ -193,7 +194,9 @@ void sum_squares(const Context& context, Tensor x, Tensor total) {
 
 void sum_shards(const Context& context, Tensor shards, Tensor out) {
   for_access(out.type, whole_packs(shards, out), [&](auto access) {
-    launch(context, shards_kernel<decltype(access)>, blocks_for(out), THREADS, shards, out);
+    using A = decltype(access);
+    const auto kernel = shards.type == out.type ? shards_kernel<A, A> : shards_kernel<A, Access<Type::bf16, A::WHOLE>>;
+    launch(context, kernel, blocks_for(out), THREADS, shards, out);
   });
 }
 

@@ -132,15 +132,38 @@ struct Access {
   INLINE static Values load(Row row, Span span) { return widened(fetch(row, span)); }
   INLINE static void store(Row row, Span span, const Values& values) { put(row, span, narrowed(values)); }
 
-  // For a span that is not empty.
+  // For a span that is not empty, unless packs may be ragged.
   INLINE static Values padded(Span span, const Values& values, Real filler = 0) {
     return values_of([&](int i) { return WHOLE || i < span.count ? values[i] : filler; });
+  }
+
+  // The greater magnitudes of two stored words, element by element. For 16-bit types that is one instruction for two
+  // elements. A NaN wins.
+  INLINE static Bits greater_magnitudes(Bits magnitudes, Bits word) {
+    if constexpr (TYPE == Type::f32) {
+      return greater(magnitudes, word & ~SIGN);
+    } else {
+      using Pair = std::conditional_t<TYPE == Type::f16, __half2, __nv_bfloat162>;
+      return word_of(__hmax2_nan(pair_of<Pair>(magnitudes), __habs2(pair_of<Pair>(word))));
+    }
+  }
+
+  // The greatest of the magnitudes in such a word, as the bits of a float.
+  INLINE static Bits greatest_in(Bits magnitudes) {
+    if constexpr (TYPE == Type::f32) return magnitudes;
+    const Bits greatest = greater(magnitudes >> 16, magnitudes & 0xFFFFu);
+    return TYPE == Type::f16 ? magnitude(from_half(greatest)) : greatest << 16;
   }
 
  private:
   template <class Pair>
   INLINE static Bits word_of(Pair pair) {
     return reinterpret_cast<const Bits&>(pair);
+  }
+
+  template <class Pair>
+  INLINE static Pair pair_of(Bits word) {
+    return reinterpret_cast<const Pair&>(word);
   }
 };
 
@@ -178,6 +201,10 @@ INLINE Values from_fp8(const Raw<1>& codes, Type format) {
 
 INLINE Values operator*(const Values& values, Real factor) {
   return values_of([&](int i) { return values[i] * factor; });
+}
+
+INLINE Values operator*(const Values& a, const Values& b) {
+  return values_of([&](int i) { return a[i] * b[i]; });
 }
 
 INLINE Values operator+(const Values& a, const Values& b) {

@@ -11,8 +11,7 @@ namespace {
 
 // The sweep is over pairs, with each head's rounded up to whole packs. A pack of pairs is two packs of channels.
 template <class A, bool INTERLEAVED>
-__global__ void __launch_bounds__(THREADS)
-    rope_kernel(Sweep<1> sweep, Tensor x, Tensor table, int head_size, float direction) {
+__global__ void __launch_bounds__(THREADS) rope_kernel(Sweep<1> sweep, Tensor x, Tensor table, int head_size) {
   const int pairs = table.columns / 2, padded_pairs = pieces(pairs, PACK) * PACK;
   sweep.each([](Index, Span) { return 0; },
              [&](Index row, Span place, int) {
@@ -27,8 +26,7 @@ __global__ void __launch_bounds__(THREADS)
                Values channels[2] = {in[0], in[1]};
                UNROLLED(i, PACK) {
                  const int first = INTERLEAVED ? 2 * i : i, second = INTERLEAVED ? 2 * i + 1 : i + PACK;
-                 turn(channels[first / PACK][first % PACK], channels[second / PACK][second % PACK], cos[i],
-                      sin[i] * direction);
+                 turn(channels[first / PACK][first % PACK], channels[second / PACK][second % PACK], cos[i], sin[i]);
                }
                A::store(x.row(row), low, channels[0]);
                A::store(x.row(row), high, channels[1]);
@@ -104,13 +102,13 @@ __global__ void __launch_bounds__(THREADS)
 
 }  // namespace
 
-void rope(const Context& context, Tensor x, Tensor table, int head_size, bool interleaved, bool inverse) {
+void rope(const Context& context, Tensor x, Tensor table, int head_size, bool interleaved) {
   const Index pairs = table.columns / 2;
   const Sweep<1> sweep(x.rows, x.columns / head_size * pieces(pairs, PACK) * PACK);
   if (sweep.columns > INT32_MAX) throw std::runtime_error("rope: a row has too many heads");
   for_access(x.type, whole_packs(x, table) && pairs % PACK == 0 && head_size % PACK == 0, [&](auto access) {
     const auto kernel = interleaved ? rope_kernel<decltype(access), true> : rope_kernel<decltype(access), false>;
-    launch(context, kernel, sweep.blocks(), THREADS, sweep, x, table, head_size, inverse ? -1.0f : 1.0f);
+    launch(context, kernel, sweep.blocks(), THREADS, sweep, x, table, head_size);
   });
 }
 

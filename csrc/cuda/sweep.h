@@ -1,4 +1,4 @@
-// The loop of an elementwise kernel, and the outputs that several kernels share.
+// The loop of an elementwise kernel.
 #pragma once
 
 #include "launch.h"
@@ -50,57 +50,6 @@ struct Fetched {
   typename A::Stored raw[COUNT];
 
   INLINE Values operator[](int i) const { return A::widened(raw[i]); }
-};
-
-INLINE Bits greatest_magnitude(const Values& values) {
-  Bits greatest = 0;
-  UNROLLED(i, PACK) greatest = greater(greatest, magnitude(values[i]));
-  return greatest;
-}
-
-// The greatest magnitude that one thread has seen. A maximum has no order to depend on, so blocks join theirs
-// atomically.
-struct Largest {
-  Bits seen = 0;
-
-  INLINE void add(const Values& values) { seen = greater(seen, greatest_magnitude(values)); }
-
-  // The whole block must call this.
-  INLINE void raise(const Tensor& largest) const {
-    if (!largest) return;
-    const Bits found = across_row(seen, Greater());
-    // Unsigned, so that a NaN of either sign stays. Nothing waits for the answer, so the block ends at once.
-    if (!threadIdx.x) atomicMax(&largest.at<Bits>(0, 0), found);
-  }
-};
-
-// Fill a tensor's `scale`, and return the multiplier of its cast.
-INLINE Real start_cast(const Tensor& limit, const Tensor& scale, Type format) {
-  const Real multiplier = multiplier_for(limit.at<float>(0, 0), format);
-  if (!(blockIdx.x | threadIdx.x | threadIdx.y)) scale.at<float>(0, 0) = 1 / multiplier;
-  return multiplier;
-}
-
-// Fills a sink. The whole block must call `finish`.
-template <class A>
-class Emitter {
- public:
-  INLINE explicit Emitter(const Sink& sink)
-      : sink(sink), multiplier(sink.codes ? start_cast(sink.limit, sink.scale, sink.codes.type) : 0) {}
-
-  INLINE void emit(Index row, Span span, const typename A::Stored& result) {
-    if (sink.out) A::put(sink.out.row(row), span, result);
-    const Values rounded = A::padded(span, A::widened(result));
-    if (sink.largest) found.add(rounded);
-    if (sink.codes) put<1, A::WHOLE>(sink.codes.row(row), span, to_fp8(rounded * multiplier, sink.codes.type));
-  }
-
-  INLINE void finish() const { found.raise(sink.largest); }
-
- private:
-  const Sink& sink;
-  Real multiplier;
-  Largest found;
 };
 
 }  // namespace megafp8::gpu

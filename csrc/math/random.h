@@ -16,6 +16,13 @@ class RandomRow {
 
   INLINE Bits at(Bits column) const { return mixed(mixed(column ^ uint32_t(stream)) + uint32_t(stream >> 32)); }
 
+  // A rounding needs only 16 random bits, so two neighbouring columns share one draw. They are the result's top half.
+  INLINE Bits for_rounding(Bits pair, Bits second) const {
+    const Bits both = at(pair);
+    return (second != 0u ? both & 0xFFFF0000u : both << 16) | 0x8000u;
+  }
+  INLINE Bits for_rounding(Bits column) const { return for_rounding(column >> 1, column & 1u); }
+
  private:
   INLINE static Bits mixed(Bits x) {
     x = (x ^ (x >> 16)) * 0x7FEB352Du;

@@ -16,9 +16,10 @@ from megafp8.planner.advice import advice
 from megafp8.planner.assumptions import completed, typed_config, without_launcher
 from megafp8.planner.dry import has_fp8_gemm
 from megafp8.planner.estimate import estimate
+from megafp8.planner.faster import faster_ways, fp8_warning
 from megafp8.planner.gpus import GPUS, Gpu, gpu_named, memory_bytes
 from megafp8.planner.parts import Parts
-from megafp8.planner.plan import make_plan
+from megafp8.planner.plan import plan_with_cache_fitted
 from megafp8.planner.presets import PRESETS
 from megafp8.planner.report import Budget, Findings
 from megafp8.planner.search import search
@@ -73,7 +74,7 @@ def _findings(own: PlanFlags, values: dict[str, Any]) -> Findings:
         found = search(config.replace(**batch), parts, own.keep_precision)
         layouts = [option._replace(changes=batch | option.changes) for option in found]
     try:
-        plan = make_plan(checked(config), parts.gpu)
+        plan = plan_with_cache_fitted(checked(config), parts.gpu)
     except UserError as error:
         if not layouts:
             raise
@@ -86,7 +87,9 @@ def _findings(own: PlanFlags, values: dict[str, Any]) -> Findings:
         assumed.append(f"an H100's {'speeds' if own.gpu_memory else 'memory and speeds'} (--gpu changes that)")
     budget = Budget(tokens or BatchSchedule.of(plan.config).samples * config.data.seq_length, own.price)
     ways = None if plan.fits or layouts else advice(plan.config, parts)
-    return Findings(typed, plan, estimate(plan.config, parts), budget, ways, layouts, assumed)
+    faster = faster_ways(plan, parts) if plan.fits and not layouts else []
+    warnings = list(filter(None, [fp8_warning(plan.config, parts)]))
+    return Findings(typed, plan, estimate(plan.config, parts), budget, ways, layouts, assumed, faster, warnings)
 
 
 def _card(own: PlanFlags) -> Gpu:

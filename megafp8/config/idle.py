@@ -62,7 +62,8 @@ def _precision(config: Config) -> Iterator[Case]:
     fp8 = f"fp8_recipe no_fp8_wgrad first_last_layers_bf16 fp8_weight_cache fp8_stats_interval {delayed} {outer}"
     yield not precision.fp16, "without --fp16", f"loss_scale {dynamic}"
     yield precision.loss_scale, "--loss-scale is fixed", dynamic
-    yield not precision.fp8_format, "without --fp8-format", fp8
+    yield not precision.fp8_format, "without --fp8-format", f"{fp8} fp8_weight_cache_layers"
+    yield not precision.fp8_weight_cache, "without --fp8-weight-cache", "fp8_weight_cache_layers"
     yield precision.recipe != "delayed", "without --fp8-recipe delayed", delayed
     yield not precision.first_last_layers_bf16, "without --first-last-layers-bf16", outer
 
@@ -72,7 +73,8 @@ def _layout(config: Config) -> Iterator[Case]:
     stages = """num_virtual_stages_per_pipeline_rank num_layers_per_virtual_pipeline_stage
         decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
         account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split"""
-    yield parallel.tp == 1, "without tensor parallelism", "sequence_parallel"
+    yield parallel.tp == 1, "without tensor parallelism", "sequence_parallel tp_comm_overlap"
+    yield not parallel.sequence_parallel, "without --sequence-parallel", "tp_comm_overlap"
     yield parallel.pp == 1, "without pipeline parallelism", stages
     replicas = "use_distributed_optimizer grad_reduce_method check_weight_hash_across_dp_replicas_interval"
     yield parallel.dp * parallel.cp == 1, "with one copy of the model", replicas

@@ -123,7 +123,12 @@ class PrecisionConfig:
         None, "Save norm inputs and MLP activations in one byte; on with --fp8-format.", negatable=True
     )
     fp8_param_gather: bool = flag(False, "Hold and gather the blocks' weights in FP8, where that saves memory.")
-    fp8_weight_cache: bool = flag(False, "Cast weights once a step. Faster, for 2 more bytes a parameter.")
+    fp8_weight_cache: bool = flag(
+        False, "Cast weights once a step, in as many layers as fit. Faster, for 1 more byte a parameter."
+    )
+    fp8_weight_cache_layers: int | None = flag(
+        None, "Cache this many layers on each pipeline rank instead, whether or not they fit.", at_least=0
+    )
     fp8_stats_interval: int | None = flag(None, "Record each layer's FP8 statistics every N steps.", at_least=1)
 
     @property

@@ -11,6 +11,7 @@ class ParallelConfig:
 
     tensor_model_parallel_size: int = flag(1, "Ranks that share each matrix.", at_least=1)
     sequence_parallel: bool = flag(False, "Split the tokens over those ranks between the matrices.")
+    tp_comm_overlap: bool = flag(False, "Hide sequence parallelism's traffic behind the products, in chunks.")
     context_parallel_size: int = flag(1, "Ranks that share each sequence.", at_least=1)
     pipeline_model_parallel_size: int = flag(1, "Ranks that share the layers.", at_least=1)
     num_virtual_stages_per_pipeline_rank: int | None = flag(None, "Interleave N stages on each rank.", at_least=1)
@@ -53,6 +54,10 @@ class ParallelConfig:
     @property
     def splits_tokens(self) -> bool:
         return self.sequence_parallel and self.tp > 1
+
+    @property
+    def overlaps_tp(self) -> bool:
+        return self.tp_comm_overlap and self.splits_tokens
 
     def virtual_stages(self, num_layers: int) -> int:
         """Stages on each pipeline rank."""

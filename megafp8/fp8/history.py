@@ -1,12 +1,20 @@
 """Delayed scaling's memory: the greatest magnitude of each tensor in each of the last steps."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megafp8.config import PrecisionConfig
 from megafp8.parallel import Group
+
+
+class Slot(NamedTuple):
+    """One tensor's two numbers, each FP32 `[1]`."""
+
+    limit: Tensor  # To cast with, once the history is primed.
+    current: Tensor  # Where its casts record this step's amax.
 
 
 class AmaxHistory:
@@ -18,12 +26,10 @@ class AmaxHistory:
         self.current, self.limits = torch.zeros(2, len(sites), device=device)
         self.primed = False  # Until every tensor has a past, each is scaled by its own magnitude.
         self._use_max, self._headroom = config.fp8_amax_compute_algo == "max", 2.0**config.fp8_margin
-        self._views = list(zip(self.limits.split(1), self.current.split(1), strict=True))
 
-    def slot(self, site: str) -> tuple[Tensor | None, Tensor]:
-        """The limit to cast with, if there is one yet, and where to record this step's magnitude."""
-        limit, current = self._views[self.sites[site]]
-        return limit if self.primed else None, current
+    def slot(self, site: str) -> Slot:
+        at = slice(self.sites[site], self.sites[site] + 1)
+        return Slot(self.limits[at], self.current[at])
 
     def begin(self) -> None:
         self.current.zero_()
@@ -31,7 +37,7 @@ class AmaxHistory:
     def reduce(self, group: Group) -> Tensor:
         """Agree on this step's magnitudes. Returns the counts of non-finite ones and of tensors still unseen."""
         if self.sites:
-            group.all_reduce_amax(self.current)
+            group.all_reduce_amax(self.current).wait()
         return torch.stack([(~self.current.isfinite()).sum(), ((self.current == 0) & (self.limits == 0)).sum()])
 
     def commit(self, primed: bool) -> None:

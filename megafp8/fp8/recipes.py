@@ -1,27 +1,31 @@
-"""How one linear layer readies its three operands: uncast, with one scale each, or with a scale a block."""
+"""How one linear layer casts its three operands: not at all, with one scale each, or with a scale a block.
 
-from collections.abc import Callable
+FP8 tensor cores sum along the rows of both operands. So each operand is needed in two forms: as it is, and transposed.
+
+    output          = input rows       x weight rows
+    input gradient  = gradient rows    x weight columns
+    weight gradient = gradient columns x input columns
+
+A recipe only casts. Which tensors travel between ranks, and when, is the linear layer's business.
+"""
+
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from megafp8.fp8.amaxes import Amaxes
 from megafp8.fp8.gemm import Matrix
 from megafp8.fp8.history import AmaxHistory
 from megafp8.fp8.source import Source
 from megafp8.fp8.statistics import Statistics
-from megafp8.kernels import E4M3, GROUP, Fp8Tensor, Kernels
-from megafp8.kernels.definitions.prologues import Sink
-from megafp8.parallel import Group
+from megafp8.kernels import E4M3, GROUP, Fp8Tensor, Kernels, Sink
+from megafp8.kernels.fp8_tensor import block_scales
 
-
-class Operand(NamedTuple):
-    """An activation or gradient, perhaps still being gathered. Call each of its forms at most once."""
-
-    rows: Callable[[], Matrix]  # [tokens, features]
-    columns: Callable[[], Matrix]  # [features, tokens], for the weight gradient
-    limit: Tensor | None = None  # The magnitude that set its scale. Passing it back repeats the cast exactly.
+# "input again" repeats an earlier cast of the input, so neither the history nor the statistics see it.
+Role = Literal["input", "input again", "gradient"]
+Forms = tuple[Matrix | None, Matrix | None]  # The rows and the columns, each None unless it was asked for.
 
 
 @dataclass
@@ -29,20 +33,36 @@ class WeightMemo:
     """What is known about one value of a weight. Whoever changes the weight replaces its memo."""
 
     limit: Tensor | None = None
-    casts: dict[bool, Fp8Tensor] = field(default_factory=dict)  # By `transposed`; only with the weight cache.
+    scales: dict[bool, Tensor] = field(default_factory=dict)  # By `transposed`.
+    cached: Tensor | None = None  # FP8 data, only with the weight cache.
 
 
 class Recipe:
-    """No FP8: operands stay as they are. An operand's tokens are gathered over `group`."""
+    """No FP8: operands stay as they are."""
 
-    measures_gradients = False  # Whether it saves a pass if the gradient's maker also measures it.
+    one_scale = False  # True if an operand has one scale, so that its FP8 data can be gathered and then transposed.
 
-    def input(self, source: Source, group: Group, limit: Tensor | None, transposed: bool) -> Operand:
-        """The layer's input, of which the caller will take only the form that `transposed` names."""
-        return _uncast(source, group)
+    @property
+    def measures(self) -> bool:
+        """True if an operand's amax must be known before it is cast."""
+        return False
 
-    def gradient(self, source: Source, group: Group) -> Operand:
-        return _uncast(source, group)
+    def limit(self, role: Role, source: Source, amaxes: Amaxes) -> Tensor | None:
+        """The magnitude that sets an operand's one scale. Casting with it again gives the same bits."""
+        return None
+
+    def cast(self, role: Role, source: Source, limit: Tensor | None, rows: bool, columns: bool) -> Forms:
+        x = source.stored()
+        return x if rows else None, x.t() if columns else None
+
+    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, limit: Tensor | None) -> tuple[Sink, Matrix]:
+        """For a kernel that writes the input again in passing: its sink, and the columns that this will hold."""
+        out = like.new_empty(*shape)
+        return Sink(out), out.t()
+
+    def transposed(self, rows: Matrix) -> Matrix:
+        """The columns of gathered rows, for a recipe with `one_scale`."""
+        raise NotImplementedError
 
     def weight(self, weight: Matrix, memo: WeightMemo, transposed: bool) -> Matrix:
         """`[out, in]` or its transpose."""
@@ -50,135 +70,176 @@ class Recipe:
         return weight.t() if transposed else weight
 
 
-def _uncast(source: Source, group: Group) -> Operand:
-    gathered = group.all_gather(source.stored())
-    return Operand(gathered.wait, lambda: gathered.wait().t())
-
-
 class Fp8Recipe(Recipe):
-    """What the FP8 recipes share: the weight cache, statistics, and keeping the weight gradient out of FP8."""
+    """What the FP8 recipes share: the weight cache and the statistics.
 
-    def __init__(self, name: str, kernels: Kernels, statistics: Statistics, cache: bool, fp8_wgrad: bool) -> None:
-        self.name, self.kernels, self.statistics = name, kernels, statistics
-        self.cache, self.fp8_wgrad = cache, fp8_wgrad
+    The cache holds one byte a parameter. That is the plain cast, whose bytes the backward pass transposes. A weight
+    that is held in FP8 is its own plain cast, so there it is the transpose.
+    """
 
-    def input(self, source: Source, group: Group, limit: Tensor | None, transposed: bool) -> Operand:
-        if transposed and not self.fp8_wgrad:
-            return _uncast(source, group)
-        return self._cast("input", source, group, limit, not transposed, transposed)
+    block_rows = 0  # Of a weight's cast.
 
-    def gradient(self, source: Source, group: Group) -> Operand:
-        cast = self._cast("gradient", source, group, None, True, self.fp8_wgrad)
-        return cast if self.fp8_wgrad else cast._replace(columns=_uncast(source, group).columns)
+    def __init__(self, name: str, kernels: Kernels, statistics: Statistics, cache: bool, device: torch.device) -> None:
+        self.name, self.kernels, self.statistics, self.cache, self.device = name, kernels, statistics, cache, device
+        self._e4m3 = torch.empty(0, dtype=E4M3, device=device)  # Its `new_empty` is the quickest way to allocate.
 
     def weight(self, weight: Matrix, memo: WeightMemo, transposed: bool) -> Matrix:
-        cast = memo.casts.get(transposed) or self._cast_weight(weight, memo, transposed)
-        if self.cache and cast is not weight:
-            memo.casts[transposed] = cast
+        if isinstance(weight, Tensor):
+            cast = self._from_cache(weight, memo, transposed) if self.cache else self._cast(weight, memo, transposed)
+        elif transposed:
+            codes = self._transpose(weight.codes) if memo.cached is None else memo.cached
+            cast, memo.cached = Fp8Tensor(codes, weight.scales), codes if self.cache else None
+        else:
+            cast = weight
         if self.statistics.active and not transposed:
             self.statistics.record(self.name, "weight", weight if isinstance(weight, Tensor) else None, cast)
         return cast
 
-    def _cast(
-        self, role: str, source: Source, group: Group, limit: Tensor | None, rows: bool, columns: bool
-    ) -> Operand:
+    def _from_cache(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
+        if memo.cached is None:
+            memo.cached = self._cast(weight, memo, transposed=False).codes
+        if transposed not in memo.scales:
+            memo.scales[True] = self._transposed_scales(weight, memo.scales[False])
+        codes = self._transpose(memo.cached) if transposed else memo.cached
+        return Fp8Tensor(codes, memo.scales[transposed], self.block_rows)
+
+    def _transpose(self, codes: Tensor) -> Tensor:
+        rows, columns = codes.shape
+        out = codes.new_empty(columns, rows)
+        self.kernels.transpose(codes, out)
+        return out
+
+    def _observes(self, role: Role, rows: bool) -> bool:
+        return self.statistics.active and rows and role != "input again"
+
+    def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
+        """Cast a weight, with its scales kept in the memo."""
         raise NotImplementedError
 
-    def _cast_weight(self, weight: Matrix, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
+    def _transposed_scales(self, weight: Tensor, scales: Tensor) -> Tensor:
         raise NotImplementedError
 
 
 class PerTensor(Fp8Recipe):
-    """One scale a tensor: from its own greatest magnitude, or from a `history` of earlier steps'.
+    """One scale a tensor: from its own amax, or from a `history` of earlier steps'.
 
-    Weights always use their own, since it is measured only once a step. Bytes are gathered, then transposed.
+    Weights always use their own, since it is measured only once a step.
     """
 
-    gradient_format = E4M3
-    history: AmaxHistory | None = None
+    one_scale = True
 
-    def _cast(
-        self, role: str, source: Source, group: Group, limit: Tensor | None, rows: bool, columns: bool
-    ) -> Operand:
-        kernels, record = self.kernels, None
-        observed = self.statistics.active and limit is None
-        if observed and source.prologue:
-            source = Source(source.stored())
-        if limit is None and self.history is not None:
-            limit, record = self.history.slot(f"{self.name}.{role}")
-        if limit is None:
-            x, limit = source.measured(kernels)
-            group.all_reduce_amax(limit)  # Gathered bytes must share a scale.
-            if record is not None:
-                torch.maximum(record, limit, out=record)
-            source, record = Source(x), None
-        format = self.gradient_format if role == "gradient" else E4M3
-        (tokens, features), x, scale = source.shape, source.x, torch.empty_like(limit)
-        direct = source.prologue is None and group.size == 1
-        codes = x.new_empty((tokens, features), dtype=format) if rows or not direct else None
-        turned = x.new_empty((features, tokens), dtype=format) if columns and direct else None
-        if source.prologue is None:
-            kernels.quantize(x, limit, scale, codes, turned, record)
+    def __init__(
+        self,
+        name: str,
+        kernels: Kernels,
+        statistics: Statistics,
+        cache: bool,
+        device: torch.device,
+        gradient_format: torch.dtype,
+        history: AmaxHistory | None,
+    ) -> None:
+        super().__init__(name, kernels, statistics, cache, device)
+        self.history = history
+        self._slots = {role: history.slot(f"{name}.{role}") for role in ("input", "gradient")} if history else {}
+        # A cast is used before this layer casts the same operand again, so each operand keeps one place for its scale.
+        self._input = self._e4m3, torch.empty(1, dtype=torch.float32, device=device)
+        self._gradient = self._e4m3.to(gradient_format), torch.empty(1, dtype=torch.float32, device=device)
+
+    @property
+    def measures(self) -> bool:
+        return self.history is None or not self.history.primed
+
+    def limit(self, role: Role, source: Source, amaxes: Amaxes) -> Tensor:
+        if not self.measures:
+            return self._slots[role].limit
+        if source.largest is not None:
+            return source.largest
+        largest = amaxes.take()
+        if source.x is None:
+            source.write(Sink(None, largest))
         else:
-            source.prologue(Sink(None, record, codes, limit, scale))
-        if codes is None:
-            assert turned is not None
-            return Operand(_not_cast, lambda: Fp8Tensor(turned, scale), limit)
-        if observed:
-            self.statistics.record(self.name, role, x, Fp8Tensor(codes, scale))
-        gathered = group.all_gather(codes)
-        return Operand(
-            lambda: Fp8Tensor(gathered.wait(), scale),
-            lambda: Fp8Tensor(self._transposed(gathered.wait()) if turned is None else turned, scale),
-            limit,
-        )
+            self.kernels.amax(source.x, largest)
+        return largest
 
-    def _cast_weight(self, weight: Matrix, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
-        if isinstance(weight, Fp8Tensor):  # Held in FP8 already.
-            return Fp8Tensor(self._transposed(weight.codes), weight.scales) if transposed else weight
+    def cast(self, role: Role, source: Source, limit: Tensor | None, rows: bool, columns: bool) -> Forms:
+        assert limit is not None
+        (tokens, features), (data, scale) = source.shape, self._gradient if role == "gradient" else self._input
+        codes = data.new_empty(tokens, features) if rows else None
+        turned = data.new_empty(features, tokens) if columns else None
+        cast = None if codes is None else Fp8Tensor(codes, scale)
+        transposed = None if turned is None else Fp8Tensor(turned, scale)
+        current = self._slots[role].current if role in self._slots else None
+        observed = self._observes(role, rows)
+        if source.x is None:
+            source.keeps |= observed
+            source.write(Sink(None, current, limit, cast, transposed))
+        else:
+            self.kernels.quantize(source.x, limit, scale, codes, turned, current)
+        if observed and cast:
+            self.statistics.record(self.name, role, source.x, cast)
+        return cast, transposed
+
+    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, limit: Tensor | None) -> tuple[Sink, Matrix]:
+        data, scale = self._input
+        columns = Fp8Tensor(data.new_empty(shape[1], shape[0]), scale)
+        return Sink(None, None, limit, None, columns), columns
+
+    def transposed(self, rows: Matrix) -> Matrix:
+        assert isinstance(rows, Fp8Tensor)
+        return Fp8Tensor(self._transpose(rows.codes), rows.scales)
+
+    def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
         if memo.limit is None:
-            memo.limit = Source(weight).measured(self.kernels)[1]
-        shape = weight.shape[::-1] if transposed else weight.shape
-        codes, scale = weight.new_empty(shape, dtype=E4M3), torch.empty_like(memo.limit)
-        plain, turned = (None, codes) if transposed else (codes, None)
-        self.kernels.quantize(weight, memo.limit, scale, plain, turned, None)
+            memo.limit = weight.new_zeros(1, dtype=torch.float32)
+            memo.scales[False] = torch.empty_like(memo.limit)
+            self.kernels.amax(weight, memo.limit)
+        (rows, columns), scale = weight.shape, memo.scales[False]
+        if transposed:
+            codes = self._e4m3.new_empty(columns, rows)
+            self.kernels.quantize(weight, memo.limit, scale, None, codes, None)
+        else:
+            codes = self._e4m3.new_empty(rows, columns)
+            self.kernels.quantize(weight, memo.limit, scale, codes, None, None)
         return Fp8Tensor(codes, scale)
 
-    def _transposed(self, codes: Tensor) -> Tensor:
-        out = codes.new_empty(codes.shape[::-1])
-        self.kernels.transpose(codes, out)
-        return out
-
-
-def _not_cast() -> Matrix:
-    raise AssertionError("only the transposed form was asked for")
+    def _transposed_scales(self, weight: Tensor, scales: Tensor) -> Tensor:
+        return scales
 
 
 class Blockwise(Fp8Recipe):
     """E4M3 with exact scales: one for 128 values of an activation or gradient, or 128 x 128 of a weight.
 
-    Groups run along the summed axis, so each form is cast from the original, and that is what gets gathered.
+    Groups run along the summed axis, so both forms of an activation or gradient are cast from the original.
     """
 
-    def _cast(
-        self, role: str, source: Source, group: Group, limit: Tensor | None, rows: bool, columns: bool
-    ) -> Operand:
-        gathered = group.all_gather(source.stored())
+    block_rows = GROUP
 
-        def along_features() -> Fp8Tensor:
-            cast = self._blocks(gathered.wait(), 1, False)
-            if self.statistics.active:
-                self.statistics.record(self.name, role, gathered.wait(), cast)
-            return cast
+    def cast(self, role: Role, source: Source, limit: Tensor | None, rows: bool, columns: bool) -> Forms:
+        tokens, features = source.shape
+        cast = Fp8Tensor.empty(tokens, features, 1, self.device) if rows else None
+        transposed = Fp8Tensor.empty(features, tokens, 1, self.device) if columns else None
+        observed = self._observes(role, rows)
+        if source.x is None and source.casts_groups:
+            source.keeps |= observed
+            source.write(Sink(None, None, None, cast, transposed))
+        else:
+            self.kernels.quantize_blocks(source.stored(), cast, transposed)
+        if observed and cast:
+            self.statistics.record(self.name, role, source.x, cast)
+        return cast, transposed
 
-        return Operand(along_features, lambda: self._blocks(gathered.wait(), 1, True))
+    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, limit: Tensor | None) -> tuple[Sink, Matrix]:
+        columns = Fp8Tensor.empty(shape[1], shape[0], 1, self.device)
+        return Sink(transposed=columns), columns
 
-    def _cast_weight(self, weight: Matrix, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
-        assert isinstance(weight, Tensor)
-        return self._blocks(weight, GROUP, transposed)
+    def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
+        rows, columns = weight.shape[::-1] if transposed else weight.shape
+        if transposed not in memo.scales:  # Kept, since clearing their padding takes a launch.
+            memo.scales[transposed] = block_scales(rows, columns, GROUP, self.device)
+        cast = Fp8Tensor(self._e4m3.new_empty(rows, columns), memo.scales[transposed], GROUP)
+        self.kernels.quantize_blocks(weight, None if transposed else cast, cast if transposed else None)
+        return cast
 
-    def _blocks(self, x: Tensor, block_rows: int, transposed: bool) -> Fp8Tensor:
-        rows, columns = x.shape[::-1] if transposed else x.shape
-        out = Fp8Tensor.empty(rows, columns, block_rows, x.device)
-        self.kernels.quantize_blocks(x, *((None, out) if transposed else (out, None)))
-        return out
+    def _transposed_scales(self, weight: Tensor, scales: Tensor) -> Tensor:
+        rows, columns = weight.shape
+        return block_scales(columns, rows, GROUP, self.device).copy_(scales.t())

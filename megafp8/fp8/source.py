@@ -1,42 +1,51 @@
-"""A GEMM's operand before it is cast: a stored matrix, or a prologue that has yet to run."""
+"""A product's operand before it is cast: a stored matrix, or a kernel that can write it in any form."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from megafp8.kernels import Kernels
-from megafp8.kernels.definitions.prologues import Sink
+from megafp8.kernels import Sink
+
+Producer = Callable[[Sink], None]
 
 
-class Source(NamedTuple):
-    """The matrix `x` itself, or what `prologue` makes of it. A prologue may have side effects, so it runs once."""
+@dataclass(slots=True)
+class Source:
+    """A `[tokens, features]` matrix: `x` if that is set, and otherwise what `producer` writes into a sink.
 
-    x: Tensor  # [tokens, features]
-    prologue: Callable[[Sink], None] | None = None
-    width: int = 0  # Of the prologue's result.
-    largest: Tensor | None = None  # The greatest magnitude in `x`, if whatever made it has measured that.
+    A cast with one scale must know the amax first. Running the producer twice, to measure and then to cast, moves fewer
+    bytes than storing the matrix in between.
+    """
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.x.shape[0], self.width or self.x.shape[1]
+    shape: tuple[int, ...]
+    like: Tensor  # Any tensor of the matrix's type and device.
+    producer: Producer | None = None
+    repeater: Producer | None = None  # For later runs, if the first has side effects.
+    x: Tensor | None = None
+    largest: Tensor | None = None  # The amax of `x`, if the kernel that wrote it has measured that.
+    room: Tensor | None = None  # An input of the producer's that `x` may overwrite.
+    casts_groups: bool = True  # False if the producer cannot give each 128 values of a row a scale.
+    keeps: bool = False  # Set this, and the producer's next run also stores `x`.
+
+    @classmethod
+    def of(cls, x: Tensor, largest: Tensor | None = None) -> "Source":
+        return cls(x.shape, x, x=x, largest=largest)
+
+    def write(self, sink: Sink) -> None:
+        """Run the producer. Once it has stored `x` it is dropped, with the inputs that it holds."""
+        assert self.producer is not None
+        if self.keeps:
+            self.x = self.like.new_empty(*self.shape) if self.room is None else self.room
+            self.producer(sink._replace(out=self.x))
+            self.producer = self.repeater = None
+        else:
+            self.producer(sink)
+            self.producer = self.repeater or self.producer
 
     def stored(self) -> Tensor:
-        if self.prologue is None:
-            return self.x
-        out = self.x.new_empty(self.shape)
-        self.prologue(Sink(out))
-        return out
-
-    def measured(self, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        """The matrix, and its greatest magnitude."""
-        if self.largest is not None:
-            return self.x, self.largest
-        out, largest = self.x, self.x.new_zeros(1, dtype=torch.float32)
-        if self.prologue is None:
-            kernels.amax(out, largest)
-        else:
-            out = self.x.new_empty(self.shape)
-            self.prologue(Sink(out, largest))
-        return out, largest
+        if self.x is None:
+            self.keeps = True
+            self.write(Sink())
+        assert self.x is not None
+        return self.x

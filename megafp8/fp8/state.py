@@ -15,8 +15,9 @@ LINEARS = ("qkv", "attention_out", "mlp_in", "down")
 
 class Fp8State:
     def __init__(self, config: Config, layers: Sequence[int], kernels: Kernels, device: torch.device) -> None:
-        self._config, self._kernels = config.precision, kernels
+        self._config, self._kernels, self._device = config.precision, kernels, device
         self.layers = [layer for layer in layers if layer in fp8_layers(config)] if kernels.has_fp8_gemm else []
+        self.cached_layers = cached_layers(config, self.layers)
         self.statistics = Statistics()
         self.history = None
         if config.precision.recipe == "delayed" and kernels.has_fp8_gemm:
@@ -28,19 +29,18 @@ class Fp8State:
         config = self._config
         if layer not in self.layers:
             return Recipe()
-        shared = (
-            f"layers.{layer}.{linear}",
-            self._kernels,
-            self.statistics,
-            config.fp8_weight_cache,
-            not config.no_fp8_wgrad,
-        )
+        shared = f"layers.{layer}.{linear}", self._kernels, self.statistics, layer in self.cached_layers, self._device
         if config.recipe == "blockwise":
             return Blockwise(*shared)
-        recipe = PerTensor(*shared)
-        recipe.gradient_format = E5M2 if config.fp8_format == "hybrid" else E4M3
-        recipe.history, recipe.measures_gradients = self.history, self.history is None
-        return recipe
+        return PerTensor(*shared, E5M2 if config.fp8_format == "hybrid" else E4M3, self.history)
+
+
+def cached_layers(config: Config, own: Sequence[int]) -> list[int]:
+    """Of one pipeline rank's layers, those whose weights' casts are cached: the first few that are in FP8."""
+    precision = config.precision
+    if not precision.fp8_weight_cache:
+        return []
+    return [layer for layer in own if layer in fp8_layers(config)][: precision.fp8_weight_cache_layers]
 
 
 def fp8_layers(config: Config) -> range:

@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from megafp8.errors import UserError
-from megafp8.kernels.arguments import Body
-from megafp8.kernels.definitions.prologues import Sink
-from megafp8.kernels.definitions.slicing import row_slices
+from megafp8.kernels.definitions.casts import amax
+from megafp8.kernels.definitions.sinks import Input, Sink, bands, emit, rows_of, save
+from megafp8.kernels.fp8_tensor import Fp8Tensor
 
 
 class ApexNorms:
-    """Apex is given FP32 slices. In 16 bits it would round before the gain, and round the gain's gradient."""
+    """Apex is given FP32 slices. In 16 bits it would round before the gain, and round the gain's gradient.
 
-    def __init__(self, amax: Body, quantize: Body) -> None:
-        self.amax, self.quantize = amax, quantize
+    The casts around it are the definitions'.
+    """
+
+    def __init__(self) -> None:
         try:
             self.apex = importlib.import_module("apex.normalization.fused_layer_norm")
             importlib.import_module("fused_layer_norm_cuda")  # Apex installs without it, and fails at the first call.
@@ -27,28 +29,27 @@ class ApexNorms:
 
     def norm_forward(
         self,
-        x: Tensor,
+        x: Input,
         branch: Tensor | None,
         gain: Tensor,
         bias: Tensor | None,
         gain_offset: float,
         eps: float,
         sink: Sink,
+        saved: Fp8Tensor | None,
     ) -> None:
-        source = x if branch is None else branch.add_(x)
-        out = torch.empty_like(x, memory_format=torch.contiguous_format) if sink.out is None else sink.out
         parameters = [gain.float() + gain_offset, *([] if bias is None else [bias.float()])]
-        for rows in row_slices(*x.shape):
-            out[rows] = self._normalized(source[rows].float(), parameters, eps)
-        if sink.codes is not None:
-            self.quantize(out, sink.limit, sink.scale, sink.codes, None, sink.largest)
-        elif sink.largest is not None:
-            self.amax(out, sink.largest)
+        for rows in bands(*x.shape):
+            source = rows_of(x, rows, gain.dtype)
+            if branch is not None:
+                source = branch[rows].add_(source)
+            save(source, rows, saved)
+            emit(self._normalized(source.float(), parameters, eps).to(gain.dtype), rows, sink)
 
     def norm_backward(
         self,
         grad: Tensor,
-        x: Tensor,
+        x: Input,
         gain: Tensor,
         gain_offset: float,
         eps: float,
@@ -56,18 +57,22 @@ class ApexNorms:
         x_grad: Tensor,
         gain_grad: Tensor,
         bias_grad: Tensor | None,
+        largest: Tensor | None,
     ) -> None:
         """Apex's backward pass needs the statistics of its forward pass, so that runs again."""
         totals = [gain_grad, *([] if bias_grad is None else [bias_grad])]
         parameters = [gain.float() + gain_offset, *(torch.zeros_like(total) for total in totals[1:])]
-        for rows in row_slices(*x.shape):
+        for rows in bands(*x.shape):
             with torch.enable_grad():
-                inputs = [leaf.detach().requires_grad_() for leaf in (x[rows].float(), *parameters)]
+                leaves = rows_of(x, rows, grad.dtype).float(), *parameters
+                inputs = [leaf.detach().requires_grad_() for leaf in leaves]
                 y = self._normalized(inputs[0], inputs[1:], eps)
             result, *sums = torch.autograd.grad(y, inputs, grad[rows].float())
             x_grad[rows] = result if residual_grad is None else result + residual_grad[rows]
             for total, terms in zip(totals, sums, strict=True):
                 total += terms
+        if largest is not None:
+            amax(x_grad, largest)
 
     def _normalized(self, x: Tensor, parameters: list[Tensor], eps: float) -> Tensor:
         norm = self.apex.fused_layer_norm_affine if len(parameters) == 2 else self.apex.fused_rms_norm_affine

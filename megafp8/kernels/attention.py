@@ -1,6 +1,6 @@
 """Causal attention: the interface of every backend, and its definition in plain PyTorch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from megafp8.kernels.table import Kernels
 
 QUERY_BLOCK = 128
-Backward = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # From the output's gradient, fills those of q, k and v.
+Backward = Callable[[Tensor], Sequence[Tensor]]  # From the output's gradient to new tensors with those of q, k and v.
 
 
 class Mask(NamedTuple):
@@ -41,8 +41,14 @@ class DryAttention:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
     ) -> tuple[Tensor, Backward]:
-        held = [q, k, v, q.new_empty(q.shape)]
-        return held[-1], lambda *gradients: held.clear()
+        held = [q, k, v, q.new_empty(*q.shape)]
+
+        def backward(grad: Tensor) -> list[Tensor]:
+            gradients = empty_gradients(*held[:3])
+            held.clear()
+            return gradients
+
+        return held[-1], backward
 
 
 class BlockedAttention:
@@ -66,7 +72,8 @@ class BlockedAttention:
         for rows, seen, _, weights in _softmax_blocks(q, keys, mask):
             _unstack(drop(weights, rows, seen) @ values[:, seen], out[:, rows])
 
-        def backward(grad: Tensor, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor) -> None:
+        def backward(grad: Tensor) -> list[Tensor]:
+            q_grad, k_grad, v_grad = gradients = empty_gradients(q, k, v)
             keys, values = _stacked(k, groups), _stacked(v, groups)
             keys_grad, values_grad = torch.zeros_like(keys), torch.zeros_like(values)
             for rows, seen, queries, weights in _softmax_blocks(q, keys, mask):
@@ -78,6 +85,7 @@ class BlockedAttention:
                 _unstack((scores_grad @ keys[:, seen]).mul_(scale), q_grad[:, rows])
             _unstack(keys_grad, k_grad)
             _unstack(values_grad, v_grad)
+            return gradients
 
         return out, backward
 
@@ -88,6 +96,10 @@ class BlockedAttention:
         out = torch.empty_like(flat)
         self.kernels.dropout(flat, None, None, rate, key, every.view(-1, length)[:, rows].flatten(), out)
         return out[:, seen].view_as(weights)
+
+
+def empty_gradients(*inputs: Tensor) -> list[Tensor]:
+    return [x.new_empty(*x.shape) for x in inputs]
 
 
 def _softmax_blocks(q: Tensor, keys: Tensor, mask: Mask) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:

@@ -90,6 +90,9 @@ def obstacle(library: Library, needs: Needs, major: int) -> str:
         "cannot mask documents": needs.documents and not library.masks,
         "cannot honour --window-size": needs.window is not None and not library.masks,
         "needs --attention-dropout 0": needs.dropout and not library.dropout,
+        f"needs an --attention-dropout that is a multiple of 1/{library.dropout_steps}, such as 0.125": (
+            not library.takes_rate(needs.dropout)
+        ),
         "cannot honour --deterministic-mode": needs.deterministic and not library.deterministic,
         "needs a fixed sequence length": needs.length is None and not library.any_length,
     }

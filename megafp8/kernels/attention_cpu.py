@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from megafp8.kernels.arguments import Body
-from megafp8.kernels.attention import Attention, Backward, Mask
+from megafp8.kernels.attention import Attention, Backward, Mask, empty_gradients
 
 
 class CpuAttention:
@@ -25,9 +25,14 @@ class CpuAttention:
             tensors = [x.view(batch * length, -1) for x in (q, k, v, out, *gradients)]
             self.body((*settings, *tensors, None, None, None))
 
+        def backward(grad: Tensor) -> list[Tensor]:
+            gradients = empty_gradients(q, k, v)
+            run(grad, *gradients)
+            return gradients
+
         out = q.new_empty(q.shape)
         try:
             run(out)
         except MemoryError:
             return self.definition(q, k, v, mask, dropout, key, training)
-        return out, run
+        return out, backward

@@ -1,7 +1,7 @@
 """Attention by flash-attn and by PyTorch's fused kernels, behind the one interface.
 
-Each library is called as its own users call it, under autograd. flash-attn's inner functions would save a copy of the
-gradients, but their arguments change with every release, and PyTorch's skip its guards against faulty cuDNN versions.
+Each library is called as its own users call it, under autograd. The arguments of flash-attn's inner functions change
+with every release, and PyTorch's skip its guards against faulty cuDNN versions.
 """
 
 import importlib
@@ -37,10 +37,14 @@ class Library(NamedTuple):
     load: Callable[[], Attend]
     masks: bool = True  # Windows and documents.
     dropout: bool = True
+    dropout_steps: int = 0  # If it takes only rates that are multiples of one over this.
     deterministic: bool = True
     any_length: bool = True  # False if each new length costs a new plan.
     fp32: bool = False
     grouped: bool = True  # Takes fewer K and V heads than Q heads.
+
+    def takes_rate(self, rate: float) -> bool:
+        return not rate or (self.dropout and (rate * self.dropout_steps) % 1 == 0)
 
 
 class LibraryAttention:
@@ -53,7 +57,7 @@ class LibraryAttention:
     ) -> tuple[Tensor, Backward]:
         library, size = self._library, q.shape[3]
         masked = mask.window is not None or mask.starts is not None
-        if (masked and not library.masks) or (dropout and not library.dropout):
+        if (masked and not library.masks) or not library.takes_rate(dropout):
             raise ValueError(f"{library.name} was given a mask or a dropout that it cannot honour")
         options = Options(mask, dropout, size**-0.5, self._deterministic)
         padding, repeats = -size % HEAD_MULTIPLE, 1 if library.grouped else q.shape[2] // k.shape[2]
@@ -73,14 +77,13 @@ class LibraryAttention:
         replays = bool(padding) or repeats > 1
         held = [run(training and not replays)]
 
-        def backward(grad: Tensor, *gradients: Tensor) -> None:
+        def backward(grad: Tensor) -> tuple[Tensor, ...]:
             out = held.pop()
             # On this thread, since handing over to autograd's costs more than the few launches here.
             with torch.autograd.set_multithreading_enabled(False), _in_fixed_order(self._deterministic):
                 found = torch.autograd.grad(run(True) if replays else out, leaves, grad)
             leaves.clear()
-            for gradient, values in zip(gradients, found, strict=True):
-                gradient.copy_(values)
+            return found
 
         if replays:
             held[0] = held[0].contiguous()
@@ -173,6 +176,7 @@ LIBRARIES = (  # In the order of preference.
         _FROM_AMPERE,
         lambda: partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
         masks=False,
+        dropout_steps=16,  # Some of its kernels round the rate. PyTorch refuses others, or in 2.11 may let them.
         deterministic=False,
         any_length=False,
     ),

@@ -16,7 +16,9 @@ from megafp8.kernels.definitions import casts
 from megafp8.kernels.gpu_gemm import GpuGemm, scaled_mm, scaled_mm_blocks
 from megafp8.kernels.validator import Signature
 
-WORKSPACE_BYTES = 32 << 20  # Partial sums, the CPU's GEMM tiles and cuBLASLt's scratch take turns in it.
+# Partial sums, the CPU's GEMM tiles and cuBLASLt's scratch take turns in it. On Hopper some of cuBLASLt's algorithms
+# want a whole 32 MiB, and our call keeps a few bytes at the end for itself.
+WORKSPACE_BYTES = (32 << 20) + 1024
 BLOCKS = "gemm_fp8_blocks"  # `gemm_fp8` with block scales, which is offered and checked apart.
 BF16_ERROR = 2.0**-8  # Of a product that passes through BF16, TF32 or the 13-bit sums of FP8 tensor cores.
 INSTRUCTION_SETS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable"}
@@ -29,6 +31,7 @@ class Offer(NamedTuple):
     source: str
     body: Body
     error: float = FP32_ERROR  # How far it may be from the definition, relative to an output's greatest magnitude.
+    may_refuse: bool = False  # It raises ValueError for a shape that it cannot take, and writes nothing.
 
 
 class Backend(NamedTuple):
@@ -80,7 +83,7 @@ def on_gpu(device: torch.device, native: ModuleType | None, missing: str, norm_b
     cublaslt = bodies.pop("gemm_fp8", None)
     offers = []
     if norm_backend == "apex":
-        apex = ApexNorms(bodies.get("amax", casts.amax), bodies.get("quantize", casts.quantize))
+        apex = ApexNorms()
         offers += [Offer(body.__name__, "apex", body) for body in (apex.norm_forward, apex.norm_backward)]
     offers += [Offer(operation, "native", body) for operation, body in bodies.items()]
     products = GpuGemm(device, bodies.get("dequantize", casts.dequantize))
@@ -94,7 +97,9 @@ def on_gpu(device: torch.device, native: ModuleType | None, missing: str, norm_b
             (BLOCKS, "F.scaled_mm", scaled_mm_blocks if blocks else None),
             (BLOCKS, "decoded to BF16", products.decoded),
         ]
-        offers += [Offer(operation, source, body, BF16_ERROR) for operation, source, body in candidates if body]
+        for operation, source, body in candidates:
+            if body:
+                offers.append(Offer(operation, source, body, BF16_ERROR, may_refuse=body is cublaslt))
     summary = f"native (CUDA, {torch.cuda.get_device_name(device)})"
     key = native.signature if native else signature
     return Backend(device, offers, summary, "" if bodies else missing or NO_CUDA, workspace, key)

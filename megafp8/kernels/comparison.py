@@ -8,8 +8,9 @@ from megafp8.kernels.definitions.state import join_master
 
 # These round exactly as their definitions do. The others sum in another order, or have their own exponential.
 EXACT = {"amax", "quantize", "transpose", "quantize_blocks", "dequantize", "rope", "dropout"}
-EXACT |= {"sum_shards", "add_stochastically"}
-PROLOGUES = {"norm_forward", "activation_forward", "activation_backward"}
+EXACT |= {"qkv_gradient", "sum_shards", "add_stochastically"}
+# These round their result to the type of the argument at this place, before they take its amax or its groups' scales.
+ROUNDED_LIKE = {"norm_forward": 2, "norm_backward": 0, "activation_forward": 0, "activation_backward": 0}
 FP32_ERROR = 4e-6  # Relative to a tensor's greatest magnitude.
 MAX_TIPPED = 0.02  # The share of narrow values that such an error may tip to a neighbour. Truncation would tip half.
 
@@ -44,8 +45,8 @@ def mismatch(
         pair = _whole(found), _whole(wanted)
         if torch.equal(*(x.view(torch.uint8) for x in pair)):
             continue
-        # A prologue's greatest magnitude was rounded to the input's type.
-        precision = arguments[0].dtype if name in PROLOGUES and wanted.shape == (1,) else wanted.dtype
+        is_amax = wanted.dtype == torch.float32 and (wanted.shape == (1,) or wanted.dim() == 2)
+        precision = arguments[ROUNDED_LIKE[name]].dtype if name in ROUNDED_LIKE and is_amax else wanted.dtype
         if wrong := _count_wrong(*pair, precision, 0.0 if name in EXACT else error):
             return f"{wrong} values differ in tensor {index + 1} of the call, {found.dtype} {list(found.shape)}"
     return ""

@@ -21,16 +21,15 @@ class Fp8Tensor(NamedTuple):
     scales: Tensor
     block_rows: int = 0
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
     @classmethod
     def empty(cls, rows: int, columns: int, block_rows: int, device: torch.device) -> "Fp8Tensor":
-        """Room for a block-scaled E4M3 matrix, with the scales strided as cuBLASLt reads them."""
-        row_blocks, column_blocks = -(-rows // block_rows), -(-columns // GROUP)
-        if block_rows == 1:
-            scales = torch.empty(column_blocks, row_blocks, dtype=torch.float32, device=device).t()
-        else:
-            padded = -(-column_blocks // 4) * 4
-            scales = torch.zeros(row_blocks, padded, dtype=torch.float32, device=device)[:, :column_blocks]
-        return cls(torch.empty(rows, columns, dtype=E4M3, device=device), scales, block_rows)
+        """Room for a block-scaled E4M3 matrix."""
+        codes = torch.empty(rows, columns, dtype=E4M3, device=device)
+        return cls(codes, block_scales(rows, columns, block_rows, device), block_rows)
 
     def tile(self, rows: slice, columns: slice) -> "Fp8Tensor":
         """A view of part of the matrix, which starts on a block's corner."""
@@ -40,3 +39,20 @@ class Fp8Tensor(NamedTuple):
                 rows.start // height : -(-rows.stop // height), columns.start // GROUP : -(-columns.stop // GROUP)
             ]
         return Fp8Tensor(self.codes[rows, columns], scales, height)
+
+    def chunks(self, count: int) -> list["Fp8Tensor"]:
+        """Equal runs of rows, each laid out as a product needs. That takes one copy of the scales of 1 x 128 blocks."""
+        scales = [self.scales] * count
+        if self.block_rows:
+            assert self.block_rows == 1
+            scales = list(self.scales.unflatten(0, (count, -1)).mT.contiguous().mT.unbind())
+        return [Fp8Tensor(*pair, self.block_rows) for pair in zip(self.codes.chunk(count), scales, strict=True)]
+
+
+def block_scales(rows: int, columns: int, block_rows: int, device: torch.device) -> Tensor:
+    """Room for the scales of a matrix's blocks, strided as cuBLASLt reads them."""
+    row_blocks, column_blocks = -(-rows // block_rows), -(-columns // GROUP)
+    if block_rows == 1:
+        return torch.empty_strided((rows, column_blocks), (1, rows), dtype=torch.float32, device=device)
+    padded = -(-column_blocks // 4) * 4
+    return torch.zeros(row_blocks, padded, dtype=torch.float32, device=device)[:, :column_blocks]

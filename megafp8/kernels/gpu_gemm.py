@@ -37,6 +37,12 @@ class GpuGemm:
         self.gemm(left, right, out, bias, accumulate)
 
 
+def keep_sums_in_fp32() -> None:
+    """By default PyTorch lets cuBLAS hold the parts of a split sum in a 16-bit output's type. This is process-wide."""
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+
 def scaled_mm(a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool) -> None:
     """`gemm_fp8` with one scale each. PyTorch cannot accumulate, so that takes an FP32 temporary."""
     scale_a, scale_b = (x.scales.clone() if misalignment(x.scales) else x.scales for x in (a, b))

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from megafp8.kernels.arguments import misalignment
 from megafp8.kernels.definitions.adam import AdamStep
-from megafp8.kernels.definitions.prologues import ACTIVATIONS, Sink
+from megafp8.kernels.definitions.prologues import ACTIVATIONS
+from megafp8.kernels.definitions.sinks import Input, Sink
 from megafp8.kernels.definitions.state import Moment
 from megafp8.kernels.fp8_tensor import E4M3, E5M2, GROUP, Fp8Tensor
 from megafp8.kernels.validator import Call, Shape
@@ -17,6 +18,7 @@ FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 FLOATS, FORMATS = (FP32, BF16, FP16), (E4M3, E5M2)
 MATRIX = (..., ...)
 MAX_SUMMED_COLUMNS = 1 << 19  # So that partial sums over rows fit in the workspace.
+MAX_TRANSPOSED_ROWS = 1 << 22  # So that a norm's statistics do.
 
 
 def amax(call: Call, x: Tensor, largest: Tensor) -> None:
@@ -95,25 +97,29 @@ def gemm_fp8(
 
 def norm_forward(
     call: Call,
-    x: Tensor,
+    x: Input,
     branch: Tensor | None,
     gain: Tensor,
     bias: Tensor | None,
     gain_offset: float,
     eps: float,
     sink: Sink,
+    saved: Fp8Tensor | None,
 ) -> None:
-    shape = call.reads(x, FLOATS, MATRIX)
-    call.may_write(branch, x.dtype, shape)
-    call.reads(gain, x.dtype, shape[1:])
-    call.may_read(bias, x.dtype, shape[1:])
-    _sink(call, sink, x.dtype, shape)
+    call.reads(gain, FLOATS, (...,))
+    shape = _input(call, x, gain.dtype, (..., len(gain)))
+    call.require(isinstance(x, Tensor) or (branch is None and saved is None), "a saved `x` is only normalised")
+    call.may_write(branch, gain.dtype, shape)
+    call.may_read(bias, gain.dtype, shape[1:])
+    _sink(call, sink, gain.dtype, shape)
+    call.require(not sink.transposed or shape[0] <= MAX_TRANSPOSED_ROWS, "there are too many rows to transpose")
+    _sink(call, Sink(cast=saved), gain.dtype, shape)
 
 
 def norm_backward(
     call: Call,
     grad: Tensor,
-    x: Tensor,
+    x: Input,
     gain: Tensor,
     gain_offset: float,
     eps: float,
@@ -121,30 +127,54 @@ def norm_backward(
     x_grad: Tensor,
     gain_grad: Tensor,
     bias_grad: Tensor | None,
+    largest: Tensor | None,
 ) -> None:
-    column_sums(call, x, gain_grad)
-    call.reads(grad, x.dtype, x.shape)
-    call.reads(gain, x.dtype, x.shape[1:])
-    call.may_read(residual_grad, x.dtype, x.shape)
-    call.writes(x_grad, x.dtype, x.shape)
-    call.may_write(bias_grad, FP32, x.shape[1:])
-
-
-def activation_forward(call: Call, x: Tensor, kind: str, sink: Sink) -> None:
-    _sink(call, sink, x.dtype, _activated_shape(call, x, kind))
-
-
-def activation_backward(call: Call, grad: Tensor, x: Tensor, kind: str, x_grad: Tensor, largest: Tensor | None) -> None:
-    call.reads(grad, x.dtype, _activated_shape(call, x, kind))
-    call.writes(x_grad, x.dtype, x.shape)
+    column_sums(call, grad, gain_grad)
+    _input(call, x, grad.dtype, grad.shape)
+    call.reads(gain, grad.dtype, grad.shape[1:])
+    call.may_read(residual_grad, grad.dtype, grad.shape)
+    call.writes(x_grad, grad.dtype, grad.shape)
+    call.may_write(bias_grad, FP32, grad.shape[1:])
     call.may_write(largest, FP32, (1,))
 
 
-def rope(call: Call, x: Tensor, table: Tensor, head_size: int, interleaved: bool, inverse: bool) -> None:
-    _, columns = call.writes(x, FLOATS, MATRIX)
-    positions, turned = call.reads(table, FP32, MATRIX)
-    call.require_of(x, head_size > 0 and columns % head_size == 0, f"must hold whole heads of {head_size}")
-    call.require_of(table, positions and turned % 2 == 0 and 0 < turned <= head_size, "must hold pairs of one head")
+def activation_forward(call: Call, x: Tensor, kind: str, sink: Sink, saved: Fp8Tensor | None) -> None:
+    rows, columns = call.reads(x, FLOATS, MATRIX)
+    halves = _halves(call, kind)
+    call.require_of(x, columns % halves == 0, "must hold a gate and an up half")
+    _sink(call, sink, x.dtype, (rows, columns // halves))
+    _sink_in_halves(call, Sink(cast=saved), x.dtype, (rows, columns), halves)
+
+
+def activation_backward(call: Call, grad: Tensor, x: Input, kind: str, sink: Sink, activated: Sink) -> None:
+    rows, columns = call.reads(grad, FLOATS, MATRIX)
+    halves = _halves(call, kind)
+    _sink_in_halves(call, sink, grad.dtype, _input(call, x, grad.dtype, (rows, halves * columns)), halves)
+    _sink(call, activated, grad.dtype, (rows, columns))
+
+
+def rope(call: Call, x: Tensor, table: Tensor, head_size: int, interleaved: bool) -> None:
+    call.writes(x, FLOATS, MATRIX)
+    _heads(call, x, table, head_size)
+
+
+def qkv_gradient(
+    call: Call,
+    q_grad: Tensor,
+    k_grad: Tensor,
+    v_grad: Tensor,
+    table: Tensor | None,
+    head_size: int,
+    interleaved: bool,
+    sink: Sink,
+) -> None:
+    rows, _ = call.reads(q_grad, FLOATS, MATRIX)
+    columns = 0
+    for part in q_grad, k_grad, v_grad:
+        columns += call.reads(part, q_grad.dtype, (rows, ...))[1]
+        _heads(call, part, table, head_size)
+    call.require(max(rows, columns) < 2**31 - GROUP, "the result must have under 2^31 rows and columns")
+    _sink(call, sink, q_grad.dtype, (rows, columns))
 
 
 def dropout(
@@ -190,9 +220,9 @@ def sum_squares(call: Call, x: Tensor, total: Tensor) -> None:
 
 
 def sum_shards(call: Call, shards: Tensor, out: Tensor) -> None:
-    ranks, count = call.reads(shards, BF16, MATRIX)
+    (count,) = call.writes(out, FLOATS, (...,))
+    ranks, _ = call.reads(shards, (BF16, out.dtype), (..., count))
     call.require_of(shards, ranks, "must have a row")
-    call.writes(out, FLOATS, (count,))
 
 
 def add_stochastically(call: Call, x: Tensor, total: Tensor, key: int) -> None:
@@ -237,17 +267,45 @@ def _product(
     call.may_read(bias, out.dtype, (len(b),))
 
 
-def _sink(call: Call, sink: Sink, dtype: torch.dtype, shape: Shape) -> None:
+def _input(call: Call, x: Input, dtype: torch.dtype, shape: Shape) -> tuple[int, ...]:
+    if not isinstance(x, Fp8Tensor):
+        return call.reads(x, dtype, shape)
+    call.require(x.block_rows == 1, "a saved input must have blocks of one row")
+    found = call.reads(x.codes, E4M3, shape)
+    _scales(call, x)
+    return found
+
+
+def _sink(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     call.may_write(sink.out, dtype, shape)
     call.may_write(sink.largest, FP32, (1,))
-    call.may_write(sink.codes, FORMATS, shape)
     call.may_read(sink.limit, FP32, (1,))
-    call.may_write(sink.scale, FP32, (1,))
-    call.require(sink.codes is None or not (sink.limit is None or sink.scale is None), "codes need a limit and a scale")
+    call.require(sink.limit is None or sink.cast or sink.transposed, "a limit needs a cast")
+    formats: tuple[torch.dtype, ...] = (E4M3,) if sink.limit is None else FORMATS
+    for form, form_shape in (sink.cast, shape), (sink.transposed, shape[::-1]):
+        if form is not None:
+            call.require(form.block_rows == (sink.limit is None), "a cast needs either a limit or blocks of one row")
+            call.writes(form.codes, formats, form_shape)
+            _scales(call, form)
+            call.require_apart(form.scales)
+            formats = (form.codes.dtype,)
 
 
-def _activated_shape(call: Call, x: Tensor, kind: str) -> Shape:
-    rows, columns = call.reads(x, FLOATS, MATRIX)
+def _sink_in_halves(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...], halves: int) -> None:
+    """SwiGLU's kernels write the gate's columns and the up half's apart, so no group may span both."""
+    _sink(call, sink, dtype, shape)
+    grouped = sink.cast is not None and sink.cast.block_rows
+    call.require(not grouped or halves == 1 or shape[1] % (2 * GROUP) == 0, "each half must be whole groups")
+
+
+def _halves(call: Call, kind: str) -> int:
     call.require(kind in ACTIVATIONS, f"`kind` must be one of {ACTIVATIONS}, but is {kind!r}")
-    call.require_of(x, kind != "swiglu" or columns % 2 == 0, "must hold a gate and an up half")
-    return rows, columns // 2 if kind == "swiglu" else columns
+    return 2 if kind == "swiglu" else 1
+
+
+def _heads(call: Call, x: Tensor, table: Tensor | None, head_size: int) -> None:
+    call.require_of(x, head_size > 0 and x.shape[1] % head_size == 0, f"must hold whole heads of {head_size}")
+    if table is not None:
+        positions, turned = call.reads(table, FP32, MATRIX)
+        fits = 0 < positions < 2**31 and turned % 2 == 0 and 0 < turned <= head_size
+        call.require_of(table, fits, "must hold pairs of one head")

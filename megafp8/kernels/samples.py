@@ -1,5 +1,6 @@
 """Calls that exercise every variant of every operation, for the start-up check and the tests."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from megafp8.kernels.arguments import Arguments
 from megafp8.kernels.definitions import casts, state
 from megafp8.kernels.definitions.adam import AdamStep
-from megafp8.kernels.definitions.prologues import ACTIVATIONS, Sink
+from megafp8.kernels.definitions.prologues import ACTIVATIONS
+from megafp8.kernels.definitions.sinks import Sink
 from megafp8.kernels.fp8_tensor import E4M3, E5M2, GROUP, Fp8Tensor
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -50,9 +52,30 @@ class Samples:
         casts.quantize(x, _number(50), cast.scales, cast.codes, None, None)
         return cast
 
-    def sinks(self) -> tuple[Sink, Sink]:
-        codes = self.matrix(E4M3)
-        return Sink(self.matrix(), _number(0.5)), Sink(None, _number(0), codes, _number(3), _number(0))
+    def room(self, rows: int, columns: int, block_rows: int = 1) -> Fp8Tensor:
+        scales = Fp8Tensor.empty(rows, columns, block_rows, CPU).scales.zero_()
+        return Fp8Tensor(self.normal(rows, columns, dtype=E4M3), scales, block_rows)
+
+    def sinks(self, columns: int) -> list[Sink]:
+        """Stored and measured; one cast with one scale; both with one scale; and the same two with groups."""
+        rows = self.rows
+
+        def one_scale(rows: int, columns: int, format: torch.dtype) -> Fp8Tensor:
+            return Fp8Tensor(self.normal(rows, columns, dtype=format), _number(0))
+
+        return [
+            Sink(self.normal(rows, columns), _number(0.5)),
+            Sink(None, _number(0), _number(3), one_scale(rows, columns, E4M3)),
+            Sink(None, _number(0), _number(3), one_scale(rows, columns, E5M2), one_scale(columns, rows, E5M2)),
+            Sink(cast=self.room(rows, columns)),
+            Sink(self.normal(rows, columns), cast=self.room(rows, columns), transposed=self.room(columns, rows)),
+        ]
+
+    def saved(self, x: Tensor) -> Fp8Tensor:
+        """`x` as the forward pass saves it."""
+        room = self.room(len(x), x.shape[1])
+        casts.quantize_blocks(x, room, None)
+        return room
 
     def amax(self) -> Calls:
         yield self.matrix(), _number(0)
@@ -67,15 +90,10 @@ class Samples:
         yield self.matrix(E4M3), self.normal(self.columns, self.rows, dtype=E4M3)
 
     def quantize_blocks(self) -> Calls:
-        def room(rows: int, columns: int, block_rows: int) -> Fp8Tensor | None:
-            if not block_rows:
-                return None
-            scales = Fp8Tensor.empty(rows, columns, block_rows, CPU).scales.zero_()
-            return Fp8Tensor(self.normal(rows, columns, dtype=E4M3), scales, block_rows)
-
         for plain, turned in (1, 0), (0, 1), (GROUP, GROUP), (1, 1):
-            shape = self.rows, self.columns
-            yield self.uneven(*shape), room(*shape, plain), room(*shape[::-1], turned)
+            out = self.room(self.rows, self.columns, plain) if plain else None
+            transposed = self.room(self.columns, self.rows, turned) if turned else None
+            yield self.uneven(self.rows, self.columns), out, transposed
 
     def dequantize(self) -> Calls:
         for format, block_rows in (E5M2, 0), (E4M3, 1), (E4M3, GROUP):
@@ -101,41 +119,77 @@ class Samples:
         return self.gemm_fp8(blocks=True)
 
     def norm_forward(self) -> Calls:
+        """In turn: alone, with the residual addition and the saved copy, and from such a copy."""
+        turns = itertools.cycle(["alone", "fused", "from saved"])
         for centred in False, True:
-            for sink, fused in zip(self.sinks(), (centred, not centred), strict=True):
-                branch, bias = self.matrix() if fused else None, self.normal(self.columns) if centred else None
-                yield self.matrix().add_(0.5), branch, self.normal(self.columns), bias, float(centred), 1e-5, sink
+            for sink, turn in zip(self.sinks(self.columns), turns, strict=False):
+                x = self.uneven(self.rows, self.columns).add_(0.5)
+                gain, bias = self.normal(self.columns), self.normal(self.columns) if centred else None
+                branch, saved = (self.matrix(), self.room(self.rows, self.columns)) if turn == "fused" else (None, None)
+                yield (
+                    self.saved(x) if turn == "from saved" else x,
+                    branch,
+                    gain,
+                    bias,
+                    float(centred),
+                    1e-5,
+                    sink,
+                    saved,
+                )
 
     def norm_backward(self) -> Calls:
-        for centred in False, True:
+        for centred, from_saved in itertools.product([False, True], repeat=2):
             grad, gain, residual = self.matrix(), self.normal(self.columns), None if centred else self.matrix()
             totals = self.normal(self.columns, dtype=FP32), self.normal(self.columns, dtype=FP32) if centred else None
-            x_grad = self.matrix() if centred else grad
-            yield grad, self.matrix().add_(0.5), gain, float(centred), 1e-5, residual, x_grad, *totals
+            x, x_grad = self.matrix().add_(0.5), self.matrix() if centred else grad
+            source, largest = (self.saved(x), _number(0)) if from_saved else (x, None)
+            yield grad, source, gain, float(centred), 1e-5, residual, x_grad, *totals, largest
 
-    def activation_input(self, kind: str) -> Tensor:
-        return self.normal(self.rows, self.columns * (2 if kind == "swiglu" else 1), spread=2)
+    def activation_input(self, kind: str, width: int) -> Tensor:
+        return self.normal(self.rows, width * (2 if kind == "swiglu" else 1), spread=2)
+
+    def activation_cases(self) -> Iterator[tuple[str, int, int]]:
+        """A kind, the activation's width, and an index of `sinks`. SwiGLU meets every sink, and the rest share them."""
+        whole_groups = -(-self.columns // GROUP) * GROUP
+        for index in range(5):
+            yield "swiglu", self.columns if index < 3 else whole_groups, index
+        ungated = itertools.cycle(kind for kind in ACTIVATIONS if kind != "swiglu")
+        for index, kind in zip([0, 1, 2, 3, 4, 0], ungated, strict=False):
+            yield kind, self.columns, index
 
     def activation_forward(self) -> Calls:
-        for kind in ACTIVATIONS:
-            for sink in self.sinks():
-                yield self.activation_input(kind), kind, sink
+        for kind, width, index in self.activation_cases():
+            x = self.activation_input(kind, width)
+            saves = index > 0 and (kind != "swiglu" or width % GROUP == 0)
+            yield x, kind, self.sinks(width)[index], self.room(len(x), x.shape[1]) if saves else None
 
     def activation_backward(self) -> Calls:
-        for kind in ACTIVATIONS:
-            x = self.activation_input(kind)
-            yield (
-                self.matrix(),
-                x,
-                kind,
-                *((self.activation_input(kind), None) if kind == "gelu" else (x, _number(0))),
-            )
+        for kind, width, index in self.activation_cases():
+            x, grad = self.activation_input(kind, width), self.normal(self.rows, width)
+            sink, activated = self.sinks(x.shape[1])[index], self.sinks(width)[index]
+            if index == 0:
+                yield grad, x, kind, sink._replace(out=x), activated
+            else:
+                activated = Sink(limit=activated.limit, transposed=activated.transposed) if index % 2 == 0 else Sink()
+                yield grad, self.saved(x), kind, sink, activated
+
+    def rope_settings(self, head_size: int) -> list[tuple[Tensor, int, bool]]:
+        """A table, the head's size and whether pairs are neighbours: for whole heads, and for half of each."""
+        half = max(2, head_size // 4 * 2)
+        cases = (False, head_size), (True, head_size), (False, half), (True, half)
+        return [(self.normal(max(1, self.rows // 3), turned, dtype=FP32), head_size, each) for each, turned in cases]
 
     def rope(self) -> Calls:
         head_size = self.columns + self.columns % 2
-        for interleaved, turned in (False, head_size), (True, head_size), (False, max(2, head_size // 4 * 2)):
-            table = self.normal(max(1, self.rows // 3), turned, dtype=FP32)
-            yield self.normal(self.rows, 2 * head_size), table, head_size, interleaved, turned != head_size
+        for settings in self.rope_settings(head_size):
+            yield self.normal(self.rows, 2 * head_size), *settings
+
+    def qkv_gradient(self) -> Calls:
+        head_size = min(96, self.columns + self.columns % 2)  # Which tiles of 128 cut through.
+        widths = [heads * head_size * max(1, self.columns // 384) for heads in (2, 1, 1)]
+        cases = [*self.rope_settings(head_size), (None, head_size, False)]
+        for settings, sink in zip(cases, reversed(self.sinks(sum(widths))), strict=True):
+            yield *(self.normal(self.rows, width) for width in widths), *settings, sink
 
     def dropout(self) -> Calls:
         x, token_ids = self.matrix(), torch.randint(-(2**62), 2**62, (self.rows,), generator=self.generator)
@@ -161,7 +215,8 @@ class Samples:
         yield self.normal(self.rows * self.columns), torch.ones(1, dtype=torch.float64)
 
     def sum_shards(self) -> Calls:
-        yield self.normal(5, self.rows * self.columns, dtype=BF16), self.normal(self.rows * self.columns)
+        for dtype in dict.fromkeys([BF16, self.dtype]):
+            yield self.normal(5, self.rows * self.columns, dtype=dtype), self.normal(self.rows * self.columns)
 
     def add_stochastically(self) -> Calls:
         yield self.normal(self.rows * self.columns, dtype=FP32), self.normal(self.rows * self.columns, dtype=BF16), KEY

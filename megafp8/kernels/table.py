@@ -1,7 +1,7 @@
 """The kernel table: for each operation, the body that this run uses."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -20,7 +20,8 @@ from megafp8.kernels.validator import Signature, validated
 Operation = TypeVar("Operation", bound=Callable[..., None])
 Agree = Callable[[Any], list[Any]]  # Gathers a value from every rank.
 Dtypes = tuple[torch.dtype, ...]
-CHECKED_SHAPE = (20, 144)  # Two blocks wide, with a ragged edge for every tile and most vectors.
+# Two blocks wide, with a ragged edge for every tile. Both sides are whole packs, so a GPU runs a real step's variants.
+CHECKED_SHAPE = (24, 144)
 
 
 class Check(NamedTuple):
@@ -39,6 +40,7 @@ class Kernels:
         self.summary = summary
         self.has_fp8_gemm = has_fp8_gemm  # False on a GPU without FP8 tensor cores.
         self.checks: list[Check] = []
+        self.sources: dict[str, str] = {}  # Whose body each operation has, unless it runs on its definition.
         self.workspace: Tensor | None = None  # The only memory that the bodies keep.
 
         def body(definition: Operation) -> Operation:
@@ -56,6 +58,7 @@ class Kernels:
         self.activation_forward = body(prologues.activation_forward)
         self.activation_backward = body(prologues.activation_backward)
         self.rope = body(pointwise.rope)
+        self.qkv_gradient = body(pointwise.qkv_gradient)
         self.dropout = body(pointwise.dropout)
         self.column_sums = body(pointwise.column_sums)
         self.loss_statistics = body(loss.loss_statistics)
@@ -111,11 +114,13 @@ class Kernels:
         reports = agree((backend.missing, checks))
         missing = next((reason for reason, _ in reports if reason), "")
         chosen: dict[str, Offer] = {}
+        passing: dict[str, list[Offer]] = {}
         failures: dict[str, str] = {}
         for offer in backend.offers:
             name, passed = offer.operation, Check(offer.operation, offer.source, "")
-            if name not in chosen and all(passed in found for _, found in reports):
-                chosen[name] = offer
+            if all(passed in found for _, found in reports):
+                chosen.setdefault(name, offer)
+                passing.setdefault(name, []).append(offer)
             for rank, (_, found) in enumerate(reports):
                 for problem in (c.problem for c in found if c[:2] == passed[:2] and c.problem and name not in chosen):
                     failures.setdefault(name, f"{name} ({offer.source}) on rank {rank}: {problem}")
@@ -123,14 +128,16 @@ class Kernels:
         summary = f"PyTorch definitions: {missing}" if missing else backend.summary
         summary += "".join(f"; {name}: {o.source}" for name, o in chosen.items() if o.source != "native")
         summary += f"; failed their check: {', '.join(failures)}" if failures else ""
-        table = cls.of(lambda definition: _body_for(definition, chosen), backend.device, summary, backend.signature)
+        bodies = {name: _first_that_accepts(offers, strict) for name, offers in passing.items()}
+        table = cls.of(lambda definition: _body_for(definition, bodies), backend.device, summary, backend.signature)
         table.checks, table.workspace = checks, backend.workspace
+        table.sources = {name: offer.source for name, offer in chosen.items()}
         return table
 
     def wrapped(self, wrap: Callable[[str, Body], Body]) -> "Kernels":
         """A copy whose every body is `wrap(name, body)`, for counting or tracing."""
         table = Kernels(lambda d: wrap(d.__name__, getattr(self, d.__name__)), self.summary, self.has_fp8_gemm)
-        table.checks, table.workspace = self.checks, self.workspace
+        table.checks, table.sources, table.workspace = self.checks, self.sources, self.workspace
         return table
 
 
@@ -165,8 +172,32 @@ def _report(missing: str, failures: list[str], strict: bool) -> None:
         warnings.warn(f"{message}. Every rank will use slower ones instead.", RuntimeWarning, stacklevel=4)
 
 
-def _body_for(definition: Body, chosen: dict[str, Offer]) -> Body:
-    body, blocks = (chosen[name].body if name in chosen else definition for name in (definition.__name__, BLOCKS))
+def _first_that_accepts(offers: list[Offer], strict: bool) -> Body:
+    """cuBLASLt plans each shape when it first meets it, and may find no algorithm. That shape goes to the next."""
+    first = offers[0]
+    if not first.may_refuse or len(offers) == 1:
+        return first.body
+    spare = offers[1]
+    refused: set[Hashable] = set()
+
+    def body(*arguments: Any) -> None:
+        if refused and signature(arguments) in refused:
+            return spare.body(*arguments)
+        try:
+            return first.body(*arguments)
+        except ValueError as error:
+            message = f"{error}: {' x '.join(str(list(x.shape)) for x in arguments[:2])}"
+        if strict:
+            raise UserError(f"--kernels native: {message}. Pass --kernels auto, which gives it to {spare.source}.")
+        warnings.warn(f"{message}. It goes to {spare.source} instead.", RuntimeWarning, stacklevel=2)
+        refused.add(signature(arguments))
+        return spare.body(*arguments)
+
+    return body
+
+
+def _body_for(definition: Body, bodies: dict[str, Body]) -> Body:
+    body, blocks = (bodies.get(name, definition) for name in (definition.__name__, BLOCKS))
     if definition is not gemm.gemm_fp8 or body == blocks:
         return body
 

@@ -1,18 +1,21 @@
 """From the QKV projection's output to the context: QK norm, RoPE, and attention over the whole sequence."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from megafp8.config import Config
+from megafp8.fp8 import Source
+from megafp8.kernels.attention import Backward
 from megafp8.kernels.definitions.random import make_key
+from megafp8.model.core import CoreBackward
 from megafp8.model.inputs import Inputs
-from megafp8.model.prologues import Norm
+from megafp8.model.linear import Linear
+from megafp8.model.norm import Norm
+from megafp8.model.operands import Operand
 from megafp8.model.runtime import Runtime
-
-Backward = Callable[[Tensor], Tensor]
 
 
 class AttentionCore:
@@ -26,7 +29,8 @@ class AttentionCore:
         self.dropout = config.random.attention_dropout
         self._stream = config.random.seed, "attention", layer, grid.tp.rank, grid.cp.rank
         q_width, kv_width = self.heads * model.head_size, self.kv_heads * model.head_size
-        self._turned = slice(0, q_width + kv_width)
+        self._counts, self._head_size = [self.heads, self.kv_heads, self.kv_heads], model.head_size
+        self._turned = (slice(None), slice(0, q_width + kv_width)) if model.rotary_size else None
         self.norms = []
         if model.qk_layernorm:
             for name, columns in (("q", slice(0, q_width)), ("k", slice(q_width, q_width + kv_width))):
@@ -36,69 +40,70 @@ class AttentionCore:
         for parameter in self.parameters:
             parameter.decays = config.optimizer.apply_wd_to_qk_layernorm
 
-    def forward(self, qkv: Tensor, inputs: Inputs, recorded: bool) -> tuple[Tensor, Backward]:
-        """Works in place on `qkv`, `[tokens, (heads + 2 * kv_heads) * d]`, so that it is held only once."""
-        tokens, size = qkv.shape[0], self.model.head_size
-        originals = [self._heads_as_rows(qkv[:, columns]) for _, columns in self.norms]
+    def forward(self, x: Tensor, inputs: Inputs, recorded: bool, compress: bool) -> tuple[Source, CoreBackward]:
+        """Works in place on `x`, `[tokens, (heads + 2 * kv_heads) * d]`, so that it is held only once."""
+        (tokens, width), size, batch = x.shape, self._head_size, inputs.batch
+        originals = [self._heads_as_rows(x[:, columns]) for _, columns in self.norms]
         for (norm, columns), original in zip(self.norms, originals, strict=True):
-            qkv[:, columns] = norm.forward(original).stored().view(tokens, -1)
-        self._rotate(qkv, inputs.batch, inverse=False)
-        attend = self._attend_across_ranks if self.runtime.grid.cp.size > 1 else self._attend
-        context, attend_backward = attend(qkv.view(inputs.batch, tokens // inputs.batch, -1, size), inputs, recorded)
-        context_shape, batch = context.shape, inputs.batch
+            x[:, columns] = norm.forward(original).stored().view(tokens, -1)
+        table = None
+        if self._turned:
+            table = self.rope(tokens // batch)
+            self.runtime.kernels.rope(x[self._turned], table, size, self.model.rotary_interleaved)
+        qkv = x.view(batch, tokens // batch, -1, size)
+        if self.runtime.grid.cp.size > 1:
+            by_head, attend_backward = self._attend_across_ranks(qkv, inputs, recorded)
+        else:
+            by_head, attend_backward = self._attend(qkv, self._counts, inputs, recorded)
+        context = Source.of(by_head.view(tokens, -1))  # Attention needs it anyway, and the projection shares that.
 
-        def backward(grad: Tensor) -> Tensor:
-            qkv_grad = attend_backward(grad.view(context_shape)).view(tokens, -1)
-            self._rotate(qkv_grad, batch, inverse=True)
-            for (norm, columns), original in zip(self.norms, originals, strict=True):
-                qkv_grad[:, columns] = norm.backward(self._heads_as_rows(qkv_grad[:, columns]), original).x.view(
-                    tokens, -1
-                )
-            return qkv_grad
+        def backward(grad: Tensor, after: Linear, limit: Tensor | None) -> tuple[Source, Operand]:
+            x_grad = self._joined(attend_backward(grad.view_as(by_head)), (tokens, width), table)
+            if self.norms:
+                x_grad = self._through_norms(x_grad.stored(), originals)
+            return x_grad, after.input_again(context, limit)
 
-        return context.view(tokens, -1), backward
+        return context, backward
+
+    def _joined(self, gradients: Sequence[Tensor], shape: tuple[int, int], table: Tensor | None) -> Source:
+        """The gradients of Q, K and V side by side, from before RoPE."""
+        q, k, v = [gradient.reshape(shape[0], -1) for gradient in gradients]
+        kernel, size, interleaved = self.runtime.kernels.qkv_gradient, self._head_size, self.model.rotary_interleaved
+        return Source(shape, q, lambda sink: kernel(q, k, v, table, size, interleaved, sink))
+
+    def _through_norms(self, grad: Tensor, originals: Sequence[Tensor]) -> Source:
+        for (norm, columns), original in zip(self.norms, originals, strict=True):
+            grad[:, columns] = norm.backward(self._heads_as_rows(grad[:, columns]), original).view(len(grad), -1)
+        return Source.of(grad)
 
     def _heads_as_rows(self, x: Tensor) -> Tensor:
-        return x.clone(memory_format=torch.contiguous_format).view(-1, self.model.head_size)
+        return x.clone(memory_format=torch.contiguous_format).view(-1, self._head_size)
 
-    def _rotate(self, qkv: Tensor, batch: int, inverse: bool) -> None:
-        if self.model.rotary_size:
-            table, model = self.rope(qkv.shape[0] // batch), self.model
-            self.runtime.kernels.rope(qkv[:, self._turned], table, model.head_size, model.rotary_interleaved, inverse)
-
-    def _attend(self, qkv: Tensor, inputs: Inputs, recorded: bool, heads: int = 0) -> tuple[Tensor, Backward]:
-        """`qkv` is `[batch, seq, heads + 2 * kv_heads, d]`."""
-        heads = heads or self.heads
-        shape, counts = qkv.shape, [heads, *[(qkv.shape[2] - heads) // 2] * 2]
+    def _attend(self, qkv: Tensor, counts: list[int], inputs: Inputs, recorded: bool) -> tuple[Tensor, Backward]:
+        """`qkv` is `[batch, seq, heads, d]`, with these `counts` of Q, K and V heads."""
         dropout = self.dropout if inputs.training else 0.0
         key = make_key(*self._stream, inputs.first_sample) if dropout else 0
-        q, k, v = qkv.split_with_sizes(counts, dim=2)
-        out, fill_gradients = self.runtime.attention(q, k, v, inputs.mask, dropout, key, recorded)
-
-        def backward(grad: Tensor) -> Tensor:
-            qkv_grad = grad.new_empty(shape)
-            fill_gradients(grad, *qkv_grad.split_with_sizes(counts, dim=2))
-            return qkv_grad
-
-        return out, backward
+        q, k, v = qkv.split_with_sizes(counts, 2)
+        return self.runtime.attention(q, k, v, inputs.mask, dropout, key, recorded)
 
     def _attend_across_ranks(self, qkv: Tensor, inputs: Inputs, recorded: bool) -> tuple[Tensor, Backward]:
         """Context parallelism: trade a stretch of every head for the whole sequence of some heads, and back."""
         ranks = self.runtime.grid.cp.size
         copies = ranks // math.gcd(ranks, self.kv_heads)  # Of each K and V head, so that they divide among the ranks.
         counts = [self.heads // ranks, *[self.kv_heads * copies // ranks] * 2]
-        q, k, v = qkv.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], dim=2)
+        q, k, v = qkv.split_with_sizes(self._counts, dim=2)
         if copies > 1:
             k, v = (x.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
         by_rank = torch.cat([x.unflatten(2, (ranks, -1)) for x in (q, k, v)], dim=3)
-        out, attend_backward = self._attend(self._to_sequence(by_rank), inputs, recorded, counts[0])
+        out, attend_backward = self._attend(self._to_sequence(by_rank), counts, inputs, recorded)
 
-        def backward(grad: Tensor) -> Tensor:
-            by_rank = self._to_heads(attend_backward(self._to_sequence(grad.unflatten(2, (ranks, -1)))))
+        def backward(grad: Tensor) -> Sequence[Tensor]:
+            whole = self._to_sequence(grad.unflatten(2, (ranks, -1)))
+            by_rank = self._to_heads(torch.cat(list(attend_backward(whole)), dim=2))
             q, k, v = (x.flatten(2, 3) for x in by_rank.split_with_sizes(counts, dim=3))
             if copies > 1:
                 k, v = (x.unflatten(2, (-1, copies)).sum(dim=3) for x in (k, v))
-            return torch.cat([q, k, v], dim=2)
+            return q, k, v
 
         return self._to_heads(out).flatten(2, 3).contiguous(), backward
 

@@ -8,7 +8,7 @@ from megafp8.kernels.definitions.random import make_key
 from megafp8.model.inputs import Inputs
 from megafp8.model.linear import reduce_tokens
 from megafp8.model.parameter import Init, Parameter, replicated, split
-from megafp8.model.runtime import Runtime, Tape
+from megafp8.model.runtime import Gradient, Runtime, Tape
 from megafp8.model.sublayer import Dropout
 from megafp8.parallel import Grid
 
@@ -50,7 +50,7 @@ class Embedding:
         if self.positions:
             x += self.positions.read().index_select(0, inputs.positions)
         if tape is not None:
-            tape.append(lambda grad: self._backward(grad, inputs))
+            tape.append(lambda grad: Gradient(self._backward(grad.x, inputs)))
         return self.dropout.forward(x, None, None, inputs).x
 
     def _backward(self, grad: Tensor, inputs: Inputs) -> Tensor:

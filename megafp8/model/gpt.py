@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megafp8.config import ComputeConfig, Config
-from megafp8.fp8 import Fp8State
+from megafp8.fp8 import Amaxes, Fp8State
 from megafp8.model.block import build_block
 from megafp8.model.embedding import Embedding, vocabulary_matrix
 from megafp8.model.inputs import Inputs
 from megafp8.model.loss import Head
 from megafp8.model.parameter import Parameter
 from megafp8.model.rope import rope_table
-from megafp8.model.runtime import Runtime, Tape, unwind
+from megafp8.model.runtime import Gradient, Runtime, Tape, unwind
 from megafp8.model.sublayer import Stream, Sublayer
 
 
@@ -43,13 +43,13 @@ class Stage:
 
 
 def _run(sublayers: Sequence[Sublayer], x: Tensor, inputs: Inputs, tape: Tape | None, replay: bool) -> Tensor:
-    stream = Stream(x)
+    stream, amaxes = Stream(x), Amaxes(2 * len(sublayers), x.device)  # One for each linear layer, in each pass.
     for sublayer in sublayers:
-        stream = sublayer.forward(stream, inputs, tape, replay)
+        stream = sublayer.forward(stream, inputs, amaxes, tape, replay)
     return stream.summed()
 
 
-def _recompute(sublayers: Sequence[Sublayer], x: Tensor, inputs: Inputs, grad: Tensor) -> Tensor:
+def _recompute(sublayers: Sequence[Sublayer], x: Tensor, inputs: Inputs, grad: Gradient) -> Gradient:
     tape: Tape = []
     _run(sublayers, x, inputs, tape, replay=True)
     return unwind(tape, grad)

@@ -1,14 +1,22 @@
-"""The one linear layer: prologue, cast, gather, GEMM, reduce."""
+"""The one linear layer: cast, gather, multiply, reduce. It owns its traffic, and its recipe only casts.
 
+Under sequence parallelism a column-parallel layer gathers its input and a row-parallel one scatters its output, and
+their backward passes do the opposite. With `--tp-comm-overlap`, a transfer that a product depends on goes in rounds,
+between the products of the shards. The rest are hidden whole, behind the weight gradients: see `Sublayer`.
+"""
+
+import torch
 from torch import Tensor
 
-from megafp8.fp8 import Recipe, Source
+from megafp8.fp8 import Amaxes, Recipe, Source
 from megafp8.fp8.gemm import Matrix, multiply
-from megafp8.kernels import Fp8Tensor
+from megafp8.fp8.recipes import Role
+from megafp8.kernels import Fp8Tensor, Sink
+from megafp8.model.operands import GatheredCast, GatheredOriginal, GradientInRounds, InputInRounds, Operand
 from megafp8.model.parameter import Parameter
-from megafp8.model.prologues import Prologue
 from megafp8.model.runtime import Runtime
-from megafp8.parallel import SOLO, Grid, Pending
+from megafp8.parallel import SOLO, Grid, Group, Pending
+from megafp8.parallel.rounds import scatter_in_rounds
 
 
 def reduce_tokens(partial: Tensor, grid: Grid) -> Pending:
@@ -19,58 +27,150 @@ def reduce_tokens(partial: Tensor, grid: Grid) -> Pending:
 class Linear:
     """Column-parallel: the outputs are split over the ranks. Row-parallel: the inputs are, and the results summed.
 
-    It keeps nothing between its passes. The caller saves the prologue's input, and the rest is rebuilt from that.
+    It keeps nothing between its passes. The caller forms the input again, and hands back the limit of its cast.
     """
 
     def __init__(
         self,
-        prologue: Prologue,
         weight: Parameter,
         bias: Parameter | None,
         column: bool,
         recipe: Recipe,
         runtime: Runtime,
+        fp8_wgrad: bool = True,
+        overlaps: bool = False,
     ) -> None:
         """Only a column-parallel layer takes a `bias`; a row-parallel one's is added with the residual."""
-        self.prologue, self.weight, self.bias, self.column, self.recipe = prologue, weight, bias, column, recipe
+        self.weight, self.bias, self.column, self.recipe, self.overlaps = weight, bias, column, recipe, overlaps
         self.kernels, self.grid = runtime.kernels, runtime.grid
+        self.parameters = [weight, bias] if bias else [weight]
+        self._weight_recipe = recipe if fp8_wgrad else Recipe()
         self._input_group, self._output_group = (self.grid.sp, SOLO) if column else (SOLO, self.grid.sp)
-        self.parameters = [*prologue.parameters, weight, *([bias] if bias else [])]
+        self._like = torch.empty(0, dtype=runtime.dtype, device=runtime.device)
 
-    def forward(
-        self, x: Tensor, branch: Tensor | None = None, limit: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the output, and the `limit` that repeats the input's cast in a later call."""
-        operand = self.recipe.input(self.prologue.forward(x, branch), self._input_group, limit, transposed=False)
-        weight = self._weight(transposed=False)
-        out = x.new_empty((x.shape[0] * self._input_group.size, self.weight.shape[0]))
-        multiply(self.kernels, operand.rows(), weight, out, self.bias.read() if self.bias else None, False, fast=True)
-        return out if self.column else reduce_tokens(out, self.grid).wait(), operand.limit
+    def forward(self, source: Source, amaxes: Amaxes, limit: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The output, and the limit of the input's cast. Given that limit, it repeats an earlier call exactly."""
+        group, recipe = self._input_group, self.recipe
+        if self.overlaps and self.column:
+            return self._forward_in_rounds(source, amaxes)
+        if limit is None:
+            role: Role = "input"
+            limit, weight = self._limit_and_weight(role, source, group, amaxes)
+        else:
+            role, weight = "input again", self._weight(transposed=False)
+        operand = self._operand(recipe, role, source, limit, group, rows=True, columns=False)
+        if self.overlaps:
+            return self._scatter_in_rounds(operand.rows(), weight), limit
+        out = self._like.new_empty(source.shape[0] * group.size, self.weight.shape[0])
+        operand.multiply(self.kernels, weight, out, self.bias.read() if self.bias else None, fast=True)
+        return out if self.column or self.grid.tp.size == 1 else reduce_tokens(out, self.grid).wait(), limit
 
-    def backward(self, grad: Source, x: Tensor, limit: Tensor | None, residual_grad: Tensor | None = None) -> Source:
-        """Add to the parameters' gradients, and return that of `x`.
+    def input_again(self, source: Source, limit: Tensor | None) -> Operand:
+        """The input as the weight gradient takes it. Its gather starts now."""
+        return self._operand(self._weight_recipe, "input again", source, limit, self._input_group, False, True)
 
-        The input's gather hides behind the first GEMM and the input gradient's reduction behind the second.
-        In a row-parallel layer both GEMMs need the gathered gradient, so it hides behind the casts.
-        """
-        kernels, tokens = self.kernels, x.shape[0] * self._input_group.size
-        upstream = self.recipe.gradient(grad, self._output_group)
-        operand = self.recipe.input(self.prologue.forward(x), self._input_group, limit, transposed=True)
-        weight = self._weight(transposed=True)
-        x_grad = x.new_empty((tokens, self.weight.shape[1]))
-        multiply(kernels, upstream.rows(), weight, x_grad, None, False)
-        reduced = reduce_tokens(x_grad, self.grid) if self.column else Pending(x_grad)
-        del weight, x_grad
-        self.weight.add_product(
-            lambda out, accumulate: multiply(kernels, upstream.columns(), operand.columns(), out, None, accumulate),
-            kernels,
-        )
-        self.weight.grad_ready()
+    def room_for_input(self, like: Tensor, limit: Tensor | None) -> tuple[Sink, Operand]:
+        """The same in a row-parallel layer, for a kernel that writes it in passing. `like` has its shape and type."""
+        sink, columns = self._weight_recipe.room_for_columns(like.shape, like, limit)
+        return sink, Operand(None, columns)
+
+    def backward(self, grad: Source, amaxes: Amaxes) -> "BackwardPass":
+        """Cast the output's gradient and start to gather it. The two products are left for the caller to place."""
+        group, recipe = self._output_group, self.recipe
+        shared = self._weight_recipe is recipe
+        if self.bias or not shared:
+            grad.keeps = True
+        limit, weight = self._limit_and_weight("gradient", grad, group, amaxes)
+        if self.overlaps and not self.column:
+            own = recipe.cast("gradient", grad, limit, True, False)[0] if recipe.one_scale else grad.stored()
+            assert own is not None
+            rows: Operand = GradientInRounds(recipe, own, group)
+        else:
+            rows = self._operand(recipe, "gradient", grad, limit, group, rows=True, columns=shared)
+        columns = rows if shared else self._operand(self._weight_recipe, "gradient", grad, None, group, False, True)
         if self.bias:
-            kernels.column_sums(grad.x, self.bias.grad_total())
+            self.kernels.column_sums(grad.stored(), self.bias.grad_total())
             self.bias.grad_ready()
-        return self.prologue.backward(reduced.wait(), x, residual_grad)
+        x_grad = self._like.new_empty(grad.shape[0] * group.size, self.weight.shape[1])
+        return BackwardPass(self, rows, columns, weight, x_grad)
+
+    def _limit_and_weight(
+        self, role: Role, source: Source, group: Group, amaxes: Amaxes
+    ) -> tuple[Tensor | None, Matrix]:
+        """FP8 data that is gathered must share a scale. The ranks agree on it while they ready the weight."""
+        limit = self.recipe.limit(role, source, amaxes)
+        if limit is None or group.size == 1 or not self.recipe.measures:
+            return limit, self._weight(transposed=role == "gradient")
+        agreement = group.all_reduce_amax(limit)
+        weight = self._weight(transposed=role == "gradient")
+        agreement.wait()
+        return limit, weight
+
+    def _operand(
+        self, recipe: Recipe, role: Role, source: Source, limit: Tensor | None, group: Group, rows: bool, columns: bool
+    ) -> Operand:
+        if group.size == 1:
+            return Operand(*recipe.cast(role, source, limit, rows, columns))
+        if not recipe.one_scale:
+            return GatheredOriginal(recipe, role, source.stored(), group, rows, columns)
+        shard = recipe.cast(role, source, limit, True, False)[0]
+        assert isinstance(shard, Fp8Tensor)
+        return GatheredCast(recipe, shard, group)
+
+    def _forward_in_rounds(self, source: Source, amaxes: Amaxes) -> tuple[Tensor, Tensor | None]:
+        """Each shard has a product of its own, and so may have a scale of its own.
+
+        Only the weight gradient needs one scale for all of them. So the ranks agree on that behind the products.
+        """
+        group, recipe = self._input_group, self.recipe
+        limit = recipe.limit("input", source, amaxes)
+        operand = InputInRounds(Operand(*recipe.cast("input", source, limit, True, False)).rows(), group)
+        agreement = group.all_reduce_amax(limit) if limit is not None and recipe.measures else None
+        out = self._like.new_empty(source.shape[0] * group.size, self.weight.shape[0])
+        weight, bias = self._weight(transposed=False), self.bias.read() if self.bias else None
+        operand.multiply(self.kernels, weight, out, bias, fast=True)
+        if agreement:
+            agreement.wait()
+        return out, limit
+
+    def _scatter_in_rounds(self, rows: Matrix, weight: Matrix) -> Tensor:
+        """The ranks' terms are added in FP32 and rounded once, where a ring would round at every hop."""
+        group = self._output_group
+        shards = rows.chunk(group.size) if isinstance(rows, Tensor) else rows.chunks(group.size)
+        shape = shards[0].shape[0], self.weight.shape[0]
+
+        def compute(rank: int, term: Tensor) -> None:
+            multiply(self.kernels, shards[rank], weight, term, bias=None, accumulate=False, fast=True)
+
+        terms = self._like.new_empty(group.size, *shape)
+        scatter_in_rounds(group, compute, terms)
+        out = self._like.new_empty(*shape)
+        self.kernels.sum_shards(terms.flatten(1), out.view(-1))
+        return out
 
     def _weight(self, transposed: bool) -> Matrix:
         data, scale = self.weight.read(), self.weight.scale
         return self.recipe.weight(data if scale is None else Fp8Tensor(data, scale), self.weight.memo, transposed)
+
+
+class BackwardPass:
+    """A linear layer's two backward products. Call each once, `input_gradient` first."""
+
+    __slots__ = ("_columns", "_first_product", "_layer")
+
+    def __init__(self, layer: Linear, rows: Operand, columns: Operand, weight: Matrix, x_grad: Tensor) -> None:
+        self._layer, self._columns = layer, columns
+        self._first_product = rows, weight, x_grad
+
+    def input_gradient(self) -> Pending:
+        """In a column-parallel layer this starts its sum over the ranks."""
+        layer, (rows, weight, x_grad) = self._layer, self._first_product
+        del self._first_product
+        rows.multiply(layer.kernels, weight, x_grad, bias=None, fast=False)
+        return reduce_tokens(x_grad, layer.grid) if layer.column else Pending(x_grad)
+
+    def add_weight_gradient(self, x: Operand) -> None:
+        kernels, weight, left, right = self._layer.kernels, self._layer.weight, self._columns.columns(), x.columns()
+        del self._columns
+        weight.add_product(lambda out, accumulate: multiply(kernels, left, right, out, None, accumulate), kernels)
+        weight.grad_ready()

@@ -8,8 +8,8 @@ from torch import Tensor
 from megafp8.config import Config
 from megafp8.model.inputs import Inputs
 from megafp8.model.linear import reduce_tokens
+from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
-from megafp8.model.prologues import Norm
 from megafp8.model.runtime import Runtime
 from megafp8.parallel import Group
 
@@ -47,7 +47,7 @@ class Head:
         self.cross_entropy(hidden, inputs, total, hidden_grad)
         reduced = reduce_tokens(hidden_grad, self.grid)
         self.weight.grad_ready()
-        return self.norm.backward(reduced.wait(), x).x
+        return self.norm.backward(reduced.wait(), x)
 
     def cross_entropy(self, hidden: Tensor, inputs: Inputs, total: Tensor, hidden_grad: Tensor | None) -> None:
         """The loss from the normalised states. `hidden_grad` gets this rank's share of a sum over the vocabulary."""

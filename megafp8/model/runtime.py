@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +13,18 @@ from megafp8.parallel import Grid
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+
+class Gradient(NamedTuple):
+    """The gradient of the residual stream, as one step of the backward pass hands it to the next."""
+
+    x: Tensor
+    largest: Tensor | None = None  # Its amax, if the kernel that wrote it has measured that.
+    postponed: Callable[[], None] | None = None  # Work that the next step must do, best while it waits for a transfer.
+
+
 # The model is a chain, so its backward pass is a list: each step maps its output's gradient to its input's.
 # A step keeps alive exactly the tensors that it names, and they are freed as soon as it has run.
-Tape = list[Callable[[Tensor], Tensor]]
+Tape = list[Callable[[Gradient], Gradient]]
 
 
 @dataclass
@@ -26,7 +36,7 @@ class Runtime:
     grid: Grid = field(default_factory=Grid)
 
 
-def unwind(tape: Tape, grad: Tensor) -> Tensor:
+def unwind(tape: Tape, grad: Gradient) -> Gradient:
     while tape:
         grad = tape.pop()(grad)
     return grad

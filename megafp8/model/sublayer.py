@@ -1,19 +1,21 @@
 """Half a block, `x + dropout(second(core(first(norm(x)))))`, and what it saves for the backward pass."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megafp8.fp8 import Source
+from megafp8.fp8 import Amaxes, Source
 from megafp8.kernels import Fp8Tensor, Kernels
-from megafp8.model.attention import AttentionCore, Backward
+from megafp8.kernels.definitions.sinks import Input
+from megafp8.model.core import Core, CoreBackward
 from megafp8.model.inputs import Inputs
 from megafp8.model.linear import Linear
+from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
-from megafp8.model.runtime import Tape
+from megafp8.model.runtime import Gradient, Tape
 
 
 class Stream(NamedTuple):
@@ -50,75 +52,88 @@ class Dropout:
         return out
 
 
+@dataclass(slots=True)
+class Saved:
+    """What a sublayer keeps for its backward pass."""
+
+    x: Input  # The norm's input.
+    core: CoreBackward | None  # It holds the inner tensors. None if they are to be rebuilt.
+    first_limit: Tensor | None
+    second_limit: Tensor | None
+    inputs: Inputs
+    amaxes: Amaxes
+
+    def take_core(self) -> CoreBackward:
+        """Let go of it, so that the inner tensors are freed halfway through the backward pass."""
+        core, self.core = self.core, None
+        assert core is not None
+        return core
+
+
 @dataclass(frozen=True)
 class Sublayer:
-    first: Linear  # Column-parallel, after the norm.
-    core: AttentionCore | None  # None in the MLP, whose activation is the second layer's prologue.
+    norm: Norm
+    first: Linear  # Column-parallel.
+    core: Core
     second: Linear  # Row-parallel.
     bias: Parameter | None
     dropout: Dropout
     saves_fp8: bool  # Save the norm's input and the MLP's inner activations in one byte.
     recomputes: bool  # Save only the norm's input, exactly, and rebuild the rest.
+    postpones: bool  # Leave the first layer's weight gradient to the sublayer before this one, which must exist.
 
     @property
     def parameters(self) -> list[Parameter]:
-        core, bias = self.core.parameters if self.core else [], [self.bias] if self.bias else []
-        return [*self.first.parameters, *core, *self.second.parameters, *bias]
+        parts = self.norm, self.first, self.core, self.second
+        return [*(parameter for part in parts for parameter in part.parameters), *([self.bias] if self.bias else [])]
 
-    def forward(self, stream: Stream, inputs: Inputs, tape: Tape | None, replay: bool = False) -> Stream:
+    def forward(self, stream: Stream, inputs: Inputs, amaxes: Amaxes, tape: Tape | None, replay: bool) -> Stream:
         """In a `replay` the backward pass follows at once, so there is nothing to gain from saving less."""
-        recomputes = self.recomputes and not replay
-        compress = self.saves_fp8 and not replay and not recomputes
-        inner, first_limit = self.first.forward(*stream)
-        x = stream.x if stream.branch is None else stream.branch
-        middle, core_backward = self._core(inner, inputs, tape is not None and not recomputes)
-        branch, second_limit = self.second.forward(middle)
+        keeps_core = tape is not None and (replay or not self.recomputes)
+        compress = self.saves_fp8 and keeps_core and not replay
+        x = stream.x if stream.branch is None else stream.branch  # The norm leaves the sum there.
+        saved_x = Fp8Tensor.empty(x.shape[0], x.shape[1], 1, x.device) if compress else None
+        inner, first_limit = self.first.forward(self.norm.forward(stream.x, stream.branch, saved_x), amaxes)
+        middle, core_backward = self.core.forward(inner, inputs, keeps_core, compress)
+        branch, second_limit = self.second.forward(middle, amaxes)
         if tape is not None:
-            saved_x = self._save(x, compress)
-            # Attention needs its output anyway, and the projection shares that.
-            saved = None if recomputes else (self._save(middle, compress and not self.core), core_backward)
-            held = [saved]
-            tape.append(lambda grad: self._backward(grad, saved_x, held, first_limit, second_limit, inputs))
+            core = core_backward if keeps_core else None
+            tape.append(partial(self._backward, Saved(saved_x or x, core, first_limit, second_limit, inputs, amaxes)))
         return self.dropout.forward(branch, self.bias.read() if self.bias else None, x, inputs)
 
-    def _backward(
-        self,
-        grad: Tensor,
-        saved_x: Callable[[], Tensor],
-        held: list[tuple[Callable[[], Tensor], Backward | None] | None],
-        first_limit: Tensor | None,
-        second_limit: Tensor | None,
-        inputs: Inputs,
-    ) -> Tensor:
-        """`held` is emptied, so that the inner tensors are freed halfway through."""
-        branch_grad = self.dropout.backward(grad, inputs)
+    def _backward(self, saved: Saved, gradient: Gradient) -> Gradient:
+        """Nothing waits for a weight gradient, so those run while a transfer is on its way.
+
+        Under sequence parallelism there are three: the gather of the output's gradient, which hides behind work that
+        the last sublayer postponed; the gather of the input, which has until the end; and the sum of the input's
+        gradient, which hides behind the weight gradients here.
+        """
+        amaxes = saved.amaxes
+        if saved.core is None:
+            saved.core = self._rebuilt_core(saved)
+        second = self.second.backward(self._branch_gradient(gradient, saved.inputs), amaxes)
+        normed = self.first.input_again(self.norm.forward(saved.x), saved.first_limit)
+        if gradient.postponed:
+            gradient.postponed()
+        inner_grad, middle = saved.take_core()(second.input_gradient().wait(), self.second, saved.second_limit)
+        first = self.first.backward(inner_grad, amaxes)
+        del inner_grad
+        normed_grad = first.input_gradient()
+        second.add_weight_gradient(middle)
+        if not self.postpones:
+            first.add_weight_gradient(normed)
+        # The sublayer before this one casts the result as it is, unless dropout comes between.
+        largest = amaxes.take() if self.second.recipe.measures and not self.dropout.rate else None
+        x_grad = self.norm.backward(normed_grad.wait(), saved.x, gradient.x, largest)
+        return Gradient(x_grad, largest, partial(first.add_weight_gradient, normed) if self.postpones else None)
+
+    def _branch_gradient(self, gradient: Gradient, inputs: Inputs) -> Source:
+        grad = self.dropout.backward(gradient.x, inputs)
         if self.bias:
-            self.first.kernels.column_sums(branch_grad, self.bias.grad_total())
+            self.first.kernels.column_sums(grad, self.bias.grad_total())
             self.bias.grad_ready()
-        if saved := held.pop():
-            middle, core_backward = saved[0](), saved[1]
-        else:
-            middle, core_backward = self._core(self.first.forward(saved_x(), None, first_limit)[0], inputs, True)
-        del saved
-        inner_grad = self.second.backward(Source(branch_grad), middle, second_limit)
-        if core_backward:
-            inner_grad = Source(core_backward(inner_grad.x))
-        del branch_grad, middle, core_backward
-        return self.first.backward(inner_grad, saved_x(), first_limit, grad).x
+        return Source.of(grad, gradient.largest if grad is gradient.x else None)
 
-    def _core(self, inner: Tensor, inputs: Inputs, recorded: bool) -> tuple[Tensor, Backward | None]:
-        return self.core.forward(inner, inputs, recorded) if self.core else (inner, None)
-
-    def _save(self, x: Tensor, compress: bool) -> Callable[[], Tensor]:
-        if not compress:
-            return lambda: x
-        kernels, dtype = self.first.kernels, x.dtype
-        saved = Fp8Tensor.empty(x.shape[0], x.shape[1], 1, x.device)
-        kernels.quantize_blocks(x, saved, None)
-
-        def restore() -> Tensor:
-            out = torch.empty_like(saved.codes, dtype=dtype)
-            kernels.dequantize(saved, out)
-            return out
-
-        return restore
+    def _rebuilt_core(self, saved: Saved) -> CoreBackward:
+        inner, _ = self.first.forward(self.norm.forward(saved.x), saved.amaxes, saved.first_limit)
+        return self.core.forward(inner, saved.inputs, recorded=True, compress=False)[1]

@@ -68,7 +68,9 @@ class Bucket:
 
         self.weights = zeros(size, E4M3 if storage.fp8_weights else runtime.dtype)
         self.held_weights = zeros(held, runtime.dtype) if storage.fp8_weights else self.weights[self.held]
-        self.scales = zeros(len(parameters), torch.float32) if storage.fp8_weights else None
+        self.scales = None
+        if storage.fp8_weights:  # They lie 16 bytes apart, since a product must copy a scale that is not so aligned.
+            self.scales = zeros(4 * len(parameters), torch.float32).view(-1, 4)
         self.grads = zeros(size, storage.grads)
         extra_type = {torch.bfloat16: torch.int16, torch.float16: torch.float32}.get(runtime.dtype)
         self.extra = zeros(held, extra_type) if extra_type else None
@@ -77,7 +79,7 @@ class Bucket:
         for index, (parameter, start) in enumerate(zip(parameters, self.starts, strict=True)):
             parameter.data = self.weights[start : start + parameter.numel].view(parameter.shape)
             parameter.grad = self.grads[start : start + parameter.numel].view(parameter.shape)
-            parameter.scale = None if self.scales is None else self.scales[index : index + 1]
+            parameter.scale = None if self.scales is None else self.scales[index, :1]
             parameter.wait = self.wait
 
     def segments(self, span: slice, longest: int | None = None) -> Iterator[Segment]:
@@ -116,7 +118,7 @@ class Bucket:
         for parameter in self.parameters:
             parameter.memo = WeightMemo()
         if self.scales is not None:
-            self._cast_shard(self.scales)
+            self._cast_shard(self.scales[:, 0])
 
     def send(self) -> None:
         if self.sharded:
@@ -127,11 +129,11 @@ class Bucket:
 
     def _cast_shard(self, scales: Tensor) -> None:
         """The same bytes as casting each whole weight would give."""
-        limits = torch.zeros_like(scales)
+        limits = scales.new_zeros(len(scales))
         parts = [(self.parameters.index(segment.parameter), segment) for segment in self.segments(self.shard)]
         for index, segment in parts:
             self.kernels.amax(segment.weights.view(-1, GROUP), limits[index : index + 1])
-        self.group.all_reduce_amax(limits)
+        self.group.all_reduce_amax(limits).wait()
         for index, segment in parts:
             codes = self.weights[self.starts[index] + segment.offset :][: len(segment.weights)].view(-1, GROUP)
             at = slice(index, index + 1)

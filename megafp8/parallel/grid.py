@@ -42,6 +42,13 @@ class Control:
         dist.gather_object(value, values or None, dst=0, group=self.handle)
         return values
 
+    def from_first(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        values = [value]
+        if self.handle is not None:
+            dist.broadcast_object_list(values, src=0, group=self.handle)
+        return values[0]
+
     def any(self, flag: bool) -> bool:
         if self.handle is None:
             return flag
@@ -104,7 +111,7 @@ class Grid:
         sp = groups["tp"] if config.splits_tokens else SOLO
         return cls(**groups, sp=sp, control=control or Control())
 
-    def connect(self, device: torch.device, exchanges_gradients: bool) -> None:
+    def connect(self, device: torch.device, exchanges_gradients: bool, overlaps_tp: bool) -> None:
         """Use every group once, on all ranks together.
 
         NCCL allocates its buffers at a collective's first use. In mid-step PyTorch's cache would hold the whole card.
@@ -115,7 +122,8 @@ class Grid:
         for group in self.world, self.tp, self.cp, self.pp, self.data, self.stage, self.ends, self.kv:
             x = torch.zeros(group.size * RING_ELEMENTS, device=device)
             group.all_gather(group.reduce_scatter(group.all_reduce(x).wait()).wait()).wait()
-            if group is self.cp or (group is self.data and exchanges_gradients):
+            in_pairs = (group is self.data and exchanges_gradients) or (group is self.tp and overlaps_tp)
+            if group is self.cp or in_pairs:
                 group.all_to_all(x).wait()
         for step in (1, -1) if self.pp.size > 1 else ():
             (sent, received), rank, size = torch.zeros(2, RING_ELEMENTS, device=device), self.pp.rank, self.pp.size

@@ -24,6 +24,8 @@ class Traffic:
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
     latest: tuple[str, str] | None = None
     mark: Callable[[], None] | None = None  # If set, it is called before and after each wait for a peer.
+    # If set, a dry run calls it with each transfer's route and bytes, and calls the result when it waits for that one.
+    observe: Callable[[tuple[str, str], int], Callable[[], None]] | None = None
 
 
 class Pending:
@@ -63,10 +65,11 @@ class Group:
         op = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         return self._start("all_reduce", 2 * self._share(x), x, x, lambda _, x, **to: dist.all_reduce(x, op, **to))
 
-    def all_reduce_amax(self, magnitudes: Tensor) -> None:
-        """The maximum of FP32 magnitudes. They travel as integers, since a float maximum may drop a NaN."""
-        if self.size > 1:
-            self.all_reduce(magnitudes.view(torch.int32).bitwise_and_(0x7FFFFFFF), largest=True).wait()
+    def all_reduce_amax(self, magnitudes: Tensor) -> Pending:
+        """Raise FP32 magnitudes to their maximum. They travel as integers, since a float maximum may drop a NaN."""
+        if self.size == 1:
+            return Pending(magnitudes)
+        return self.all_reduce(magnitudes.view(torch.int32).bitwise_and_(0x7FFFFFFF), largest=True)
 
     def all_gather(self, shard: Tensor, out: Tensor | None = None) -> Pending:
         """`shard` may be this rank's part of `out`, and must be in a group of one."""
@@ -92,15 +95,16 @@ class Group:
 
     def exchange(self, transfers: Sequence[tuple[bool, int, Tensor]]) -> Pending:
         """Start (is_send, peer, tensor) transfers as one batch. Peers match them in order, without tags."""
-        self._count("send", sum(tensor.nbytes for is_send, _, tensor in transfers if is_send))
-        tensors = [tensor for _, _, tensor in transfers]
+        sent_bytes = sum(tensor.nbytes for is_send, _, tensor in transfers if is_send)
+        self._count("send", sent_bytes)
         if self.handle is None:
-            return Pending(tensors[0].new_empty(0), held=tensors)
+            return self._dry("send", sent_bytes, transfers[0][2].new_empty(0), [tensor for _, _, tensor in transfers])
+        tensors = [_wire(tensor) for _, _, tensor in transfers]
         # Gloo's collectives take a GPU's tensors, but its transfers do not.
         staged = tensors[0].is_cuda and dist.get_backend(self.handle) == "gloo"
         wires = [tensor.cpu() if staged else tensor for tensor in tensors]
         operations, copies = [], []
-        for (is_send, peer, tensor), wire in zip(transfers, wires, strict=True):
+        for (is_send, peer, _), tensor, wire in zip(transfers, tensors, wires, strict=True):
             operations.append(dist.P2POp(dist.isend if is_send else dist.irecv, wire, self.ranks[peer], self.handle))
             if staged and not is_send:
                 copies.append(SimpleNamespace(wait=partial(tensor.copy_, wire)))
@@ -114,12 +118,17 @@ class Group:
         self.traffic.sent_bytes[key] += sent_bytes
         self.traffic.calls[key] += 1
 
+    def _dry(self, kind: str, sent_bytes: int, out: Tensor, held: Sequence[Tensor]) -> Pending:
+        observe = self.traffic.observe
+        works = [SimpleNamespace(wait=observe((self.name, kind), sent_bytes))] if observe else []
+        return Pending(out, works, held)
+
     def _start(self, kind: str, sent_bytes: int, out: Tensor, x: Tensor, collective: Callable[..., Any]) -> Pending:
         # Gloo reduces the wrong elements of a strided view, without an error.
         assert x.is_contiguous() and out.is_contiguous(), f"{kind} needs contiguous tensors"
         self._count(kind, sent_bytes)
         if self.handle is None:
-            return Pending(out, held=[x])
+            return self._dry(kind, sent_bytes, out, [x])
         return Pending(out, [collective(_wire(out), _wire(x), group=self.handle, async_op=True)], [x], self.traffic)
 
 

@@ -13,6 +13,24 @@ from megafp8.config import ParallelConfig
 from megafp8.errors import UserError
 from megafp8.parallel.grid import Control
 
+CONNECTIONS, DEFAULT_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS", 8
+
+
+def restore_connections() -> str | None:
+    """Undo a lowered number of the GPU's work queues, before CUDA reads it. Returns what the user should be told.
+
+    Megatron's scripts set it to 1, so that a collective starts before the product issued after it. Here the streams'
+    priorities see to that. And with one queue, a product would wait for every transfer issued before it, such as all
+    the weights' gathers.
+    """
+    value = os.environ.get(CONNECTIONS, "").strip()
+    if not value.isdecimal() or int(value) >= DEFAULT_CONNECTIONS:
+        return None
+    if torch.cuda.is_initialized():
+        return f"{CONNECTIONS}={value} makes products wait for transfers. Unset it before CUDA starts"
+    del os.environ[CONNECTIONS]
+    return f"{CONNECTIONS}={value} was unset, since it would make products wait for transfers"
+
 
 def pick_device(choice: str) -> torch.device:
     if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from megafp8.model import Inputs, Runtime, Stage, Tape, unwind
+from megafp8.model import Gradient, Inputs, Runtime, Stage, Tape, unwind
 from megafp8.parallel import Pending
 from megafp8.pipeline.schedules import Action
 from megafp8.pipeline.table import Transfer, build_table
@@ -53,10 +53,10 @@ class Pipeline:
         elif tape is None:
             head.evaluate(out, inputs, loss)
         else:  # The loss forms its gradient as it goes, so it opens the backward pass.
-            tape.append(lambda x: head.backward(x, inputs, loss))
+            tape.append(lambda hidden: Gradient(head.backward(hidden.x, inputs, loss)))
             self._mail[action._replace(backward=True)] = out
 
     def _backward(self, action: Action) -> None:
-        grad = unwind(self._tapes.pop(action[1:]), self._mail.pop(action))
+        grad = unwind(self._tapes.pop(action[1:]), Gradient(self._mail.pop(action))).x
         if action.stage:
             self._mail[action._replace(stage=action.stage - 1)] = grad

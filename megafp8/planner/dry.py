@@ -21,7 +21,7 @@ from megafp8.planner.meter import Meter, Work
 from megafp8.planner.repeats import Effect, Repeating
 from megafp8.planner.shortcuts import MetaTracker
 from megafp8.training.engine import Engine
-from megafp8.training.memory import MemoryUse, measured
+from megafp8.training.memory import MemoryUse, cache_bytes, measured
 
 META = torch.device("meta")
 ROUNDS = 3  # Of a pipeline's depth in microbatches: it fills, runs full and drains. More only repeat the second.
@@ -31,6 +31,8 @@ ROUNDS = 3  # Of a pipeline's depth in microbatches: it fills, runs full and dra
 class DryRun:
     memory: MemoryUse
     parameters: int  # That this rank holds.
+    cached_layers: int  # Those whose weights' casts it caches, and the bytes of those.
+    cache_bytes: int
     forward: Effect  # Of a typical microbatch, in the rank's first stage.
     backward: Effect
     total: Work  # Of the passes that were run, the gradient exchange and the update.
@@ -60,11 +62,12 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     engine.model.stages[:] = stages
     with measured(engine, tracker) as memory:
         outcome = engine.compute_gradients([blank_microbatch(config)] * taken, 1)
+    cache = len(engine.model.fp8.cached_layers), cache_bytes(engine)
     with measured(engine, MetaTracker()) as update:
         engine.apply(outcome, 1, Rates(0.0, 0.0, 0.0))
     memory.peak_bytes = max(memory.peak_bytes, update.peak_bytes)
     parameters = sum(parameter.numel for parameter in engine.model.parameters)
-    return DryRun(memory, parameters, stages[0].forward_effect, stages[0].backward_effect, meter.reading())
+    return DryRun(memory, parameters, *cache, stages[0].forward_effect, stages[0].backward_effect, meter.reading())
 
 
 def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:

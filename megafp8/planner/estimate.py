@@ -4,20 +4,20 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megafp8.config import Config, ParallelConfig
-from megafp8.fp8.state import fp8_layers
+from megafp8.fp8.state import cached_layers, fp8_layers
 from megafp8.pipeline.schedules import rank_order
 from megafp8.planner.dry import ROUNDS, boundary_like, microbatch_count
 from megafp8.planner.gpus import Gpu
 from megafp8.planner.meter import BANDWIDTH_SHARE, Work
 from megafp8.planner.parts import NO_RECOMPUTATION, Part, Parts
 from megafp8.planner.plan import needed_bytes
+from megafp8.planner.waits import Route, exposed_seconds
 from megafp8.training.memory import MemoryUse
 
 COLLECTIVE_SECONDS = 10e-6
-BACKWARD_EXPOSED = 0.5  # Of a backward pass's traffic. The rest hides behind its GEMMs.
 
 
 @dataclass(frozen=True)
@@ -81,16 +81,23 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     compute, in_fp8 = config.compute, fp8_layers(config)
     spares_some = compute.recompute_granularity == "full" and compute.recompute_method == "block"
 
+    by_stage, ranks = config.parallel.stage_layers(config.model.num_layers), config.parallel.pp
+    by_rank = [[layer for layers in by_stage[rank::ranks] for layer in layers] for rank in range(ranks)]
+    cached = {layer for own in by_rank for layer in cached_layers(config, own)}
+
     @functools.cache
-    def block(fp8: bool, spared: bool) -> Part:
-        changes = ({} if fp8 else {"fp8_format": None, "fp8_activations": config.precision.saves_fp8}) | (
-            NO_RECOMPUTATION if spared else {}
-        )
+    def block(fp8: bool, caches: bool, spared: bool) -> Part:
+        changes: dict[str, Any] = dict(fp8_weight_cache=caches)
+        if not fp8:
+            changes.update(fp8_format=None, fp8_activations=config.precision.saves_fp8)
+        if spared:
+            changes.update(NO_RECOMPUTATION)
         return parts.of(config.replace(**changes), "block", microbatches)
 
+    recomputed = compute.recompute_num_layers if spares_some else config.model.num_layers
     stages = [
-        [block(layer in in_fp8, spares_some and at >= compute.recompute_num_layers) for at, layer in enumerate(layers)]
-        for layers in config.parallel.stage_layers(config.model.num_layers)
+        [block(layer in in_fp8, layer in cached, at >= recomputed) for at, layer in enumerate(layers)]
+        for layers in by_stage
     ]
     head = parts.of(config, "head", microbatches)
     if config.model.tied and config.parallel.pp == 1:  # Its matrix is the embedding's.
@@ -98,6 +105,16 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     stages[0].insert(0, parts.of(config, "embedding", microbatches))
     stages[-1].append(head)
     return stages
+
+
+def exposed_traffic(part: Part, parallel: ParallelConfig, gpu: Gpu) -> float:
+    """The seconds of a microbatch's two passes in which the device waits for activations and their gradients."""
+
+    @functools.cache
+    def on_wire(route: Route, sent_bytes: int) -> float:
+        return _wire_seconds(*route, sent_bytes, 1, parallel, gpu)
+
+    return exposed_seconds(part.forward.events, on_wire) + exposed_seconds(part.backward.events, on_wire)
 
 
 def _cost(part: Part, parallel: ParallelConfig, gpu: Gpu) -> _Cost:
@@ -109,7 +126,7 @@ def _cost(part: Part, parallel: ParallelConfig, gpu: Gpu) -> _Cost:
     forward, backward = part.forward.work, part.backward.work
     return _Cost(
         compute=forward.seconds + backward.seconds,
-        traffic=on_wires(forward) + BACKWARD_EXPOSED * on_wires(backward),
+        traffic=exposed_traffic(part, parallel, gpu),
         update=max(0.0, part.once.device_seconds),
         exchange=on_wires(part.once),
         resident_bytes=part.state.resident_bytes,

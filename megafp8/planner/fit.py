@@ -1,7 +1,7 @@
-"""Hold a real run against its own card: warn before it allocates, and explain it if it runs out of memory."""
+"""Hold a real run against its own card: tune it before it allocates, and explain it if it runs out of memory."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,27 +10,29 @@ import torch.distributed as dist
 from megafp8.config import Config
 from megafp8.errors import RunFailed
 from megafp8.planner.advice import advice
+from megafp8.planner.estimate import estimate
+from megafp8.planner.faster import faster_ways, fp8_warning
 from megafp8.planner.gpus import Gpu, gpu_like
 from megafp8.planner.parts import Parts
-from megafp8.planner.plan import make_plan
-from megafp8.planner.report import advice_lines, memory_lines
+from megafp8.planner.plan import plan_with_cache_fitted
+from megafp8.planner.report import advice_lines, faster_line, memory_lines
 from megafp8.training.console import warn_alone
+from megafp8.training.run import Tuner, Tuning
 
 SHRINK = 0.9  # After a failure that the plan did not foresee, advise what needs at most this share of the plan.
 
 
 @contextmanager
-def fit_checked() -> Iterator[Callable[[Config], None]]:
+def fit_checked() -> Iterator[Tuner]:
     """Surrounds a run, which calls what this gives with its settled configuration before it allocates."""
     settled: Config | None = None
     rank = 0
 
-    def before_allocating(config: Config) -> None:
+    def before_allocating(config: Config) -> Tuning:
         nonlocal settled, rank
         if config.compute.device == "cuda":
-            settled, rank = config, dist.get_rank() if dist.is_initialized() else 0
-            if rank == 0 and not config.eval.skip_train:
-                _warn_unless_it_fits(config)
+            settled, rank = config, _rank()
+        return tuned_for_card(config)
 
     try:
         yield before_allocating
@@ -41,16 +43,30 @@ def fit_checked() -> Iterator[Callable[[Config], None]]:
         raise RunFailed(f"Rank {rank} ran out of GPU memory. The report above says what to change.") from None
 
 
-def _warn_unless_it_fits(config: Config) -> None:
-    """It plans every stage and uses no collective, so one rank of a job calls it."""
-    if not (plan := make_plan(config, this_card())).fits:
-        ways = advice_lines(config, advice(config, Parts(plan.gpu)))
+def tuned_for_card(config: Config) -> Tuning:
+    """Size the weight cache, name faster flags, and warn. It plans every stage, so only rank 0 does the work."""
+    if config.compute.device != "cuda" or _rank() != 0 or config.eval.skip_train:
+        return Tuning(config.precision.fp8_weight_cache_layers)
+    plan = plan_with_cache_fitted(config, this_card())
+    parts, notes = Parts(plan.gpu), []
+    if plan.fits:
+        timing = estimate(plan.config, parts)
+        notes = [f"faster, and it still fits: {faster_line(config, timing, way)}" for way in faster_ways(plan, parts)]
+    else:
+        ways = advice_lines(config, advice(plan.config, parts))
         warn_alone("\n".join(["This run will probably run out of GPU memory.", *memory_lines(plan), *ways]))
+    if warning := fp8_warning(plan.config, parts):
+        notes.append(f"warning: {warning}")
+    return Tuning(plan.config.precision.fp8_weight_cache_layers, tuple(notes))
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def _explain(config: Config, rank: int, error: BaseException) -> None:
     """Any rank may be the only one that failed, so each speaks for itself. This needs no device memory."""
-    plan = make_plan(config, card := this_card())
+    plan = plan_with_cache_fitted(config, card := this_card())
     lines = [f"Rank {rank} ran out of GPU memory. PyTorch said: {error}", "The plan for this run:", *memory_lines(plan)]
     if plan.fits:
         lines.append(
@@ -67,4 +83,6 @@ def this_card() -> Gpu:
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     known = gpu_like(card.name)
     fp8_tflops = (known.fp8_tflops or 2 * known.bf16_tflops) if (card.major, card.minor) >= (8, 9) else 0
-    return dataclasses.replace(known, name=card.name, memory_bytes=card.total_memory, fp8_tflops=fp8_tflops)
+    return dataclasses.replace(
+        known, name=card.name, memory_bytes=card.total_memory, fp8_tflops=fp8_tflops, block_scales=card.major == 9
+    )

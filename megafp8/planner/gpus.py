@@ -22,11 +22,12 @@ class Gpu:
     link_gb_per_second: float  # To a GPU of the same node: NVLink, or PCIe through the host.
     network_gb_per_second: float  # Each GPU's share of its node's network.
     per_node: int = 8
+    block_scales: bool = False  # Whether its FP8 products take a scale for each block. If not, those are decoded.
 
 
 GPUS = {
-    "h100": Gpu("H100", 81_559 * MIB, 67, 989, 1979, 3350, 450, 50),
-    "h200": Gpu("H200", 143_771 * MIB, 67, 989, 1979, 4800, 450, 50),
+    "h100": Gpu("H100", 81_559 * MIB, 67, 989, 1979, 3350, 450, 50, block_scales=True),
+    "h200": Gpu("H200", 143_771 * MIB, 67, 989, 1979, 4800, 450, 50, block_scales=True),
     "b200": Gpu("B200", 183_359 * MIB, 75, 2250, 4500, 7700, 900, 50),
     "a100-40": Gpu("A100 40GB", 40_960 * MIB, 19.5, 312, 0, 1555, 300, 25),
     "a100-80": Gpu("A100 80GB", 81_920 * MIB, 19.5, 312, 0, 2039, 300, 25),

@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megafp8.kernels import Kernels
+from megafp8.kernels import Fp8Tensor, Kernels
 from megafp8.kernels.arguments import Body, tensors_in
 from megafp8.kernels.attention import Backward, DryAttention, Mask
 from megafp8.parallel import Traffic
 from megafp8.planner.gpus import Gpu
+from megafp8.planner.waits import Event, Route
 
 # Shares of the nominal rates. Those of GEMMs are 90% of the best that an H100 has been measured to reach.
 GEMM_SHARE, FP8_GEMM_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.72, 0.64, 0.5, 0.8
@@ -21,8 +23,6 @@ LAUNCH_SECONDS = 25e-6  # For Python to issue one. The host runs ahead, so this 
 
 # The arguments that a kernel both reads and writes, by position.
 _UPDATED = {"adam": (0, 1, 3, 4), "rope": (0,), "loss_gradient": (0,), "add_stochastically": (1,), "norm_forward": (1,)}
-
-Route = tuple[str, str]  # A group, and a collective.
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Meter:
         self.kernels = Kernels(lambda definition: self._body(definition.__name__), self.name, has_fp8_gemm)
         self._gpu, self._traffic = gpu, traffic
         self._flops, self._moved_bytes, self._seconds, self._launches = 0, 0, 0.0, 0
+        self.events: list[Event] = []
+        traffic.observe = self._transfer
 
     def reading(self) -> Work:
         sent_bytes, calls = self._traffic.sent_bytes.copy(), self._traffic.calls.copy()
@@ -72,16 +74,16 @@ class Meter:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
     ) -> tuple[Tensor, Backward]:
-        out, release = DryAttention()(q, k, v, mask, dropout, key, training)
+        out, gradients_of = DryAttention()(q, k, v, mask, dropout, key, training)
         batch, length, heads, size = q.shape
         seen = length if mask.window is None else min(length, mask.window + 1)
         product = batch * heads * size * seen * (2 * length - seen)  # One GEMM over the visible scores.
         rate, moved = self._rate(q.dtype) * ATTENTION_SHARE, 2 * (q.nbytes + k.nbytes)
         self._add(2 * product, rate, moved)
 
-        def backward(*gradients: Tensor) -> None:
+        def backward(grad: Tensor) -> Sequence[Tensor]:
             self._add(5 * product, rate, 2 * moved)  # Four products, and the scores once more.
-            release(*gradients)
+            return gradients_of(grad)
 
         return out, backward
 
@@ -91,12 +93,30 @@ class Meter:
         def stream(*arguments: Any) -> None:
             self._add(0, 1.0, _bytes((arguments, *(arguments[index] for index in updated))))
 
-        def multiply(*arguments: Any) -> None:
-            a, out, accumulate = next(tensors_in(arguments)), arguments[2], arguments[4]
-            rate = self._rate(a.dtype) * (FP8_GEMM_SHARE if a.itemsize == 1 else GEMM_SHARE)
-            self._add(2 * math.prod(out.shape) * a.shape[1], rate, _bytes(arguments) + accumulate * out.nbytes)
+        def normalise(*arguments: Any) -> None:
+            stream(*arguments)
+            x, sink = arguments[0], arguments[6]
+            if sink.transposed:  # The rows' statistics then take a kernel of their own.
+                self._add(0, 1.0, _bytes((x,)))
 
-        return multiply if name.startswith("gemm") else stream
+        def multiply(a: Any, b: Any, out: Tensor, bias: Tensor | None, accumulate: bool, *fast: bool) -> None:
+            dtype, operand_bytes = next(tensors_in(a)).dtype, _bytes((a, b))
+            if isinstance(a, Fp8Tensor) and a.block_rows and not self._gpu.block_scales:
+                dtype, operand_bytes = torch.bfloat16, 2 * (a.codes.nbytes + b.codes.nbytes)
+                for operand in a, b:  # Each is decoded first.
+                    self._add(0, 1.0, _bytes(operand) + 2 * operand.codes.nbytes)
+            rate = self._rate(dtype) * (FP8_GEMM_SHARE if dtype.itemsize == 1 else GEMM_SHARE)
+            moved = operand_bytes + _bytes((out, bias)) + accumulate * out.nbytes
+            self._add(2 * math.prod(out.shape) * a.shape[1], rate, moved)
+
+        if name.startswith("gemm"):
+            return multiply
+        return normalise if name == "norm_forward" else stream
+
+    def _transfer(self, route: Route, sent_bytes: int) -> Callable[[], None]:
+        start = Event(self._seconds, len(self.events), route, sent_bytes, waits=False)
+        self.events.append(start)
+        return lambda: self.events.append(start._replace(at=self._seconds, waits=True))
 
     def _rate(self, dtype: torch.dtype) -> float:
         gpu = self._gpu

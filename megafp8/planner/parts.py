@@ -33,6 +33,7 @@ _THREE_STAGES = EVEN_PIPELINE | dict(
     decoder_first_pipeline_num_layers=0,
     decoder_last_pipeline_num_layers=0,
     first_last_layers_bf16=False,
+    fp8_weight_cache_layers=None,
     global_batch_size=None,
     notes=(),
 )

@@ -1,5 +1,7 @@
 """What every pipeline rank would hold, the margin for what is not a tensor, and the verdict."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,7 +29,7 @@ class Margin(NamedTuple):
 class Plan:
     config: Config
     gpu: Gpu
-    ranks: tuple[DryRun, ...]  # By pipeline rank.
+    ranks: tuple[DryRun, ...]  # By pipeline rank, unless only some were planned.
 
     @property
     def fullest(self) -> DryRun:
@@ -42,14 +44,29 @@ class Plan:
         return self.needed_bytes <= self.gpu.memory_bytes
 
 
-def make_plan(config: Config, gpu: Gpu, give_up: bool = False) -> Plan:
-    """Dry-run a settled configuration. With `give_up`, stop at the first rank that does not fit."""
+def make_plan(config: Config, gpu: Gpu, give_up: bool = False, only: Sequence[int] = ()) -> Plan:
+    """Dry-run a settled configuration, on all pipeline ranks or `only` some. `give_up` stops at one that is over."""
     ranks, microbatches = [], microbatch_count(config)
-    for rank in range(config.parallel.pp):
+    for rank in only or range(config.parallel.pp):
         ranks.append(dry_run(config, gpu, rank, microbatches))
         if give_up and needed_bytes(config, ranks[-1].memory) > gpu.memory_bytes:
             break
     return Plan(config, gpu, tuple(ranks))
+
+
+def plan_with_cache_fitted(config: Config, gpu: Gpu, only: Sequence[int] = ()) -> Plan:
+    """As `make_plan`. Unless the flags give a number, the plan's configuration caches as many layers as fit."""
+    plan = make_plan(config, gpu, only=only)
+    while not plan.fits and config.precision.fp8_weight_cache_layers is None:
+        counts = []
+        for rank in plan.ranks:
+            excess = needed_bytes(config, rank.memory) - gpu.memory_bytes
+            if excess > 0 and rank.cached_layers:
+                counts.append(rank.cached_layers - math.ceil(excess * rank.cached_layers / rank.cache_bytes))
+        if not counts:
+            break
+        plan = make_plan(config.replace(fp8_weight_cache_layers=max(0, min(counts))), gpu, only=only)
+    return plan
 
 
 def needed_bytes(config: Config, memory: MemoryUse) -> int:
@@ -60,8 +77,8 @@ def margin(config: Config, memory: MemoryUse) -> Margin:
     model, parallel = config.model, config.parallel
     groups = sum(size > 1 for size in (parallel.tp, parallel.cp, parallel.dp, parallel.pp))
     rows = config.batch.micro_batch_size * config.data.seq_length * model.num_attention_heads
-    # Flash attention's backward pass sums dQ in FP32, forms dK and dV for every query head, and returns three more.
-    scratch = (4 + 2 * 2 + 3 * 2) * rows * model.head_size // (parallel.tp * parallel.cp)
+    # Flash attention's backward pass sums dQ in FP32, and forms dK and dV for every query head.
+    scratch = (4 + 2 * 2) * rows * model.head_size // (parallel.tp * parallel.cp)
     # Its forward pass keeps 4 bytes beside each head's query and output, which are at least 4 a channel.
     log_sums = memory.activation_bytes // model.head_size
     return Margin(

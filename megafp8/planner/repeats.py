@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megafp8.model import Inputs, Stage, Tape
+from megafp8.model import Gradient, Inputs, Stage, Tape
 from megafp8.planner.meter import Meter, Work
+from megafp8.planner.waits import Event
 from megafp8.training.memory import Tracker
 
 TYPICAL = 1  # The microbatch that stands for the repeated ones.
@@ -22,6 +23,7 @@ class Effect(NamedTuple):
     rise_bytes: int  # At its highest point.
     kept_bytes: int  # At its end. A backward pass gives bytes back.
     work: Work
+    events: tuple[Event, ...]
 
 
 class Repeating:
@@ -63,11 +65,11 @@ class Repeating:
         self._begin()
         return x if self._backwards in self._repeated else self._stage.head.backward(x, inputs, total)
 
-    def _begin_backward(self, grad: Tensor) -> Tensor:
+    def _begin_backward(self, grad: Gradient) -> Gradient:
         self._begin()
         return grad
 
-    def _end_backward(self, grad: Tensor) -> Tensor:
+    def _end_backward(self, grad: Gradient) -> Gradient:
         index, self._backwards = self._backwards, self._backwards + 1
         if index in self._repeated:
             self._repeat(self.backward_effect)
@@ -82,11 +84,13 @@ class Repeating:
     def _begin(self) -> None:
         tracker = self._tracker
         self._start, self._earlier_peak, self._reading = tracker.live, tracker.peak, self._meter.reading()
+        self._first_event = len(self._meter.events)
         tracker.peak = tracker.live
 
     def _end(self) -> Effect:
         tracker = self._tracker
-        effect = Effect(tracker.peak - self._start, tracker.live - self._start, self._meter.reading() - self._reading)
+        work, events = self._meter.reading() - self._reading, tuple(self._meter.events[self._first_event :])
+        effect = Effect(tracker.peak - self._start, tracker.live - self._start, work, events)
         tracker.peak = max(tracker.peak, self._earlier_peak)
         return effect
 

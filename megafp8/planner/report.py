@@ -9,6 +9,7 @@ from megafp8.planner import meter
 from megafp8.planner.choices import Option, command_line, instructions
 from megafp8.planner.dry import has_fp8_gemm, microbatch_count
 from megafp8.planner.estimate import Estimate
+from megafp8.planner.faster import Faster
 from megafp8.planner.gpus import Gpu
 from megafp8.planner.plan import Plan, margin
 from megafp8.planner.shapes import shape_advice
@@ -31,12 +32,16 @@ class Findings(NamedTuple):
     advice: list[Option] | None  # None if there was no call for any.
     layouts: list[Option] | None
     assumed: list[str]
+    faster: list[Faster]
+    warnings: list[str]
 
     def text(self) -> str:
         plan, assumed = self.plan, [*self.assumed, *_speed_assumptions(self.plan.gpu)]
         paragraphs = [
             [_heading(plan), "", *memory_lines(plan)],
             _speed_lines(plan, self.timing, self.budget) if plan.fits else [],
+            _listed("Faster, and it still fits:", [faster_line(self.typed, self.timing, way) for way in self.faster]),
+            [f"Warning: {warning}" for warning in self.warnings],
             [] if self.layouts is None else _search_lines(self.typed, self.layouts, self.budget),
             [] if self.advice is None else advice_lines(self.typed, self.advice),
             _listed("Shapes:", shape_advice(plan.config)),
@@ -49,6 +54,8 @@ class Findings(NamedTuple):
             "assumptions": [*self.assumed, *_speed_assumptions(self.plan.gpu)],
             "shape_advice": shape_advice(self.plan.config),
             "advice": [self._option_fields(option) for option in self.advice or []],
+            "faster": [self._option_fields(way.option) for way in self.faster],
+            "warnings": self.warnings,
         }
         return fields if self.layouts is None else fields | {"layouts": list(map(self._option_fields, self.layouts))}
 
@@ -103,6 +110,14 @@ def advice_lines(config: Config, ways: Sequence[Option]) -> list[str]:
     return lines
 
 
+def faster_line(config: Config, timing: Estimate, way: Faster) -> str:
+    speed, needed = way.option.estimate.tokens_per_second, size_text(way.option.plan.needed_bytes)
+    result = f"an estimated {speed:,.0f} tokens/s, {speed / timing.tokens_per_second - 1:+.0%}; needs {needed}"
+    if way.changes_numbers:
+        result += "; changes the numbers"
+    return f"{instructions(config, way.option.changes)} ({result})"
+
+
 def _speed_lines(plan: Plan, timing: Estimate, budget: Budget) -> list[str]:
     config, seconds = plan.config, timing.step_seconds
     each, utilisation = timing.tokens_per_second / config.parallel.world_size, _utilisation(plan, timing)
@@ -155,6 +170,7 @@ def _plan_fields(plan: Plan, timing: Estimate, budget: Budget) -> dict[str, Any]
         **dataclasses.asdict(use),
         "margin_bytes": plan.needed_bytes - use.peak_bytes,
         "fits": plan.fits,
+        "cached_layers": max(rank.cached_layers for rank in plan.ranks),
         "gpus": plan.config.parallel.world_size,
         "gpu_memory_bytes": plan.gpu.memory_bytes,
         "estimated_step_seconds": timing.step_seconds,
@@ -175,7 +191,10 @@ def _precision(plan: Plan) -> str:
     config, precision = plan.config, plan.config.precision
     fp8 = precision.fp8_format and has_fp8_gemm(config, plan.gpu)
     narrow = config.bf16_gradients or {config.optimizer.exp_avg_dtype, config.optimizer.exp_avg_sq_dtype} != {"fp32"}
-    extras = ["narrow state"] * narrow + ["cache"] * bool(fp8 and precision.fp8_weight_cache)
+    extras = ["narrow state"] * narrow
+    if fp8 and precision.fp8_weight_cache:
+        count = precision.fp8_weight_cache_layers
+        extras.append("cache" if count is None else f"cache of {count} layers")
     extras += ["FP8 activations"] * (precision.saves_fp8 and not fp8)
     return ", ".join(["FP8" if fp8 else precision.dtype_name.upper(), *extras])
 

@@ -83,9 +83,11 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
             continue
         if estimate(leanest, parts).rough_bytes > limit:
             return
-        for schedule, weights in itertools.product(_schedules(leanest), _weight_forms(leanest, family)):
+        for schedule, weights, overlap in itertools.product(
+            _schedules(leanest), _weight_forms(leanest, family), _overlaps(leanest)
+        ):
             for recomputation in (NO_RECOMPUTATION, *RECOMPUTATIONS):
-                changes = base | schedule | weights | recomputation
+                changes = base | schedule | weights | overlap | recomputation
                 changed = applied(config, changes)
                 if changed and (timing := estimate(changed, parts)).rough_bytes <= limit:
                     yield changes, changed, timing
@@ -109,3 +111,8 @@ def _schedules(config: Config) -> list[Changes]:
 def _weight_forms(config: Config, family: Changes) -> list[Changes]:
     """FP8 GEMMs may cast the weights at each use or once a step."""
     return [{}, dict(fp8_weight_cache=True)] if family.get("fp8_format") else [{}]
+
+
+def _overlaps(config: Config) -> list[Changes]:
+    """Overlap takes more launches, which small products cannot hide."""
+    return [dict(tp_comm_overlap=choice) for choice in (False, True)] if config.parallel.splits_tokens else [{}]

@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 
 from megafp8.checkpoint.lock import claimed
 from megafp8.config import Config
 from megafp8.errors import RunFailed
-from megafp8.parallel.launch import joined, pick_device
+from megafp8.parallel.launch import joined, pick_device, restore_connections
 from megafp8.training.console import say, warn
 from megafp8.training.evaluation import evaluate
 from megafp8.training.lineage import set_aside_later
 from megafp8.training.profiling import Profiler
 from megafp8.training.reporter import Reporter
 from megafp8.training.rollback import STREAK, Rollbacks
-from megafp8.training.run import Run, build_run
+from megafp8.training.run import Run, Tuner, build_run
 from megafp8.training.saves import Saves
 from megafp8.training.signals import Signals
 from megafp8.training.start import find_origin
@@ -26,16 +25,13 @@ from megafp8.training.watchdog import stall_seconds, watched
 from megafp8.training.weight_checks import diverged_ranks
 
 
-def train(config: Config) -> None:
+def run_job(config: Config, signals: Signals, before_allocating: Tuner | None = None) -> None:
     """Run the training that `config` describes, in one process or as one rank of a torchrun job."""
-    with Signals() as signals:
-        run_job(config, signals)
-
-
-def run_job(config: Config, signals: Signals, before_allocating: Callable[[Config], None] | None = None) -> None:
-    """`train`, for a caller that listens for signals already, or wants a look at the final configuration."""
     signals.listen(config.control.exit_signal)
+    connections = None if config.compute.device == "cpu" else restore_connections()
     device, save = pick_device(config.compute.device), config.checkpoint.save
+    if connections and device.type == "cuda":
+        config = config.replace(notes=(*config.notes, connections))
     with joined(config.parallel, device) as control, contextlib.ExitStack() as stack:
         requests = Requests(config, signals, control)
         if requests.all_stop():

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from megafp8.kernels.attention import Backward
 from megafp8.training.engine import Engine
 
 
@@ -35,22 +36,23 @@ def measured(engine: Engine, tracker: "Tracker | None" = None) -> Iterator[Memor
     use = _resident(engine)
     resident, weights = use.resident_bytes, use.parameter_bytes
 
-    def cached_bytes() -> int:
-        return _bytes(tensor for p in engine.model.parameters for cast in p.memo.casts.values() for tensor in cast[:2])
-
     on_gpu = engine.runtime.device.type == "cuda"
     watch = _allocator(resident) if on_gpu else _live_tensors(engine, tracker or Tracker())
     with watch as (live_bytes, peak_bytes):
 
         def after_forward() -> None:
-            use.activation_bytes = max(use.activation_bytes, live_bytes() - cached_bytes())
+            use.activation_bytes = max(use.activation_bytes, live_bytes() - cache_bytes(engine))
 
         engine.pipeline.after_forward = after_forward
         try:
             yield use
         finally:
             engine.pipeline.after_forward = lambda: None
-        use.parameter_bytes, use.peak_bytes = weights + cached_bytes(), resident + peak_bytes()
+        use.parameter_bytes, use.peak_bytes = weights + cache_bytes(engine), resident + peak_bytes()
+
+
+def cache_bytes(engine: Engine) -> int:
+    return _bytes(parameter.memo.cached for parameter in engine.model.parameters)
 
 
 def _resident(engine: Engine) -> MemoryUse:
@@ -83,10 +85,19 @@ def _live_tensors(engine: Engine, tracker: "Tracker") -> Iterator[Gauges]:
     runtime = engine.runtime
     attention, bodies = runtime.attention, dict(vars(runtime.kernels))
 
-    def attend(*args: Any) -> tuple[Tensor, Callable[..., None]]:
+    def attend(*args: Any) -> tuple[Tensor, Backward]:
         out, backward = _unwatched(attention)(*args)
         tracker.add(out)
-        return out, _unwatched(backward, *args[:3], out)  # What a GPU's backends hold, whichever this one is.
+        held = [*args[:3], out]  # What a GPU's backends hold, whichever this one is.
+
+        def watched_backward(grad: Tensor) -> Sequence[Tensor]:
+            gradients = _unwatched(backward)(grad)
+            for gradient in gradients:
+                tracker.add(gradient)
+            held.clear()
+            return gradients
+
+        return out, watched_backward
 
     if runtime.device.type != "meta":  # There the bodies do nothing.
         vars(runtime.kernels).update(vars(runtime.kernels.wrapped(lambda name, body: _unwatched(body))))
@@ -99,8 +110,8 @@ def _live_tensors(engine: Engine, tracker: "Tracker") -> Iterator[Gauges]:
         runtime.attention = attention
 
 
-def _unwatched(function: Callable[..., Any], *held: Tensor) -> Callable[..., Any]:
-    def call(*args: Any, _held: object = held) -> Any:
+def _unwatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
         with _disable_current_modes():
             return function(*args)
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +18,7 @@ from megafp8.data.tokenizers import Tokenizer
 from megafp8.errors import DamagedCheckpoint
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention_backends import select_attention
+from megafp8.kernels.gpu_gemm import keep_sums_in_fp32
 from megafp8.model import Runtime
 from megafp8.model.init import initial_weights
 from megafp8.model.runtime import DTYPES
@@ -27,6 +29,16 @@ from megafp8.parallel.grid import Control
 from megafp8.training.console import warn
 from megafp8.training.engine import Engine
 from megafp8.training.start import Origin, chosen_schedule, settled
+
+
+class Tuning(NamedTuple):
+    """What a look at the card has settled, before the run allocates."""
+
+    cached_layers: int | None  # The value of --fp8-weight-cache-layers.
+    notes: tuple[str, ...] = ()  # For the start-up summary.
+
+
+Tuner = Callable[[Config], Tuning]
 
 
 @dataclass
@@ -63,14 +75,14 @@ def build_run(
     origin: Origin,
     device: torch.device,
     control: Control,
-    before_allocating: Callable[[Config], None] | None = None,
+    before_allocating: Tuner | None = None,
 ) -> Run:
     """All ranks call this together. A damaged checkpoint gives way, loudly, to the one before it.
 
-    `before_allocating` is called once on every rank, with the settled configuration.
+    `before_allocating` is called once on every rank, with the settled configuration. Rank 0's answer holds.
     """
     config = config.replace(world_size=control.size, device=device.type)
-    engine, first_error = None, None
+    engine, first_error, tuning = None, None, Tuning(config.precision.fp8_weight_cache_layers)
     for path in origin.paths or (None,):
         try:
             with control.agreed():
@@ -81,7 +93,8 @@ def build_run(
                 schedule, notes = chosen_schedule(final, progress)
                 streams = build_streams(final, tokenizer, progress.extras.get("data"), _consumed(progress))
             if before_allocating and not engine:
-                before_allocating(final)
+                tuning = control.from_first(before_allocating(final))
+            final = final.replace(fp8_weight_cache_layers=tuning.cached_layers, notes=(*final.notes, *tuning.notes))
             engine = engine or Engine(final, make_runtime(final, device, control))
             moments = origin.own or not config.checkpoint.no_load_optim
             if not restore(engine, checkpoint, resumed is not None, moments) and resumed:
@@ -120,7 +133,10 @@ def build_run(
 def make_runtime(config: Config, device: torch.device, control: Control) -> Runtime:
     dtype = DTYPES[config.precision.dtype_name]
     grid = Grid.build(config.parallel, config.model.kv_heads, control.rank, control if control.size > 1 else None)
-    grid.connect(device, config.bf16_gradients and config.parallel.grad_reduce_method == "all-to-all")
+    exchanges_gradients = config.bf16_gradients and config.parallel.grad_reduce_method == "all-to-all"
+    grid.connect(device, exchanges_gradients, config.parallel.overlaps_tp)
+    if device.type == "cuda":
+        keep_sums_in_fp32()
     kernels = Kernels.select(device, config.compute.kernels, control.gather, config.compute.norm_backend, dtype)
     with control.agreed():
         attention = select_attention(config, device, dtype, kernels)

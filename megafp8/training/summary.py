@@ -53,6 +53,8 @@ def _layout(config: Config) -> str:
     if parallel.pp > 1:
         parts.append(f"layers by stage {[len(layers) for layers in parallel.stage_layers(config.model.num_layers)]}")
     parts += ["sequence parallel"] * parallel.splits_tokens
+    if parallel.overlaps_tp:
+        parts.append("TP traffic overlapped")
     parts += ["distributed optimizer"] * parallel.use_distributed_optimizer
     if kind := config.compute.recompute_granularity:
         parts.append(" ".join([f"{kind} recomputation", *config.compute.recomputed]))
@@ -66,6 +68,9 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
         format = "e4m3" if precision.recipe == "blockwise" else precision.fp8_format
         emulated = ", emulated" * (config.compute.device == "cpu")
         parts.append(f"FP8 GEMMs in {len(fp8_layers(config))} layers ({format}, {precision.recipe}{emulated})")
+        if precision.fp8_weight_cache:
+            count = precision.fp8_weight_cache_layers
+            parts.append(f"weight casts cached in {'all layers' if count is None else f'up to {count} layers a rank'}")
     parts += ["activations saved in FP8"] * precision.saves_fp8
     parts += ["weights held in FP8"] * (has_fp8_gemm and fp8_gather_obstacle(config) is None)
     parts.append(f"gradients {'BF16' if config.bf16_gradients else 'FP32'}")

@@ -26,6 +26,7 @@ def test_the_build_spills_no_register_and_imports_without_a_driver(tmp_path):
     settings = {
         name: value for name, value in os.environ.items() if name not in ("MEGAFP8_CUDA", "TORCH_CUDA_ARCH_LIST")
     }
+    settings.pop("MEGAFP8_QUICK_ARCH", None)
     command = sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path
     printed = toolchain.run(*command, cwd=toolchain.ROOT, env=settings)
     assert "not built" not in printed, printed
@@ -33,8 +34,11 @@ def test_the_build_spills_no_register_and_imports_without_a_driver(tmp_path):
     resources = (tmp_path / "cuda-resources.txt").read_text()
     kernels = re.findall(REPORT, resources)
     assert len(kernels) == resources.count("Compiling entry function") and "warning" not in resources
-    assert {card for _, card, _, _ in kernels} == {"sm_80", "sm_89", "sm_90"}
+    assert {card for _, card, _, _ in kernels} == {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120"}
     assert [kernel for kernel in kernels if kernel[2:] != ("0", "0")] == []  # An array on the stack is as slow.
+
+    toolchain.run(*command, cwd=toolchain.ROOT, env=settings | {"MEGAFP8_QUICK_ARCH": "9.0"})
+    assert (tmp_path / "cuda-resources.txt").read_text() == resources  # Objects that are there already are quicker.
 
     [library] = (tmp_path / "megafp8/kernels").glob("_native*")
     symbols = toolchain.run("nm", "--dynamic", "--just-symbols", library).split()
@@ -48,9 +52,10 @@ def architectures(monkeypatch):
     with patch("setuptools.setup"):
         script = runpy.run_path(str(toolchain.ROOT / "setup.py"))
 
-    def targets(text):
+    def targets(text, release="13.0"):
         monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", text)
-        return " ".join(flag.rpartition("=")[2] for flag in script["architecture_flags"]())
+        wanted = script["wanted_architectures"](f"Cuda compilation tools, release {release}, V{release}.88")
+        return " ".join(flag.rpartition("=")[2] for flag in script["architecture_flags"](wanted))
 
     return targets
 
@@ -58,7 +63,7 @@ def architectures(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "targets"),
     [
-        ("", "sm_80 compute_89 sm_89 sm_90"),
+        ("", "sm_80 compute_89 sm_100 sm_120 sm_89 sm_90"),
         ("9.0a", "sm_90"),
         ("8.6;Hopper", "sm_86 compute_89 sm_90"),
         ("7.5 10.0 12.0+PTX", "sm_75 compute_89 sm_100 sm_120"),
@@ -66,6 +71,11 @@ def architectures(monkeypatch):
 )
 def test_torch_cuda_arch_list_is_honoured(architectures, text, targets):
     assert architectures(text) == targets
+
+
+def test_blackwell_is_left_out_where_nvcc_does_not_know_it(architectures):
+    assert architectures("", release="12.6") == "sm_80 compute_89 sm_89 sm_90"
+    assert "sm_100" in architectures("", release="12.8")
 
 
 def test_a_malformed_list_of_architectures_is_named(architectures):

@@ -15,9 +15,9 @@ def sum_squares(x: Tensor, total: Tensor) -> None:
 
 
 def sum_shards(shards: Tensor, out: Tensor) -> None:
-    """Sum BF16 `[ranks, n]` over its ranks, in their order and in FP32, and round once into `out`."""
+    """Sum `[ranks, n]`, BF16 or like `out`, over its ranks, in their order and in FP32, and round once into `out`."""
     for part in row_slices(out.numel(), 1):
-        total = shards[0, part].float()
+        total = shards[0, part].to(torch.float32, copy=True)
         for shard in shards[1:]:
             total += shard[part]
         out[part] = total

@@ -1,46 +1,43 @@
 """Norms and activations: the cheap steps before a GEMM, which hand it their result already cast."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megafp8.kernels.definitions.casts import amax, quantize
-from megafp8.kernels.definitions.slicing import row_slices
+from megafp8.kernels.definitions.casts import amax
+from megafp8.kernels.definitions.sinks import Input, Sink, bands, emit, rows_of, save
+from megafp8.kernels.fp8_tensor import Fp8Tensor
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "squared_relu", "swiglu")
 
 
-class Sink(NamedTuple):
-    """Where a prologue puts its result: any of `out`, `largest` as in `amax`, and `codes` as in `quantize`.
-
-    The result is first rounded to the input's type, so fusing the cast changes no bit.
-    """
-
-    out: Tensor | None = None
-    largest: Tensor | None = None
-    codes: Tensor | None = None
-    limit: Tensor | None = None
-    scale: Tensor | None = None
-
-
 def norm_forward(
-    x: Tensor, branch: Tensor | None, gain: Tensor, bias: Tensor | None, gain_offset: float, eps: float, sink: Sink
+    x: Input,
+    branch: Tensor | None,
+    gain: Tensor,
+    bias: Tensor | None,
+    gain_offset: float,
+    eps: float,
+    sink: Sink,
+    saved: Fp8Tensor | None,
 ) -> None:
     """LayerNorm of each row if there is a `bias`, else RMSNorm. The multiplier is `gain + gain_offset`.
 
-    With a `branch`, first add `x` into it in place, and normalise that rounded sum instead.
+    With a `branch`, first add `x` into it in place, and normalise that rounded sum instead. What is normalised is
+    also cast into `saved`.
     """
-    for rows in row_slices(*x.shape):
-        source = x[rows] if branch is None else branch[rows].add_(x[rows])
+    for rows in bands(*x.shape):
+        source = rows_of(x, rows, gain.dtype)
+        if branch is not None:
+            source = branch[rows].add_(source)
+        save(source, rows, saved)
         y = _standardize(source, bias is not None, eps)[0] * (gain.float() + gain_offset)
-        _emit((y if bias is None else y + bias.float()).to(x.dtype), rows, sink)
+        emit((y if bias is None else y + bias.float()).to(gain.dtype), rows, sink)
 
 
 def norm_backward(
     grad: Tensor,
-    x: Tensor,
+    x: Input,
     gain: Tensor,
     gain_offset: float,
     eps: float,
@@ -48,14 +45,15 @@ def norm_backward(
     x_grad: Tensor,
     gain_grad: Tensor,
     bias_grad: Tensor | None,
+    largest: Tensor | None,
 ) -> None:
-    """Fill `x_grad`, plus `residual_grad`, and add to the FP32 `gain_grad` and `bias_grad`.
+    """Fill `x_grad`, plus `residual_grad`, raise `largest` to its amax, and add to the FP32 gradients of the rest.
 
     It is LayerNorm if there is a `bias_grad`. `x_grad` may be `grad` itself. The statistics are taken afresh from
     `x`, which may have been rounded since the forward pass.
     """
-    for rows in row_slices(*x.shape):
-        unit, inverse_deviation = _standardize(x[rows], bias_grad is not None, eps)
+    for rows in bands(*x.shape):
+        unit, inverse_deviation = _standardize(rows_of(x, rows, grad.dtype), bias_grad is not None, eps)
         upstream = grad[rows].float()
         gain_grad += (upstream * unit).sum(dim=0)
         scaled = upstream * (gain.float() + gain_offset)
@@ -65,26 +63,26 @@ def norm_backward(
             result -= scaled.mean(dim=1, keepdim=True)
         result *= inverse_deviation
         x_grad[rows] = result if residual_grad is None else result + residual_grad[rows].float()
+    if largest is not None:
+        amax(x_grad, largest)
 
 
-def activation_forward(x: Tensor, kind: str, sink: Sink) -> None:
-    """Apply one of `ACTIVATIONS`. SwiGLU reads each row as gate then up, and gives half as many columns."""
-    for rows in row_slices(*x.shape):
-        value = x[rows].float()
-        if kind == "swiglu":
-            gate, up = value.chunk(2, dim=1)
-            y = F.silu(gate) * up
-        elif kind == "squared_relu":
-            y = value.relu().square()
-        else:
-            y = F.gelu(value, approximate="tanh" if kind == "gelu_tanh" else "none")
-        _emit(y.to(x.dtype), rows, sink)
+def activation_forward(x: Tensor, kind: str, sink: Sink, saved: Fp8Tensor | None) -> None:
+    """Apply one of `ACTIVATIONS`, and cast `x` into `saved`.
+
+    SwiGLU reads each row as gate then up, and gives half as many columns.
+    """
+    for rows in bands(*x.shape):
+        save(x[rows], rows, saved)
+        emit(_activated(x[rows].float(), kind).to(x.dtype), rows, sink)
 
 
-def activation_backward(grad: Tensor, x: Tensor, kind: str, x_grad: Tensor, largest: Tensor | None) -> None:
-    """Fill `x_grad`, which may be `x` itself, and raise `largest` to its greatest magnitude."""
-    for rows in row_slices(*x.shape):
-        value, upstream = x[rows].float(), grad[rows].float()
+def activation_backward(grad: Tensor, x: Input, kind: str, sink: Sink, activated: Sink) -> None:
+    """Put the gradient of `x` into `sink`, whose `out` may be `x` itself, and the activation again into `activated`."""
+    for rows in bands(*x.shape):
+        value, upstream = rows_of(x, rows, grad.dtype).float(), grad[rows].float()
+        if any(part is not None for part in activated):
+            emit(_activated(value, kind).to(grad.dtype), rows, activated)
         if kind == "swiglu":
             gate, up = value.chunk(2, dim=1)
             sigmoid = gate.sigmoid()
@@ -95,9 +93,16 @@ def activation_backward(grad: Tensor, x: Tensor, kind: str, x_grad: Tensor, larg
             result = torch.ops.aten.gelu_backward(
                 upstream, value, approximate="tanh" if kind == "gelu_tanh" else "none"
             )
-        x_grad[rows] = result
-    if largest is not None:
-        amax(x_grad, largest)
+        emit(result.to(grad.dtype), rows, sink)
+
+
+def _activated(x: Tensor, kind: str) -> Tensor:
+    if kind == "swiglu":
+        gate, up = x.chunk(2, dim=1)
+        return F.silu(gate) * up
+    if kind == "squared_relu":
+        return x.relu().square()
+    return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
 
 
 def _standardize(x: Tensor, centre: bool, eps: float) -> tuple[Tensor, Tensor]:
@@ -106,13 +111,3 @@ def _standardize(x: Tensor, centre: bool, eps: float) -> tuple[Tensor, Tensor]:
         value = value - value.mean(dim=1, keepdim=True)
     inverse_deviation = (value.square().mean(dim=1, keepdim=True) + eps).rsqrt()
     return value * inverse_deviation, inverse_deviation
-
-
-def _emit(y: Tensor, rows: slice, sink: Sink) -> None:
-    if sink.out is not None:
-        sink.out[rows] = y
-    if sink.largest is not None:
-        amax(y, sink.largest)
-    if sink.codes is not None:
-        assert sink.limit is not None and sink.scale is not None
-        quantize(y, sink.limit, sink.scale, sink.codes[rows], None, None)

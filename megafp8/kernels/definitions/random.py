@@ -29,9 +29,15 @@ def random_bits(key: int, rows: Tensor, columns: int) -> Tensor:
 
 
 def flat_bits(key: int, offset: int, count: int, device: torch.device) -> Tensor:
-    """Bits for `count` elements of a flat tensor from `offset`, a multiple of 128. A row is a group of 128."""
+    """Bits that round `count` elements of a flat tensor from `offset`, a multiple of 128. A row is a group of 128.
+
+    A rounding needs only 16 random bits, so two neighbours share one draw. Those bits are the top half of each result,
+    and its bottom half is the middle of the range that they leave open.
+    """
     groups = torch.arange(offset // GROUP, -(-(offset + count) // GROUP), device=device)
-    return random_bits(key, groups, GROUP).flatten()[:count]
+    draws = random_bits(key, groups, GROUP // 2)
+    halves = torch.stack([draws & 0xFFFF, draws >> 16], dim=2)
+    return (halves << 16 | 0x8000).flatten()[:count]
 
 
 def uniform(bits: Tensor) -> Tensor:

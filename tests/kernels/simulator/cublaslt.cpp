@@ -11,6 +11,8 @@
 using namespace cublaslt;
 
 EXPORTED int heuristic_count = 0, fast_count = 0;
+EXPORTED int offered_bytes = 0, allowed_schemes = 0;  // To the latest heuristic.
+EXPORTED int refused_depth = 0;                       // It finds no algorithm for a product with this K.
 
 // The sizes that this stand-in insists on. A test asks the real library whether they are right.
 extern "C" EXPORTED size_t attribute_bytes(int attribute) {
@@ -111,10 +113,11 @@ struct Functions {
                                        Opaque preference, int, HeuristicResult* results, int* found) {
     if (!supported(settings(operation), layout(a), layout(b), layout(d))) return NOT_SUPPORTED;
     Settings& promised = settings(preference);
+    offered_bytes = promised[MAX_WORKSPACE_BYTES], allowed_schemes = promised[REDUCTION_SCHEME_MASK];
     *results = {{promised[MAX_WORKSPACE_BYTES]}, promised[MAX_WORKSPACE_BYTES], 0, 1, {}};
     for (int matrix = 0; matrix < 4; ++matrix)
       results->algo[1 + matrix] = promised.emplace(MIN_ALIGNMENT_A_BYTES + matrix, 256).first->second;
-    return *found = 1, ++heuristic_count, 0;
+    return *found = layout(a).rows != refused_depth, ++heuristic_count, 0;
   }
 
   static Status Matmul(Opaque handle, Opaque operation, const void* alpha, const void* a, Opaque a_layout,

@@ -13,6 +13,8 @@ uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
 
 EXPORTED int reversed_order = 0, multiprocessor_count = 132;
+// The thread's context is that of this device, or none for -1. The second has a bit for each device that has one.
+EXPORTED int current_context = -1, opened_contexts = 0;
 
 namespace simulator {
 namespace {
@@ -124,11 +126,19 @@ uint32_t meet_warp(uint32_t offered, int distance) {
   return fibers[(current - fibers) ^ distance].offers[turn];
 }
 
+void* library_function(const char* name) {
+  int (*get)(void**) = [](void** context) { return *context = reinterpret_cast<void*>(current_context + 1L), 0; };
+  int (*set)(void*) = [](void* context) { return current_context = reinterpret_cast<long>(context) - 1, 0; };
+  if (!strcmp(name, "cuCtxGetCurrent")) return reinterpret_cast<void*>(get);
+  if (!strcmp(name, "cuCtxSetCurrent")) return reinterpret_cast<void*>(set);
+  return cublaslt_function(name);
+}
+
 }  // namespace simulator
 
 const char* cudaGetErrorString(cudaError_t) { return simulator::failure; }
-cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+cudaError_t cudaSetDevice(int device) { return opened_contexts |= 1 << (current_context = device), cudaSuccess; }
+cudaError_t cudaGetDevice(int* device) { return *device = std::max(current_context, 0), cudaSuccess; }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
   return *value = multiprocessor_count, cudaSuccess;
 }

@@ -9,6 +9,7 @@
 #include <math.h>
 #include <string.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 
@@ -20,6 +21,7 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 void meet_block();
 uint32_t meet_warp(uint32_t offered, int distance);  // Returns what the lane `distance` away, by exclusive or, offered.
 void* cublaslt_function(const char* name);
+void* library_function(const char* name);  // The driver's, or cuBLASLt's.
 
 template <class... Parameters, class... Arguments>
 cudaError_t launch(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
@@ -34,18 +36,24 @@ extern dim3 blockDim, gridDim;
 #undef __shared__
 #undef __forceinline__
 #undef __launch_bounds__
+#undef __grid_constant__
 #define __shared__ static  // One block runs at a time.
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __CUDA_ARCH__ SIMULATED_ARCH  // After NVIDIA's headers, which must take their host paths.
 #define cudaLaunchKernelEx simulator::launch
 #define dlopen(name, flags) (static_cast<void>(flags), const_cast<char*>(name))
-#define dlsym(library, name) simulator::cublaslt_function(name)
+#define dlsym(library, name) simulator::library_function(name)
 
 inline void __syncthreads() { simulator::meet_block(); }
 inline void __syncwarp() { simulator::meet_warp(0, 0); }
 inline uint32_t __shfl_xor_sync(uint32_t, uint32_t value, int distance) {
   return simulator::meet_warp(value, distance);
+}
+inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
+  for (int distance = 16; distance; distance /= 2) value = std::max(value, __shfl_xor_sync(mask, value, distance));
+  return value;
 }
 inline uint32_t __float_as_uint(float x) { return reinterpret_cast<uint32_t&>(x); }
 inline float __uint_as_float(uint32_t x) { return reinterpret_cast<float&>(x); }

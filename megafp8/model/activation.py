@@ -1,0 +1,48 @@
+"""The MLP's activation. Only its input is saved, and the backward kernel forms its output again."""
+
+from torch import Tensor
+
+from megafp8.fp8 import Source
+from megafp8.kernels import GROUP, Fp8Tensor, Kernels, Sink
+from megafp8.kernels.definitions.sinks import Input
+from megafp8.model.core import CoreBackward
+from megafp8.model.inputs import Inputs
+from megafp8.model.linear import Linear
+from megafp8.model.operands import Operand
+
+NOWHERE = Sink()
+
+
+class Activation:
+    parameters = ()
+
+    def __init__(self, kind: str, width: int, kernels: Kernels) -> None:
+        """`width` is that of this rank's output. SwiGLU's input is a gate half and an up half of that width."""
+        self.kind, self.width, self.kernels = kind, width, kernels
+        # Its kernels write the halves apart, so they cannot cast a group that reaches from one into the other.
+        self._casts_groups = kind != "swiglu" or width % GROUP == 0
+
+    def forward(self, x: Tensor, inputs: Inputs, recorded: bool, compress: bool) -> tuple[Source, CoreBackward]:
+        kernel, kind, (tokens, features) = self.kernels.activation_forward, self.kind, x.shape
+        saved = fused = Fp8Tensor.empty(tokens, features, 1, x.device) if compress else None
+        if saved and not self._casts_groups:
+            self.kernels.quantize_blocks(x, saved, None)
+            fused = None
+        held = saved or x
+        out = Source(
+            (tokens, self.width), x, lambda sink: kernel(x, kind, sink, fused), lambda sink: kernel(x, kind, sink, None)
+        )
+        return out, lambda grad, after, limit: self._backward(grad, held, after, limit)
+
+    def _backward(self, grad: Tensor, x: Input, after: Linear, limit: Tensor | None) -> tuple[Source, Operand]:
+        kernel, kind = self.kernels.activation_backward, self.kind
+        activated, operand = after.room_for_input(grad, limit)
+
+        def write(sink: Sink) -> None:
+            # A pass that only measures has few bytes to hide arithmetic behind, so the activation waits for the next.
+            measures = sink.out is None and sink.cast is None and sink.transposed is None
+            kernel(grad, x, kind, sink, NOWHERE if measures else activated)
+
+        room = x if isinstance(x, Tensor) else None  # It is the largest tensor in a block.
+        x_grad = Source(x.shape, grad, write, room=room, casts_groups=self._casts_groups)
+        return x_grad, operand

@@ -1,0 +1,104 @@
+"""Flags that would make a run faster on the GPUs that it has, and whether FP8 pays in it at all."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from megafp8.config import Config
+from megafp8.planner.choices import RECOMPUTATIONS, Changes, Option, applied
+from megafp8.planner.dry import has_fp8_gemm
+from megafp8.planner.estimate import estimate
+from megafp8.planner.parts import NO_RECOMPUTATION, Parts
+from megafp8.planner.plan import Plan, plan_with_cache_fitted
+
+LEAST_GAIN = 1.01  # A flag that gains less is not worth the mention.
+Lever = list[Changes]  # The settings of one thing that trades for speed.
+
+
+class Faster(NamedTuple):
+    option: Option
+    changes_numbers: bool  # By more than the order of sums and the choice of scales.
+
+
+def faster_ways(plan: Plan, parts: Parts) -> list[Faster]:
+    """For a plan that fits: the best that changes only rounding, and then the best with FP8 or delayed scaling."""
+    config, ways = plan.config, []
+    speed = estimate(config, parts).tokens_per_second
+    exact, recipes = _exact_levers(config), _recipes(config, parts)
+    for levers in [exact, [recipes, *exact]] if recipes else [exact]:
+        option = _fastest(plan, levers, parts)
+        if option and option.estimate.tokens_per_second >= LEAST_GAIN * speed:
+            ways.append(Faster(option, any(name in option.changes for name in ("fp8_format", "fp8_recipe"))))
+            speed = option.estimate.tokens_per_second
+    return ways
+
+
+def fp8_warning(config: Config, parts: Parts) -> str | None:
+    """A sentence, if the same run is estimated to be faster without FP8 products."""
+    precision = config.precision
+    if not precision.fp8_format or not has_fp8_gemm(config, parts.gpu):
+        return None
+    wide = config.replace(fp8_format=None, fp8_activations=precision.saves_fp8)
+    with_fp8, without = (estimate(each, parts).tokens_per_second for each in (config, wide))
+    if with_fp8 >= without:
+        return None
+    if precision.recipe == "blockwise" and not parts.gpu.block_scales:
+        cause = f"The {parts.gpu.name} decodes blockwise operands to BF16. Use --fp8-recipe tensorwise"
+    else:
+        cause = "Its products are too small to pay for the casts. Use a larger micro-batch or less TP"
+    return (
+        f"FP8 is estimated to be slower than {precision.dtype_name.upper()} here, at {with_fp8:,.0f} tokens/s against "
+        f"{without:,.0f}. {cause}, or give --fp8-activations in place of --fp8-format."
+    )
+
+
+def _recipes(config: Config, parts: Parts) -> Lever:
+    precision = config.precision
+    if not has_fp8_gemm(config, parts.gpu) or precision.dtype_name == "fp32":
+        return []
+    if not precision.fp8_format:
+        return [dict(fp8_format="hybrid")]
+    return [dict(fp8_recipe="delayed")] if precision.recipe == "tensorwise" else []
+
+
+def _exact_levers(config: Config) -> list[Lever]:
+    """From the one that gains the most for its memory."""
+    batch, parallel = config.batch, config.parallel
+    splits: Lever = [dict(sequence_parallel=True), dict(sequence_parallel=True, tp_comm_overlap=True)]
+    larger: Lever = [dict(micro_batch_size=factor * batch.micro_batch_size) for factor in (2, 4, 8)]
+    return [
+        splits if parallel.tp > 1 and not parallel.overlaps_tp else [],
+        [NO_RECOMPUTATION, *RECOMPUTATIONS[:-1]] if config.compute.recompute_granularity else [],
+        larger if batch.global_batch_size else [],  # Without one, the global batch would grow too.
+    ]
+
+
+def _fastest(plan: Plan, levers: Sequence[Lever], parts: Parts) -> Option | None:
+    """Take each lever's best setting in turn, by estimates. A dry run then decides, and the last setting gives way."""
+    config = plan.config
+    current = estimate(config, parts)
+    room = parts.gpu.memory_bytes - plan.needed_bytes + current.rough_bytes
+    steps: list[Changes] = [{}]
+    for lever in levers:
+        so_far = steps[-1]
+        for setting in lever:
+            changed = applied(config, so_far | setting)
+            timing = estimate(changed, parts) if changed else current
+            if timing.rough_bytes <= room and timing.tokens_per_second >= LEAST_GAIN * current.tokens_per_second:
+                steps.append(so_far | setting)
+                current = timing
+    return next(filter(None, (_confirmed(plan, changes, parts) for changes in reversed(steps))), None)
+
+
+def _confirmed(plan: Plan, changes: Changes, parts: Parts) -> Option | None:
+    """With the weight cache in whatever room is left, if that pays. It plans only the ranks that may be the fullest."""
+    config, last = plan.config.replace(**changes), len(plan.ranks) - 1
+    if config.precision.fp8_format and not config.precision.fp8_weight_cache:
+        cached = config.replace(fp8_weight_cache=True)
+        if estimate(cached, parts).tokens_per_second >= LEAST_GAIN * estimate(config, parts).tokens_per_second:
+            config, changes = cached, changes | dict(fp8_weight_cache=True)
+    if not changes:
+        return None
+    changed = plan_with_cache_fitted(config, parts.gpu, sorted({0, plan.ranks.index(plan.fullest), last}))
+    if changed.config.precision.fp8_weight_cache_layers == 0:
+        changes = {name: value for name, value in changes.items() if name != "fp8_weight_cache"}
+    return Option(changes, changed, estimate(changed.config, parts)) if changed.fits else None
