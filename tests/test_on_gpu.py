@@ -41,6 +41,7 @@ PRECISIONS = {
 LAYOUTS = {
     "DP": f"{layout(sharded=True)} --ddp-bucket-size 300000 --grad-reduce-in-bf16",
     "TP": layout(tp=2, sp=True),
+    "TP-overlap": f"{layout(tp=2, sp=True)} --tp-comm-overlap",
     "CP": layout(cp=2),
     "PP": f"{layout(pp=2, virtual=2)} --account-for-loss-in-pipeline-split --account-for-embedding-in-pipeline-split",
 }

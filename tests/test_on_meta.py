@@ -34,6 +34,7 @@ LAYOUTS = {  # The flags, the world's size, and the ranks to try.
     "one": (f"{GPT} {DROPOUT} --recompute-granularity full", 1, [0]),
     "dp": (f"{LLAMA} --use-distributed-optimizer --global-batch-size 16 --reset-attention-mask", 4, [3]),
     "tp, cp": (f"{LLAMA} {TP} 2 --sequence-parallel --context-parallel-size 2 --qk-layernorm", 4, [3]),
+    "tp overlap": (f"{LLAMA} {TP} 4 --sequence-parallel --tp-comm-overlap", 4, [1]),
     "tp, pp": (f"{GPT} {TP} 2 {PP} 2 --num-layers 4 --num-virtual-stages-per-pipeline-rank 2", 4, [0, 3]),
 }
 

@@ -9,6 +9,8 @@
 
 #define BACKEND gpu
 #define INLINE __device__ __forceinline__
+// For slow paths. A tile's kernel has them at a hundred places, and inlining those would treble the build's time.
+#define CALLED static __device__ __noinline__
 
 namespace megafp8::gpu {
 

@@ -57,20 +57,14 @@ template <int BYTES>
 using Element = std::conditional_t<BYTES == 1, uint8_t, std::conditional_t<BYTES == 2, uint16_t, uint32_t>>;
 
 template <int BYTES>
-INLINE bool is_wide(const char* address, Span span) {
-  return span.count == PACK && reinterpret_cast<uintptr_t>(address) % lesser(16, PACK * BYTES) == 0;
+INLINE bool is_wide(const char* address, int count) {
+  return count == PACK && reinterpret_cast<uintptr_t>(address) % lesser(16, PACK * BYTES) == 0;
 }
 
-// `WHOLE` promises that every pack is full and aligned, which leaves only predicated wide accesses in the code.
-// Elements beyond the span read as zero.
-template <int BYTES, bool WHOLE>
-INLINE Raw<BYTES> fetch(Row row, Span span) {
-  Raw<BYTES> raw{};
-  if (!span) return raw;
-  const char* address = row.data + span.start * BYTES;
-  if (!WHOLE && !is_wide<BYTES>(address, span)) {
-    UNROLLED(i, PACK) if (i < span.count) raw.insert(i, reinterpret_cast<const Element<BYTES>*>(address)[i]);
-  } else if constexpr (BYTES == 1) {
+template <int BYTES>
+INLINE Raw<BYTES> fetch_wide(const char* address) {
+  Raw<BYTES> raw;
+  if constexpr (BYTES == 1) {
     const uint2 wide = *reinterpret_cast<const uint2*>(address);
     raw.words[0] = wide.x, raw.words[1] = wide.y;
   } else {
@@ -83,13 +77,9 @@ INLINE Raw<BYTES> fetch(Row row, Span span) {
   return raw;
 }
 
-template <int BYTES, bool WHOLE>
-INLINE void put(Row row, Span span, const Raw<BYTES>& raw) {
-  if (!span) return;
-  char* address = row.data + span.start * BYTES;
-  if (!WHOLE && !is_wide<BYTES>(address, span)) {
-    UNROLLED(i, PACK) if (i < span.count) reinterpret_cast<Element<BYTES>*>(address)[i] = raw.get(i);
-  } else if constexpr (BYTES == 1) {
+template <int BYTES>
+INLINE void put_wide(char* address, const Raw<BYTES>& raw) {
+  if constexpr (BYTES == 1) {
     *reinterpret_cast<uint2*>(address) = {raw.words[0], raw.words[1]};
   } else {
     UNROLLED(i, BYTES / 2) {
@@ -97,6 +87,36 @@ INLINE void put(Row row, Span span, const Raw<BYTES>& raw) {
       reinterpret_cast<uint4*>(address)[i] = {words[0], words[1], words[2], words[3]};
     }
   }
+}
+
+template <int BYTES>
+CALLED Raw<BYTES> fetch_ragged(const char* address, int count) {
+  if (is_wide<BYTES>(address, count)) return fetch_wide<BYTES>(address);
+  Raw<BYTES> raw{};
+  UNROLLED(i, PACK) if (i < count) raw.insert(i, reinterpret_cast<const Element<BYTES>*>(address)[i]);
+  return raw;
+}
+
+template <int BYTES>
+CALLED void put_ragged(char* address, int count, Raw<BYTES> raw) {
+  if (is_wide<BYTES>(address, count)) return put_wide<BYTES>(address, raw);
+  UNROLLED(i, PACK) if (i < count) reinterpret_cast<Element<BYTES>*>(address)[i] = raw.get(i);
+}
+
+// `WHOLE` promises that every pack is full and aligned, which leaves only predicated wide accesses in the code.
+// Elements beyond the span read as zero.
+template <int BYTES, bool WHOLE>
+INLINE Raw<BYTES> fetch(Row row, Span span) {
+  const char* address = row.data + span.start * BYTES;
+  if constexpr (WHOLE) return span ? fetch_wide<BYTES>(address) : Raw<BYTES>{};
+  else return fetch_ragged<BYTES>(address, span.count);
+}
+
+template <int BYTES, bool WHOLE>
+INLINE void put(Row row, Span span, const Raw<BYTES>& raw) {
+  char* address = row.data + span.start * BYTES;
+  if constexpr (!WHOLE) put_ragged<BYTES>(address, span.count, raw);
+  else if (span) put_wide<BYTES>(address, raw);
 }
 
 INLINE Real from_half(Bits code) { return __half2float(__ushort_as_half(uint16_t(code))); }
@@ -170,10 +190,9 @@ struct Access {
 template <class A>
 using Floats = Access<Type::f32, A::WHOLE>;
 
-// Cards before Ada lack the FP8 instructions, and CUDA's substitute for them goes through FP64.
+#if __CUDA_ARCH__ >= 890
 INLINE Raw<1> to_fp8(const Values& values, Type format) {
   Raw<1> codes{};
-#if __CUDA_ARCH__ >= 890
   const auto convert = [&](__nv_fp8_interpretation_t kind) {
     UNROLLED(i, PACK / 2) {
       const Bits pair = __nv_cvt_float2_to_fp8x2({values[2 * i], values[2 * i + 1]}, __NV_SATFINITE, kind);
@@ -181,11 +200,16 @@ INLINE Raw<1> to_fp8(const Values& values, Type format) {
     }
   };
   format == Type::e4m3 ? convert(__NV_E4M3) : convert(__NV_E5M2);
-#else
-  UNROLLED(i, PACK) codes.insert(i, fp8_code(values[i], format));
-#endif
   return codes;
 }
+#else
+// Cards before Ada lack the FP8 instructions, and CUDA's substitute for them goes through FP64.
+CALLED Raw<1> to_fp8(Values values, Type format) {
+  Raw<1> codes{};
+  UNROLLED(i, PACK) codes.insert(i, fp8_code(values[i], format));
+  return codes;
+}
+#endif
 
 INLINE Values from_fp8(const Raw<1>& codes, Type format) {
   if (format == Type::e5m2) return values_of([&](int i) { return from_half(codes.get(i) << 8); });

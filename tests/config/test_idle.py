@@ -27,6 +27,8 @@ def test_one_note_names_each_flag_once_with_the_reasons_that_matter():
     ("flag", "wakes_it"),
     [
         ("--sequence-parallel", "--tensor-model-parallel-size 2"),
+        ("--tp-comm-overlap", "--tensor-model-parallel-size 2 --sequence-parallel"),
+        ("--fp8-weight-cache-layers 1", "--fp8-format hybrid --fp8-weight-cache"),
         ("--num-virtual-stages-per-pipeline-rank 1", "--pipeline-model-parallel-size 2"),
         ("--num-query-groups 2", "--group-query-attention"),
         ("--rotary-base 500", "--use-rotary-position-embeddings"),

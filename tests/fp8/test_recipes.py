@@ -5,11 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from megafp8.fp8 import Source
+from megafp8.fp8 import Amaxes, Source
 from megafp8.model import Parameter
 from megafp8.model.linear import Linear
 from megafp8.model.parameter import Init, split
-from megafp8.model.prologues import Prologue
 from tests import engines
 from tests.ranks import run_ranks
 from tests.reference import reference_gradients
@@ -59,10 +58,13 @@ def linear_errors(recipe, tokens, inputs, outputs, *flags):
         t.chunk(grid.tp.size, d)[grid.tp.rank].clone() for t, d in ((x, 0), (matrix, 0), (grad, 1))
     )
     weight.grad = torch.full_like(weight.data, torch.nan)
-    layer = Linear(Prologue(), weight, None, True, engine.model.fp8.recipe(0, "qkv"), engine.runtime)
+    recipe_of_layer, amaxes = engine.model.fp8.recipe(0, "qkv"), Amaxes(2, x.device)
+    layer = Linear(weight, None, True, recipe_of_layer, engine.runtime, fp8_wgrad=recipe != "no wgrad")
 
-    out, limit = layer.forward(own_x)
-    x_grad = layer.backward(Source(grad), own_x, limit).x
+    out, limit = layer.forward(Source.of(own_x), amaxes)
+    backward = layer.backward(Source.of(grad), amaxes)
+    x_grad = backward.input_gradient().wait()
+    backward.add_weight_gradient(layer.input_again(Source.of(own_x), limit))
     expected = list(products(recipe, x, weight.data, grad))
     expected[1] = grid.tp.reduce_scatter(expected[1]).wait()
     return [relative_error(*pair) for pair in zip((out, x_grad, weight.grad), expected, strict=True)]
@@ -134,11 +136,9 @@ def test_delayed_scaling_casts_with_the_past_and_its_margin(algorithm, remembere
     history, recipe, scales = engine.model.fp8.history, engine.model.fp8.recipe(0, "qkv"), []
     for magnitude in (8, 2, 4, 0, 1, 16):  # A tensor of zeros says nothing about the next.
         history.begin()
-        scales.append(
-            recipe.input(Source(torch.full((16, 16), -1.0 * magnitude)), engine.grid.sp, None, False)
-            .rows()
-            .scales.item()
-        )
+        x = Source.of(torch.full((16, 16), -1.0 * magnitude))
+        rows, _ = recipe.cast("input", x, recipe.limit("input", x, Amaxes(1, x.like.device)), True, False)
+        scales.append(rows.scales.item())
         history.commit(primed=True)
     assert scales == pytest.approx([8 / 448] + [2 * each / 448 for each in remembered])
 

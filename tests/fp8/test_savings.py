@@ -2,6 +2,7 @@
 
 import pytest
 
+from megafp8.training.memory import cache_bytes
 from megafp8.training.summary import summary
 from tests import engines
 from tests.ranks import run_ranks
@@ -58,11 +59,11 @@ def history_after_steps(run):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("model", [f"{GPT} --qk-layernorm", LLAMA], ids=["gpt", "llama"])
+@pytest.mark.parametrize("model", [f"{GPT} --qk-layernorm", f"{LLAMA} --ffn-hidden-size 384"], ids=["gpt", "llama"])
 def test_recomputation_and_the_weight_cache_change_no_bit(model, recipe, corpus):
     flags = model, corpus, "--bf16 --num-layers 3 --no-fp8-activations", recipe, DROPOUT
     plain = history_after_steps(engines.build(*flags))
-    for option in (*RECOMPUTATIONS, "--fp8-weight-cache"):
+    for option in (*RECOMPUTATIONS, "--fp8-weight-cache", "--fp8-weight-cache --fp8-weight-cache-layers 2"):
         assert_identical(history_after_steps(engines.build(*flags, option)), plain)
 
 
@@ -97,15 +98,26 @@ def test_fp8_activations_leave_the_forward_pass_alone_and_the_gradient_close(cor
         assert 0 < relative_error(saving.gradients, exact.gradients) < 0.03
 
 
-@pytest.mark.parametrize(("cache", "casts"), [("", 2 * 8), ("--fp8-weight-cache", 2)])
-def test_the_cache_casts_each_form_of_a_weight_once_a_step(cache, casts, corpus):
-    run = engines.build(LLAMA, corpus, "--bf16 --fp8-format hybrid --global-batch-size 16", cache)
+@pytest.mark.parametrize(
+    ("cache", "casts"),
+    [("", [16, 16]), ("--fp8-weight-cache", [1, 1]), ("--fp8-weight-cache --fp8-weight-cache-layers 1", [1, 16])],
+)
+@pytest.mark.parametrize(("recipe", "operation"), [("tensorwise", "quantize"), ("blockwise", "quantize_blocks")])
+def test_the_cache_casts_a_weight_once_a_step_and_holds_one_byte_of_it(cache, casts, recipe, operation, corpus):
+    """A step has eight microbatches, each with two products that need the weight."""
+    run = engines.build(
+        LLAMA, corpus, f"--bf16 --fp8-format hybrid --fp8-recipe {recipe} --global-batch-size 16", cache
+    )
     kernels, sources = run.engine.runtime.kernels, []
-    weight, real = run.engine.model.stages[0].segments[0][0][0].first.weight, kernels.quantize
-    kernels.quantize = lambda x, *rest: (sources.append(x is weight.data), real(x, *rest))
-    engines.step(run), engines.step(run)
-    assert sum(sources) == 2 * casts
-    assert "gain no speed from FP8" in summary(run)
+    weights = [parameter for parameter in run.engine.model.parameters if parameter.in_fp8_gemm]
+    real = getattr(kernels, operation)
+    setattr(kernels, operation, lambda x, *rest: (sources.append(x), real(x, *rest)))
+    engines.step(run)
+    engines.step(run, apply=False)
+    by_layer = [sum(x is weight.data for x in sources) / 2 for weight in weights]
+    assert by_layer == [count for count in casts for _ in range(4)]
+    assert cache_bytes(run.engine) == casts.count(1) * sum(weight.numel for weight in weights[:4])
+    assert "gain no speed from FP8" in summary(run) and ("cached in" in summary(run)) == bool(cache)
 
 
 @pytest.mark.parametrize("recipe", RECIPES[1:])

@@ -139,13 +139,30 @@ def register_torch_flash(library):
     library.impl("_flash_attention_backward", backward, "CPU")
 
 
+def sdpa_stand_in(patch):
+    """PyTorch's CPU kernels serve for every backend. cuDNN's also refuses the dropout rates that it would round."""
+    real, asked = torch.nn.functional.scaled_dot_product_attention, []
+
+    def choose(backend):
+        asked[:] = [backend]
+        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+
+    def attend(*inputs, dropout_p, **options):
+        if asked == [SDPBackend.CUDNN_ATTENTION] and (16 * dropout_p) % 1:
+            raise RuntimeError("No available kernel. Aborting execution.")
+        return real(*inputs, dropout_p=dropout_p, **options)
+
+    patch.setattr(attention_libraries, "sdpa_kernel", choose)
+    functional = SimpleNamespace(pad=torch.nn.functional.pad, scaled_dot_product_attention=attend)
+    patch.setattr(attention_libraries, "functional", functional)
+
+
 @contextmanager
 def hopper():
     """The CPU passes for an H100 that has every library. Yields a function that uninstalls some, or all."""
     with pytest.MonkeyPatch.context() as patch, torch.library._scoped_library("aten", "IMPL") as library:
         patch.setattr(attention_backends, "generation", lambda device: 9)
-        on_cpu = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-        patch.setattr(attention_libraries, "sdpa_kernel", lambda backend: sdpa_kernel(on_cpu))
+        sdpa_stand_in(patch)
         patch.setitem(sys.modules, "flash_attn_interface", None)
         for name, stand_in in MODULES.values():
             patch.setitem(sys.modules, name, stand_in)

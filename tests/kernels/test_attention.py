@@ -35,9 +35,7 @@ def backend(request, monkeypatch):
 
 def run(backend, qkv, grad, counts, mask, dropout=0.0, key=0):
     out, backward = backend(*qkv.split(counts, dim=2), mask, dropout, key, True)
-    qkv_grad = torch.full_like(qkv, torch.nan)
-    backward(grad, *qkv_grad.split(counts, dim=2))
-    return out, qkv_grad
+    return out, torch.cat(backward(grad), dim=2)
 
 
 def errors(backend, counts, mask, dtype=torch.float32, magnify=1.0):

@@ -30,6 +30,7 @@ CASES = {
     "window and documents": PLAIN._replace(documents=True, window=5),
     "odd head": PLAIN._replace(head_size=12),
     "dropout": PLAIN._replace(dropout=0.1),
+    "dropout in sixteenths": PLAIN._replace(dropout=0.0625),
     "dropout in documents": PLAIN._replace(dropout=0.1, documents=True, head_size=12),
     "deterministic": PLAIN._replace(deterministic=True),
     "fp16": PLAIN._replace(dtype=torch.float16),
@@ -118,7 +119,7 @@ def test_only_the_inputs_the_output_and_a_number_a_row_are_held_and_then_freed(d
     gc.disable()
     try:
         del qkv, out, saved[:]
-        backward(trial.grad, *torch.empty_like(trial.qkv).split(trial.counts, dim=2))
+        backward(trial.grad)
         assert [storage() for storage in storages] == [None, None]
     finally:
         gc.enable()
@@ -154,7 +155,8 @@ def test_determinism_reaches_the_library_and_does_not_outlast_the_call(hopper, n
     ("flags", "with_flash_attn", "without"),
     [
         ("", "flash-attn 3", "cuDNN"),
-        ("--attention-dropout 0.1", "cuDNN", "cuDNN"),
+        ("--attention-dropout 0.1", "flash-attn 2", "PyTorch flash"),
+        ("--attention-dropout 0.0625", "cuDNN", "cuDNN"),
         ("--attention-dropout 0.1 --reset-attention-mask", "flash-attn 2", "PyTorch flash"),
         ("--dataloader-inter-document-masking", "flash-attn 3", "PyTorch flash"),
         ("--window-size 4,0", "flash-attn 3", "PyTorch flash"),
@@ -185,6 +187,7 @@ def test_flash_attn_3_is_found_under_its_older_name_and_never_tried_off_hopper(h
     [
         ("fused --reset-attention-mask", BF16, "cuDNN cannot mask documents"),
         ("fused --window-size 4,0", BF16, "cuDNN cannot honour --window-size"),
+        ("fused --attention-dropout 0.1", BF16, "cuDNN needs an --attention-dropout that is a multiple of 1/16.*0.125"),
         ("fused --deterministic-mode", BF16, "cuDNN cannot honour --deterministic-mode"),
         ("flash --kv-channels 264", BF16, "PyTorch flash takes no head wider than 256"),
         ("flash", torch.float32, "PyTorch flash needs --bf16 or --fp16"),

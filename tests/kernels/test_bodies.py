@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megafp8.kernels import Sink
 from megafp8.kernels.arguments import map_tensors
 from megafp8.kernels.comparison import copied, mismatch
 from megafp8.kernels.samples import Samples
@@ -63,22 +64,18 @@ def test_a_second_thread_changes_no_bit(name, operation, threads):
 @pytest.mark.parametrize("operation", POINTWISE)
 def test_a_rank_with_no_tokens_changes_no_total(backend, operation):
     body = getattr(table_of(backend), operation)
-    if operation in ("quantize", "norm_forward", "activation_forward"):  # Their scale decodes nothing.
-        body = _without_scale(body, operation)
     for call in getattr(Samples(torch.bfloat16, 0, 16), operation)():
         there = copied(call, backend.device)
         body(*there)
+        for scale in single_scales(operation, there):  # They decode nothing.
+            scale.zero_()
         assert same_bytes(there, call)
 
 
-def _without_scale(body, operation):
-    def run(*arguments):
-        scale = arguments[2] if operation == "quantize" else arguments[-1].scale
-        body(*arguments)
-        if scale is not None:
-            scale.zero_()
-
-    return run
+def single_scales(operation, call):
+    sinks = [sink for sink in call if isinstance(sink, Sink) and sink.limit is not None]
+    forms = [form for sink in sinks for form in (sink.cast, sink.transposed) if form]
+    return [call[2]] if operation == "quantize" else [form.scales for form in forms]
 
 
 def relaid(call, device, change):
@@ -111,8 +108,8 @@ def test_an_expanded_gradient_is_read_like_its_copy(backend):
     kernels, x = table_of(backend), torch.randn(6, 16, generator=torch.Generator().manual_seed(0)).to(backend.device)
     for grad in x[:1].expand(6, 16), x[:, :1].expand(6, 16):
         results = torch.empty(2, 6, 16, device=backend.device)
-        kernels.activation_backward(grad, x, "gelu", results[0], None)
-        kernels.activation_backward(grad.contiguous(), x, "gelu", results[1], None)
+        kernels.activation_backward(grad, x, "gelu", Sink(results[0]), Sink())
+        kernels.activation_backward(grad.contiguous(), x, "gelu", Sink(results[1]), Sink())
         assert torch.equal(*results)
 
 

@@ -6,11 +6,14 @@ import re
 import pytest
 import torch
 
-from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor
+from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor, Kernels
 from megafp8.kernels.backends import BLOCKS
 from megafp8.kernels.comparison import copied
+from megafp8.parallel.grid import Control, Grid
+from megafp8.training.run import make_runtime
 from tests.kernels import cards, toolchain
 from tests.kernels.bodies import CPU, ON_GPU, backend_named, problems
+from tests.runs import LLAMA, config
 
 HEADER = toolchain.ROOT / "csrc/cuda/cublaslt.h"
 PREFIXES = {"DataType": "CUDA_", "ScaleMode": "CUBLASLT_MATMUL_MATRIX_SCALE_"}
@@ -46,8 +49,9 @@ def enumerators(name):
 
 def test_every_constant_and_signature_is_that_of_nvidias_header(tmp_path):
     theirs = {name: prefix + name for enum, prefix in PREFIXES.items() for name in enumerators(enum)}
-    theirs |= {name: f"CUBLAS_{name}" for name in ("COMPUTE_32F", "OP_T")}
+    theirs |= {name: f"CUBLAS_{name}" for name in ("COMPUTE_32F", "OP_T", "STATUS_NOT_SUPPORTED")}
     theirs |= {name: f"CUBLASLT_{name}" for name in ("EPILOGUE_BIAS", "REDUCTION_SCHEME_COMPUTE_TYPE")}
+    theirs["ANY_REDUCTION_SCHEME"] = "CUBLASLT_REDUCTION_SCHEME_MASK"
     assert set(theirs) == set(re.findall(r"(\w+) = \d", HEADER.read_text()))
     claims = "\n".join(f"static_assert(long({name}) == long({official}));" for name, official in theirs.items())
     (tmp_path / "compare.cpp").write_text(COMPARISON % (HEADER, claims))
@@ -124,6 +128,26 @@ def test_a_shape_is_planned_once_for_each_way_to_accumulate():
         body(a._replace(scales=a.scales * factor), b, out, None, False, is_fast)
         torch.testing.assert_close(out, (factor * left @ right.t()).float())  # A plan keeps no old scale.
     assert (plans.value, fast.value) == (2, 2)
+
+
+@pytest.mark.parametrize(("dtype", "schemes"), [(torch.float32, 7), (torch.bfloat16, 2)])
+def test_cublaslt_is_offered_32_mib_and_every_split_sum_that_stays_in_fp32(dtype, schemes):
+    generator, library = torch.Generator().manual_seed(0), toolchain.simulator(toolchain.PLAIN)
+    body = next(offer.body for offer in backend_named("simulated").offers if offer.source == "cuBLASLt")
+    (a, _), (b, _) = (operand(16, 112, E4M3, 0, generator) for _ in range(2))
+    body(a, b, torch.empty(16, 16, dtype=dtype), None, False, False)
+    assert toolchain.counter(library, "offered_bytes").value >= 32 << 20
+    assert toolchain.counter(library, "allowed_schemes").value == schemes
+
+
+def test_a_run_on_a_gpu_keeps_16_bit_products_sums_in_fp32(monkeypatch):
+    matmul, switches = torch.backends.cuda.matmul, [f"allow_{t}_reduced_precision_reduction" for t in ("bf16", "fp16")]
+    for switch in switches:
+        monkeypatch.setattr(matmul, switch, True)
+    monkeypatch.setattr(Grid, "connect", lambda *arguments: None)
+    monkeypatch.setattr(Kernels, "select", lambda *arguments: None)
+    make_runtime(config(LLAMA, "--attention-backend unfused"), torch.device("cuda", 0), Control())
+    assert [getattr(matmul, switch) for switch in switches] == [False, False]
 
 
 def test_a_torch_that_cannot_add_to_fp32_in_place_gets_the_same_sums():

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megafp8.kernels import E4M3
-from megafp8.kernels.definitions.prologues import ACTIVATIONS, Sink
+from megafp8.kernels import E4M3, E5M2, Fp8Tensor, Sink
+from megafp8.kernels.definitions.prologues import ACTIVATIONS
 from megafp8.kernels.definitions.random import make_key
+from tests.kernels.bodies import CPU, same_bytes
 
 CURVES = {
     "gelu": F.gelu,
@@ -57,10 +58,11 @@ def test_activations_hold_far_into_both_tails(kernels, kind):
     leaf = x.double().requires_grad_()
     wanted = CURVES[kind](leaf)
     wanted.sum().backward()
-    out = torch.empty(wanted.shape)
-    kernels.activation_forward(x, kind, Sink(out))
-    kernels.activation_backward(torch.ones_like(out), x, kind, x, None)
+    out, again = torch.empty(2, *wanted.shape)
+    kernels.activation_forward(x, kind, Sink(out), None)
+    kernels.activation_backward(torch.ones_like(out), x, kind, Sink(x), Sink(again))
     assert_close(out, wanted)
+    assert torch.equal(again, out)
     assert_close(x, leaf.grad, 4e-6)
 
 
@@ -68,7 +70,7 @@ def test_activations_hold_far_into_both_tails(kernels, kind):
 def test_an_activation_passes_a_nan_to_its_maximum(kernels, kind):
     x, largest = normal(3, 16), torch.zeros(1)
     x[1, 2] = math.nan
-    kernels.activation_forward(x, kind, Sink(None, largest))
+    kernels.activation_forward(x, kind, Sink(None, largest), None)
     assert largest.isnan()
 
 
@@ -82,24 +84,91 @@ def test_norms_bear_rows_of_zeros_constants_and_a_large_mean(kernels, centred):
     wanted = norm(leaves[0], (200,), *leaves[1 : 2 + centred], eps=1e-5)
     wanted.backward(grad.double())
     out, x_grad, (gain_grad, bias_grad) = torch.empty(4, 200), torch.empty(4, 200), torch.zeros(2, 200)
-    kernels.norm_forward(x, None, gain, bias if centred else None, 0.0, 1e-5, Sink(out))
-    kernels.norm_backward(grad, x, gain, 0.0, 1e-5, None, x_grad, gain_grad, bias_grad if centred else None)
+    kernels.norm_forward(x, None, gain, bias if centred else None, 0.0, 1e-5, Sink(out), None)
+    kernels.norm_backward(grad, x, gain, 0.0, 1e-5, None, x_grad, gain_grad, bias_grad if centred else None, None)
     for found, right in (out, wanted), (x_grad, leaves[0].grad), (gain_grad, leaves[1].grad):
         assert_close(found, right, 3e-3 if centred else 1e-4)  # FP32 knows a mean of 4096 to 2^-11.
 
 
-def test_fusing_the_cast_into_a_prologue_changes_no_bit(kernels):
-    x, gain, limit = normal(9, 272).bfloat16(), normal(272).bfloat16(), torch.tensor([2.0])
-    for columns, prologue in (
-        (272, lambda sink: kernels.norm_forward(x, None, gain, None, 0.0, 1e-5, sink)),
-        (136, lambda sink: kernels.activation_forward(x, "swiglu", sink)),
-    ):
-        out, (fused, apart) = x.new_empty(9, columns), torch.empty(2, 9, columns, dtype=E4M3)
-        maxima, scale = torch.zeros(2, 1), torch.empty(1)
-        prologue(Sink(None, maxima[0], fused, limit, scale))
-        prologue(Sink(out))
-        kernels.quantize(out, limit, scale, apart, None, maxima[1])
-        assert torch.equal(fused.view(torch.uint8), apart.view(torch.uint8)) and maxima[0] == maxima[1]
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("head_size", "pairs"), [(32, 16), (48, 8), (7, 3)])
+def test_the_qkv_gradient_is_autograds_through_rope(kernels, head_size, pairs, interleaved):
+    """RoPE is written here as a product of complex numbers. Ten tokens are two samples of five."""
+    angles, leaf = normal(5, pairs).double(), torch.zeros(10, 5, head_size, dtype=torch.float64, requires_grad=True)
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    turned = torch.complex(leaf[:, :4, first], leaf[:, :4, second]) * (1j * angles).exp().repeat(2, 1)[:, None]
+    out = leaf.clone()
+    out[:, :4, first], out[:, :4, second] = turned.real, turned.imag
+    grad, found = normal(10, 5, head_size), torch.empty(10, 5 * head_size)
+    out.backward(grad.double())
+    parts = [part.flatten(1).clone() for part in grad.split([3, 1, 1], dim=1)]
+    table = torch.cat([angles.cos(), angles.sin()], dim=1).float()
+    kernels.qkv_gradient(*parts, table, head_size, interleaved, Sink(found))
+    assert_close(found, leaf.grad.flatten(1))
+
+
+def producers(kernels, x):
+    """Each fused kernel on `x`, `[136, 512]` and perhaps saved: the width of its result, and a call with a sink."""
+    gain, bias, grad, table = (
+        normal(512).bfloat16(),
+        normal(1, 512)[0].bfloat16(),
+        normal(136, 256).bfloat16(),
+        normal(8, 64),
+    )
+    return [
+        (512, lambda sink: kernels.norm_forward(x, None, gain, None, 0.0, 1e-5, sink, None)),
+        (512, lambda sink: kernels.norm_forward(x, None, gain, bias, 1.0, 1e-5, sink, None)),
+        (512, lambda sink: kernels.activation_backward(grad, x, "swiglu", sink, Sink())),
+        (256, lambda sink: kernels.activation_backward(grad, x, "swiglu", Sink(), sink)),
+        (128, lambda sink: kernels.activation_forward(grad, "swiglu", sink, None)),
+        (256, lambda sink: kernels.activation_forward(grad, "gelu", sink, None)),
+        (512, lambda sink: kernels.qkv_gradient(grad, grad[:, :128], grad[:, 128:], table, 64, False, sink)),
+    ]
+
+
+@pytest.mark.parametrize("format", [E4M3, E5M2, "groups"], ids=str)
+def test_fusing_the_casts_into_a_kernel_changes_no_bit(kernels, format):
+    def room(rows, columns):
+        if format == "groups":
+            return Fp8Tensor.empty(rows, columns, 1, CPU)
+        return Fp8Tensor(torch.empty(rows, columns, dtype=format), torch.empty(1))
+
+    limit = None if format == "groups" else torch.tensor([2.0])
+    for width, produce in producers(kernels, normal(136, 512).bfloat16()):
+        out = torch.empty(136, width, dtype=torch.bfloat16)
+        fused, apart = (Sink(None, torch.zeros(1), limit, room(136, width), room(width, 136)) for _ in range(2))
+        produce(fused)
+        produce(Sink(out))
+        kernels.amax(out, apart.largest)
+        if limit is None:
+            kernels.quantize_blocks(out, apart.cast, apart.transposed)
+        else:
+            kernels.quantize(out, limit, apart.cast.scales, apart.cast.codes, None, None)
+            kernels.quantize(out, limit, apart.transposed.scales, None, apart.transposed.codes, None)
+        assert same_bytes(fused, apart)
+
+
+def test_saving_and_decoding_inside_a_kernel_changes_no_bit(kernels):
+    x, branch, gain = normal(136, 512).bfloat16(), normal(512, 136).t().bfloat16().contiguous(), normal(512).bfloat16()
+    by_norm, by_activation, apart = (Fp8Tensor.empty(136, 512, 1, CPU) for _ in range(3))
+    kernels.norm_forward(x, branch, gain, None, 0.0, 1e-5, Sink(), by_norm)
+    kernels.activation_forward(branch, "swiglu", Sink(), by_activation)
+    kernels.quantize_blocks(branch, apart, None)
+    assert same_bytes(by_norm, apart) and same_bytes(by_activation, apart)
+
+    def results(source):
+        outs, gain_grad, largest = [], torch.zeros(512), torch.zeros(1)
+        for width, produce in producers(kernels, source)[:4]:
+            outs.append(x.new_empty(136, width))
+            produce(Sink(outs[-1]))
+        kernels.norm_backward(x, source, gain, 0.0, 1e-5, None, x_grad := torch.empty_like(x), gain_grad, None, largest)
+        assert largest == x_grad.abs().max()
+        return *outs, x_grad, gain_grad
+
+    kernels.dequantize(apart, decoded := torch.empty_like(x))
+    assert same_bytes(results(apart), results(decoded))
 
 
 def test_dropout_masks_belong_to_tokens_and_look_independent(kernels):

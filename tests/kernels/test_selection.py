@@ -16,7 +16,7 @@ from megafp8.kernels.backends import BLOCKS, Offer
 from megafp8.kernels.comparison import mismatch
 from megafp8.kernels.samples import Samples
 from megafp8.kernels.table import DEFINITIONS, check, definition_of
-from tests.kernels import cards
+from tests.kernels import cards, toolchain
 from tests.kernels.bodies import CPU, NEEDS_GPU, ON_CPU, OPERATIONS, backend_named, problems
 from tests.ranks import run_ranks
 
@@ -66,9 +66,9 @@ def test_the_check_notices_a_body_that_does_nothing_or_spoils_its_last_value(ope
 
 
 def test_the_comparison_notices_truncation_and_a_write_beside_a_view():
-    def truncates(x, branch, gain, bias, offset, eps, sink):
+    def truncates(x, branch, gain, bias, offset, eps, sink, saved):
         wide = sink._replace(out=sink.out.float())
-        DEFINITIONS.norm_forward(x.float(), None, gain, bias, offset, eps, wide)
+        DEFINITIONS.norm_forward(x.float(), None, gain.float(), bias, offset, eps, wide, saved)
         sink.out.copy_((wide.out.view(torch.int32) & -0x10000).view(torch.float32))
         DEFINITIONS.amax(wide.out.bfloat16(), sink.largest.zero_())
 
@@ -168,6 +168,33 @@ def test_when_cublaslt_refuses_pytorchs_product_takes_over():
     assert "gemm_fp8: torch._scaled_mm; gemm_fp8_blocks: F.scaled_mm" in kernels.summary
     for operation in "gemm_fp8", BLOCKS:
         assert check(Offer(operation, "", kernels.gemm_fp8, backends.BF16_ERROR), CPU).problem == ""
+
+
+@pytest.fixture
+def refused_product():
+    """A product for which the simulated cuBLASLt finds no algorithm, though it passes its check."""
+    depth = toolchain.counter(toolchain.simulator(toolchain.PLAIN), "refused_depth")
+    depth.value = 304
+    yield next(Samples(torch.bfloat16, 16, 304).gemm_fp8())
+    depth.value = 0
+
+
+def test_a_shape_that_cublaslt_cannot_plan_goes_to_pytorch_and_is_not_asked_about_again(refused_product):
+    kernels = Kernels.checked(only(backend_named("simulated"), "gemm_fp8"), False, alone)
+    asked = toolchain.counter(toolchain.simulator(toolchain.PLAIN), "heuristic_count")
+    with pytest.warns(RuntimeWarning, match=r"no algorithm.*\[16, 304\].*torch._scaled_mm"):
+        assert mismatch(kernels.gemm_fp8, DEFINITIONS.gemm_fp8, refused_product, CPU, backends.BF16_ERROR) == ""
+    asked.value = 0
+    kernels.gemm_fp8(*refused_product)
+    assert asked.value == 0
+    kernels.gemm_fp8(*next(Samples(torch.bfloat16, 16, 336).gemm_fp8()))
+    assert asked.value == 1  # Other shapes stay with cuBLASLt.
+
+
+def test_kernels_native_stops_at_such_a_shape(refused_product):
+    kernels = Kernels.checked(only(backend_named("simulated"), "gemm_fp8"), True, alone)
+    with pytest.raises(UserError, match=r"--kernels native: .*no algorithm.*--kernels auto"):
+        kernels.gemm_fp8(*refused_product)
 
 
 @pytest.fixture

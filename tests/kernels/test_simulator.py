@@ -56,7 +56,11 @@ def test_an_fp32_model_trains_as_on_the_definitions(model, corpus):
 
 @pytest.mark.parametrize(
     "flags",
-    [f"{LLAMA} {SMALL_STATE}", f"{GPT} --fp8-recipe delayed", f"{LLAMA} --fp8-recipe blockwise"],
+    [
+        f"{LLAMA} {SMALL_STATE} --ffn-hidden-size 128 --fp8-weight-cache",
+        f"{GPT} --fp8-recipe delayed",
+        f"{LLAMA} --fp8-recipe blockwise --ffn-hidden-size 128",  # Whole groups, so that SwiGLU casts them itself.
+    ],
     ids=["tensorwise", "delayed", "blockwise"],
 )
 def test_an_fp8_model_trains_as_on_the_definitions(flags, corpus):
@@ -101,6 +105,30 @@ def test_the_simulator_notices_missing_and_divergent_barriers(tmp_path):
     assert toolchain.run(program).split() == ["right", "wrong", "refused", "refused"]
 
 
+ON_ANOTHER_CARD = """
+#include "%s/csrc/cuda/launch.h"
+using namespace megafp8;
+extern int current_context, opened_contexts;
+
+__global__ void kernel(int* out) { *out = current_context; }
+
+int main() {
+  for (int before : {-1, 1, 2}) {
+    current_context = before, opened_contexts = 0;
+    int during;
+    gpu::launch(Context{nullptr, 0, 1, 1}, kernel, 1, 32, &during);
+    printf("%%d,%%d,%%d\\n", during, current_context, opened_contexts & ~2);
+  }
+}
+"""
+
+
+def test_a_launch_on_one_card_opens_no_other_and_leaves_the_threads_context_as_it_was(tmp_path):
+    (tmp_path / "guard.cu").write_text(ON_ANOTHER_CARD % toolchain.ROOT)
+    program = toolchain.linked([tmp_path / "guard.cu"], toolchain.PLAIN)
+    assert toolchain.run(program).split() == ["1,-1,0", "1,1,0", "1,2,0"]
+
+
 def test_the_cuda_kernels_are_clean_under_the_sanitizers():
     """AddressSanitizer must be loaded first, so this file runs again in another process."""
     toolchain.simulator_path(toolchain.SANITIZED)
@@ -119,7 +147,7 @@ def check_sanitized():
     shapes = [(7, 1, 0), (3, 7, 1), (9, 64, 0), (8, 136, 8)]
     for operation in OPERATIONS:
         wide = [(2, 4099, 0)] if operation.startswith(("norm", "loss")) else []
-        high = [(131, 130, 0)] if "quantize" in operation or operation == "transpose" else []
+        high = [(131, 130, 0)] if operation.startswith(("quantize", "transpose", "norm_f", "activation", "qkv")) else []
         assert operation == "gemm" or problems(backend, operation, shapes + wide + high) == []
     for format in torch.float8_e4m3fn, torch.float8_e5m2:  # This build converts as cards before Ada do.
         test_casts.test_all_65536_bf16_values_round_to_the_nearest_code(table_of(backend), format)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor, Kernels, _native, rules, validator
+from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor, Kernels, Sink, _native, rules, validator
 from megafp8.kernels.arguments import map_tensors, signature, tensors_in
 from megafp8.kernels.definitions import pointwise
 from megafp8.kernels.samples import Samples
@@ -94,7 +94,7 @@ def test_the_validator_reads_no_value(monkeypatch):
 
 def test_an_output_may_not_overlap_itself():
     with pytest.raises(ValueError, match="`x` must not overlap itself"):
-        idle().rope(torch.empty(1, 8).expand(4, 8), torch.empty(2, 8), 8, False, False)
+        idle().rope(torch.empty(1, 8).expand(4, 8), torch.empty(2, 8), 8, False)
 
 
 @KEYS
@@ -111,3 +111,10 @@ def test_rules_run_once_for_a_signature_whatever_its_random_key(key, monkeypatch
         x = torch.empty(rows, 8)
         body(x, None, None, 0.1, random_key, torch.arange(rows), x)
     assert examined == [4, 5, 6, 4]  # The third signature empties the cache.
+
+
+def test_swiglu_casts_no_group_that_spans_its_gate_and_up_halves():
+    x = torch.empty(4, 2 * 136)
+    idle().activation_forward(x, "gelu", Sink(), fp8(4, 2 * 136, block_rows=1))
+    with pytest.raises(ValueError, match="each half must be whole groups"):
+        idle().activation_forward(x, "swiglu", Sink(), fp8(4, 2 * 136, block_rows=1))

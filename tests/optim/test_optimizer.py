@@ -9,7 +9,10 @@ import torch
 
 from megafp8.config import PrecisionConfig
 from megafp8.optim.loss_scale import LossScale
+from megafp8.planner.dry import dry_engine
+from megafp8.planner.gpus import GPUS
 from tests import engines
+from tests.planner.plans import settled
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
 from tests.runs import GPT, LLAMA, assert_identical, layout, relative_error, rows, stored_state, train
@@ -131,10 +134,17 @@ def test_state_is_within_8_2_bytes_with_fp8_moments():
 def test_fp8_parameter_gather_saves_memory_and_changes_no_bit(corpus):
     flags = layout(sharded=True), "--bf16 --fp8-format hybrid --global-batch-size 8"
     assert run_ranks(4, bytes_per_parameter, *flags, "--fp8-param-gather")[0] == pytest.approx(5 + 12 / 4, abs=0.002)
-    plain, gathered = (
-        run_ranks(4, engines.trajectory, LLAMA, corpus, *flags, x)[0] for x in ("", "--fp8-param-gather")
-    )
-    assert_identical(gathered.weights, plain.weights)
+    options = "", "--fp8-param-gather", "--fp8-param-gather --fp8-weight-cache"
+    plain, *gathered = (run_ranks(4, engines.trajectory, LLAMA, corpus, *flags, option)[0] for option in options)
+    for result in gathered:
+        assert_identical(result.weights, plain.weights)
+
+
+def test_the_scales_of_weights_held_in_fp8_are_aligned_as_a_product_needs():
+    flags = LLAMA, "--bf16 --fp8-format hybrid --fp8-param-gather --global-batch-size 8", layout(sharded=True)
+    engine, _ = dry_engine(settled(*flags, gpus=4), GPUS["h100"], 0)
+    scales = [parameter.scale for parameter in engine.model.parameters if parameter.in_fp8_gemm]
+    assert [scale.data_ptr() % 16 for scale in scales] == [0] * 8
 
 
 @pytest.mark.parametrize("moments", [FP8_MOMENTS, FP8_MOMENTS.replace("fp8", "bf16")], ids=["fp8", "bf16"])

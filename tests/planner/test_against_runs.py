@@ -34,6 +34,7 @@ RUNS = {
     "documents": (1, LLAMA, f"--bf16 --reset-attention-mask --reset-position-ids --qk-layernorm {SELECTIVE}"),
     "tp2": (2, GPT, f"--bf16 {layout(tp=2)}"),
     "tp2-sp-fp8": (2, LLAMA, f"{FP8} {layout(tp=2, sp=True)} {SELECTIVE}"),
+    "tp2-overlap": (2, LLAMA, f"{FP8} {layout(tp=2, sp=True)} --tp-comm-overlap --fp8-weight-cache"),
     "cp2": (2, LLAMA, f"--bf16 {layout(cp=2, sharded=True)}"),
     "pp2-tied": (2, GPT, f"--bf16 {layout(pp=2)}"),
     "pp2-interleaved": (2, LLAMA, f"{FP8} {layout(pp=2, virtual=2)}"),
@@ -94,6 +95,7 @@ def random_config(seed):
             pick(["--bf16", FP8, f"{FP8} --fp8-weight-cache", f"{FP8} --fp8-recipe delayed --fp8-param-gather"]),
             pick(["", NARROW]),
             pick(["", FULL, SELECTIVE]),
+            "--tp-comm-overlap" if seed % 2 else "",
             f"--num-layers {pick([2, 3, 6])} --global-batch-size {2 * dp * pick([1, 2, 5, 11, 12])} --device cuda",
         ]
         try:

@@ -1,5 +1,6 @@
 """The check before a run on a GPU, and the report when it runs out of memory. The card is a stand-in."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -8,10 +9,15 @@ import torch
 import megafp8.cli
 import megafp8.training.run
 from megafp8.errors import RunFailed
+from megafp8.parallel.launch import CONNECTIONS, joined, restore_connections
 from megafp8.planner import fit
 from megafp8.planner.fit import fit_checked
+from megafp8.training.run import Tuning, build_run
+from megafp8.training.start import find_origin
+from megafp8.training.summary import summary
 from tests.planner.plans import SMALL, needed, planned, settled
-from tests.runs import LLAMA, words
+from tests.ranks import run_ranks
+from tests.runs import LLAMA, config, words
 
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB."
 
@@ -33,6 +39,37 @@ def test_a_run_is_warned_only_if_it_will_not_fit(card, capsys):
         before_allocating(settled(SMALL))
     warning = capsys.readouterr().err
     assert "probably run out" in warning and "optimizer state" in warning and "  - add --" in warning
+
+
+def test_a_run_caches_what_fits_its_card_and_is_told_of_faster_flags(card):
+    flags = SMALL, "--fp8-format hybrid --hidden-size 4096 --global-batch-size 8"
+    card.total_memory = needed(planned(*flags, "--fp8-weight-cache --fp8-weight-cache-layers 3"))
+    assert fit.tuned_for_card(settled(*flags, "--fp8-weight-cache")).cached_layers == 3
+    assert "faster, and it still fits: add --fp8-weight-cache" in fit.tuned_for_card(settled(*flags)).notes[0]
+    assert "slower than BF16" in fit.tuned_for_card(settled(*flags, "--hidden-size 256 --seq-length 64")).notes[-1]
+
+
+def summary_and_cached_layers(*flags):
+    """Only rank 0 has looked at the card."""
+    tuning = Tuning(1, ("a note",)) if torch.distributed.get_rank() == 0 else Tuning(None)
+    settings, device = config(*flags), torch.device("cpu")
+    with joined(settings.parallel, device) as control:
+        run = build_run(settings, find_origin(settings, control), device, control, lambda config: tuning)
+    return summary(run), run.engine.model.fp8.cached_layers
+
+
+def test_every_rank_takes_what_rank_0_settled_and_the_summary_shows_it(corpus):
+    for text, cached in run_ranks(2, summary_and_cached_layers, LLAMA, corpus, "--fp8-format e4m3 --fp8-weight-cache"):
+        assert cached == [0] and "cached in up to 1 layers" in text and "note       a note" in text
+
+
+@pytest.mark.parametrize(("started", "left"), [(False, None), (True, "1")])
+def test_megatrons_single_work_queue_is_undone_or_named(monkeypatch, started, left):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
+    monkeypatch.setenv(CONNECTIONS, "32")
+    assert restore_connections() is None and os.environ[CONNECTIONS] == "32"
+    monkeypatch.setenv(CONNECTIONS, "1")
+    assert f"{CONNECTIONS}=1" in restore_connections() and os.environ.get(CONNECTIONS) == left
 
 
 def test_a_run_on_the_cpu_is_left_alone(capsys):
@@ -59,9 +96,12 @@ def test_any_rank_explains_running_out_of_memory(card, capsys, monkeypatch, fore
 def test_pretrain_checks_before_it_allocates_and_ends_without_a_traceback(card, corpus, capsys, monkeypatch):
     def allocate(*arguments):
         assert "probably run out" in capsys.readouterr().err
+        assert CONNECTIONS not in os.environ and any(CONNECTIONS in note for note in arguments[0].notes)
         raise torch.OutOfMemoryError(OUT_OF_MEMORY)
 
     card.total_memory = 10**9
+    monkeypatch.setenv(CONNECTIONS, "1")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(fit, "advice", lambda config, parts: [])
     monkeypatch.setattr("megafp8.training.loop.pick_device", lambda choice: torch.device("cuda", 0))
     monkeypatch.setattr(megafp8.training.run, "make_runtime", allocate)
