@@ -1,7 +1,6 @@
 // The Python module: it turns tensors into pointers, sizes and strides, so a body is called like its definition.
 #include <pybind11/pybind11.h>
 
-#include <string>
 #include <string_view>
 
 #include "dlpack.h"
@@ -173,31 +172,61 @@ bool has_bf16_instructions() {
 #endif
 }
 
-void describe(py::handle object, std::string& text) {
-  const auto add = [&](int64_t number) { text.append(reinterpret_cast<const char*>(&number), sizeof number); };
-  add(int64_t(Py_TYPE(object.ptr())));
-  if (PyObject_TypeCheck(object.ptr(), tensor_class)) {
-    const dlpack::Tensor view = view_of(object);
-    add(view.device_type << 16 | view.device << 8 | (uintptr_t(view.data) % 16));
-    add(view.dimensions << 16 | view.code << 8 | view.bits);
-    for (int axis = 0; axis < view.dimensions; ++axis) add(view.shape[axis]), add(view.strides[axis]);
-  } else if (PyTuple_Check(object.ptr())) {
-    for (py::handle item : py::reinterpret_borrow<py::tuple>(object)) describe(item, text);
-  } else {
-    add(py::hash(object));
+// What `arguments.signature` tells apart, in a twentieth of the time. Every call of a kernel pays for it.
+class Signature {
+ public:
+  void add(PyObject* object) {
+    if (object == Py_None) {
+      add_word(0);
+    } else if (PyTuple_Check(object)) {
+      add_word(int64_t(Py_TYPE(object)));
+      for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(object); ++index) add(PyTuple_GET_ITEM(object, index));
+    } else if (PyObject_TypeCheck(object, tensor_class)) {
+      add_tensor(view_of(object));
+    } else {
+      add_word(int64_t(Py_TYPE(object)));
+      add_word(py::hash(object));
+    }
   }
+
+  PyObject* bytes() const { return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words), 8 * count); }
+
+ private:
+  void add_tensor(const dlpack::Tensor& view) {
+    const int64_t place = int64_t(view.device_type) << 16 | view.device << 4 | uintptr_t(view.data) % 16;
+    const int64_t kind = view.dimensions << 16 | view.code << 8 | view.bits;
+    add_word(~(place << 24 | kind));  // Negative, as no type's address is.
+    for (int axis = 0; axis < view.dimensions; ++axis) add_word(view.shape[axis]), add_word(view.strides[axis]);
+  }
+
+  void add_word(int64_t word) {
+    if (count == MOST_WORDS) throw py::value_error("a kernel was given too many tensors or axes");
+    words[count++] = word;
+  }
+
+  static constexpr int MOST_WORDS = 256;
+  int64_t words[MOST_WORDS];
+  int count = 0;
+};
+
+// `signature(arguments, ignored)`. It is bound by hand, since pybind11's dispatch would take as long as the work.
+PyObject* signature(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  try {
+    if (count != 2 || !PyTuple_Check(given[0])) throw py::type_error("expected a tuple and a mask");
+    const uint64_t ignored = PyLong_AsUnsignedLongLongMask(given[1]);
+    Signature signature;
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(given[0]); ++index)
+      if (index >= 64 || !(ignored >> index & 1)) signature.add(PyTuple_GET_ITEM(given[0], index));
+    return PyErr_Occurred() ? nullptr : signature.bytes();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  }
+  return nullptr;
 }
 
-// What `rules.signature` tells apart, in a tenth of the time.
-py::bytes signature(py::tuple arguments, unsigned ignored) {
-  std::string text;
-  text.reserve(1024);
-  for (py::handle argument : arguments) {
-    if (!(ignored & 1)) describe(argument, text);
-    ignored >>= 1;
-  }
-  return py::bytes(text);
-}
+PyMethodDef BY_HAND[] = {{"signature", reinterpret_cast<PyCFunction>(signature), METH_FASTCALL, nullptr}, {}};
 
 }  // namespace
 }  // namespace megafp8
@@ -214,7 +243,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("bodies_at", bodies_at, py::arg("address"), py::arg("workspace"), py::arg("pairs") = false);
   module.def("instruction_sets", instruction_sets);
   module.def("has_bf16_instructions", has_bf16_instructions);
-  module.def("signature", signature);
+  if (PyModule_AddFunctions(module.ptr(), BY_HAND)) throw py::error_already_set();
 #ifdef __linux__
   module.attr("cuda") = megafp8_cuda_bodies ? uintptr_t(megafp8_cuda_bodies()) : 0;
 #else
