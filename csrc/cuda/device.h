@@ -10,7 +10,7 @@
 #define BACKEND gpu
 #define INLINE __device__ __forceinline__
 // For slow paths. A tile's kernel has them at a hundred places, and inlining those would treble the build's time.
-#define CALLED static __device__ __noinline__
+#define CALLED static __device__ __attribute__((noinline))
 
 namespace megafp8::gpu {
 

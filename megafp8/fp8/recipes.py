@@ -9,7 +9,7 @@ FP8 tensor cores sum along the rows of both operands. So each operand is needed 
 A recipe only casts. Which tensors travel between ranks, and when, is the linear layer's business.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -33,8 +33,8 @@ class WeightMemo:
     """What is known about one value of a weight. Whoever changes the weight replaces its memo."""
 
     limit: Tensor | None = None
-    scales: dict[bool, Tensor] = field(default_factory=dict)  # By `transposed`.
-    cached: Tensor | None = None  # FP8 data, only with the weight cache.
+    cached: Fp8Tensor | None = None  # Only with the weight cache.
+    transposed_scales: Tensor | None = None  # Of the cached cast.
 
 
 class Recipe:
@@ -77,31 +77,35 @@ class Fp8Recipe(Recipe):
     that is held in FP8 is its own plain cast, so there it is the transpose.
     """
 
-    block_rows = 0  # Of a weight's cast.
-
     def __init__(self, name: str, kernels: Kernels, statistics: Statistics, cache: bool, device: torch.device) -> None:
         self.name, self.kernels, self.statistics, self.cache, self.device = name, kernels, statistics, cache, device
         self._e4m3 = torch.empty(0, dtype=E4M3, device=device)  # Its `new_empty` is the quickest way to allocate.
 
     def weight(self, weight: Matrix, memo: WeightMemo, transposed: bool) -> Matrix:
-        if isinstance(weight, Tensor):
-            cast = self._from_cache(weight, memo, transposed) if self.cache else self._cast(weight, memo, transposed)
-        elif transposed:
-            codes = self._transpose(weight.codes) if memo.cached is None else memo.cached
-            cast, memo.cached = Fp8Tensor(codes, weight.scales), codes if self.cache else None
+        if isinstance(weight, Fp8Tensor):
+            cast = self._transpose_of_held(weight, memo) if transposed else weight
+        elif self.cache:
+            cast = self._from_cache(weight, memo, transposed)
         else:
-            cast = weight
+            cast = self._cast(weight, memo, transposed)
         if self.statistics.active and not transposed:
             self.statistics.record(self.name, "weight", weight if isinstance(weight, Tensor) else None, cast)
         return cast
 
+    def _transpose_of_held(self, weight: Fp8Tensor, memo: WeightMemo) -> Fp8Tensor:
+        cast = memo.cached or Fp8Tensor(self._transpose(weight.codes), weight.scales)
+        if self.cache:
+            memo.cached = cast
+        return cast
+
     def _from_cache(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
         if memo.cached is None:
-            memo.cached = self._cast(weight, memo, transposed=False).codes
-        if transposed not in memo.scales:
-            memo.scales[True] = self._transposed_scales(weight, memo.scales[False])
-        codes = self._transpose(memo.cached) if transposed else memo.cached
-        return Fp8Tensor(codes, memo.scales[transposed], self.block_rows)
+            memo.cached = self._cast(weight, memo, transposed=False)
+        if not transposed:
+            return memo.cached
+        if memo.transposed_scales is None:
+            memo.transposed_scales = self._transposed_scales(memo.cached)
+        return Fp8Tensor(self._transpose(memo.cached.codes), memo.transposed_scales, memo.cached.block_rows)
 
     def _transpose(self, codes: Tensor) -> Tensor:
         rows, columns = codes.shape
@@ -113,10 +117,9 @@ class Fp8Recipe(Recipe):
         return self.statistics.active and rows and role != "input again"
 
     def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
-        """Cast a weight, with its scales kept in the memo."""
         raise NotImplementedError
 
-    def _transposed_scales(self, weight: Tensor, scales: Tensor) -> Tensor:
+    def _transposed_scales(self, cast: Fp8Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -142,8 +145,10 @@ class PerTensor(Fp8Recipe):
         self.history = history
         self._slots = {role: history.slot(f"{name}.{role}") for role in ("input", "gradient")} if history else {}
         # A cast is used before this layer casts the same operand again, so each operand keeps one place for its scale.
-        self._input = self._e4m3, torch.empty(1, dtype=torch.float32, device=device)
-        self._gradient = self._e4m3.to(gradient_format), torch.empty(1, dtype=torch.float32, device=device)
+        input_scale, gradient_scale, self._weight_scale = (
+            torch.empty(1, dtype=torch.float32, device=device) for _ in range(3)
+        )
+        self._input, self._gradient = (self._e4m3, input_scale), (self._e4m3.to(gradient_format), gradient_scale)
 
     @property
     def measures(self) -> bool:
@@ -191,9 +196,8 @@ class PerTensor(Fp8Recipe):
     def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
         if memo.limit is None:
             memo.limit = weight.new_zeros(1, dtype=torch.float32)
-            memo.scales[False] = torch.empty_like(memo.limit)
             self.kernels.amax(weight, memo.limit)
-        (rows, columns), scale = weight.shape, memo.scales[False]
+        (rows, columns), scale = weight.shape, self._weight_scale
         if transposed:
             codes = self._e4m3.new_empty(columns, rows)
             self.kernels.quantize(weight, memo.limit, scale, None, codes, None)
@@ -202,8 +206,8 @@ class PerTensor(Fp8Recipe):
             self.kernels.quantize(weight, memo.limit, scale, codes, None, None)
         return Fp8Tensor(codes, scale)
 
-    def _transposed_scales(self, weight: Tensor, scales: Tensor) -> Tensor:
-        return scales
+    def _transposed_scales(self, cast: Fp8Tensor) -> Tensor:
+        return cast.scales
 
 
 class Blockwise(Fp8Recipe):
@@ -211,8 +215,6 @@ class Blockwise(Fp8Recipe):
 
     Groups run along the summed axis, so both forms of an activation or gradient are cast from the original.
     """
-
-    block_rows = GROUP
 
     def cast(self, role: Role, source: Source, limit: Tensor | None, rows: bool, columns: bool) -> Forms:
         tokens, features = source.shape
@@ -234,12 +236,10 @@ class Blockwise(Fp8Recipe):
 
     def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
         rows, columns = weight.shape[::-1] if transposed else weight.shape
-        if transposed not in memo.scales:  # Kept, since clearing their padding takes a launch.
-            memo.scales[transposed] = block_scales(rows, columns, GROUP, self.device)
-        cast = Fp8Tensor(self._e4m3.new_empty(rows, columns), memo.scales[transposed], GROUP)
+        cast = Fp8Tensor.empty(rows, columns, GROUP, self.device)
         self.kernels.quantize_blocks(weight, None if transposed else cast, cast if transposed else None)
         return cast
 
-    def _transposed_scales(self, weight: Tensor, scales: Tensor) -> Tensor:
-        rows, columns = weight.shape
-        return block_scales(columns, rows, GROUP, self.device).copy_(scales.t())
+    def _transposed_scales(self, cast: Fp8Tensor) -> Tensor:
+        rows, columns = cast.shape
+        return block_scales(columns, rows, GROUP, self.device).copy_(cast.scales.t())

@@ -55,4 +55,6 @@ def block_scales(rows: int, columns: int, block_rows: int, device: torch.device)
     if block_rows == 1:
         return torch.empty_strided((rows, column_blocks), (1, rows), dtype=torch.float32, device=device)
     padded = -(-column_blocks // 4) * 4
+    if padded == column_blocks:
+        return torch.empty(row_blocks, padded, dtype=torch.float32, device=device)
     return torch.zeros(row_blocks, padded, dtype=torch.float32, device=device)[:, :column_blocks]

@@ -145,8 +145,10 @@ class Samples:
             source, largest = (self.saved(x), _number(0)) if from_saved else (x, None)
             yield grad, source, gain, float(centred), 1e-5, residual, x_grad, *totals, largest
 
-    def activation_input(self, kind: str, width: int) -> Tensor:
-        return self.normal(self.rows, width * (2 if kind == "swiglu" else 1), spread=2)
+    def activation_input(self, kind: str, width: int, sink: Sink) -> Tensor:
+        """Far in GELU's tail even the definition keeps no digit, and a short group there would scale that noise up."""
+        by_groups = sink.cast is not None and sink.limit is None
+        return self.normal(self.rows, width * (2 if kind == "swiglu" else 1), spread=1 if by_groups else 2)
 
     def activation_cases(self) -> Iterator[tuple[str, int, int]]:
         """A kind, the activation's width, and an index of `sinks`. SwiGLU meets every sink, and the rest share them."""
@@ -159,14 +161,16 @@ class Samples:
 
     def activation_forward(self) -> Calls:
         for kind, width, index in self.activation_cases():
-            x = self.activation_input(kind, width)
+            sink = self.sinks(width)[index]
+            x = self.activation_input(kind, width, sink)
             saves = index > 0 and (kind != "swiglu" or width % GROUP == 0)
-            yield x, kind, self.sinks(width)[index], self.room(len(x), x.shape[1]) if saves else None
+            yield x, kind, sink, self.room(len(x), x.shape[1]) if saves else None
 
     def activation_backward(self) -> Calls:
         for kind, width, index in self.activation_cases():
-            x, grad = self.activation_input(kind, width), self.normal(self.rows, width)
-            sink, activated = self.sinks(x.shape[1])[index], self.sinks(width)[index]
+            activated, grad = self.sinks(width)[index], self.normal(self.rows, width)
+            x = self.activation_input(kind, width, activated)
+            sink = self.sinks(x.shape[1])[index]
             if index == 0:
                 yield grad, x, kind, sink._replace(out=x), activated
             else:

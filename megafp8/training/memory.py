@@ -52,7 +52,8 @@ def measured(engine: Engine, tracker: "Tracker | None" = None) -> Iterator[Memor
 
 
 def cache_bytes(engine: Engine) -> int:
-    return _bytes(parameter.memo.cached for parameter in engine.model.parameters)
+    casts = (parameter.memo.cached for parameter in engine.model.parameters)
+    return sum(cast.codes.nbytes for cast in casts if cast)
 
 
 def _resident(engine: Engine) -> MemoryUse:

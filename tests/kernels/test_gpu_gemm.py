@@ -143,7 +143,7 @@ def test_cublaslt_is_offered_32_mib_and_every_split_sum_that_stays_in_fp32(dtype
 def test_a_run_on_a_gpu_keeps_16_bit_products_sums_in_fp32(monkeypatch):
     matmul, switches = torch.backends.cuda.matmul, [f"allow_{t}_reduced_precision_reduction" for t in ("bf16", "fp16")]
     for switch in switches:
-        monkeypatch.setattr(matmul, switch, True)
+        setattr(matmul, switch, True)
     monkeypatch.setattr(Grid, "connect", lambda *arguments: None)
     monkeypatch.setattr(Kernels, "select", lambda *arguments: None)
     make_runtime(config(LLAMA, "--attention-backend unfused"), torch.device("cuda", 0), Control())

@@ -57,9 +57,9 @@ def test_an_fp32_model_trains_as_on_the_definitions(model, corpus):
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{LLAMA} {SMALL_STATE} --ffn-hidden-size 128 --fp8-weight-cache",
+        f"{LLAMA} {SMALL_STATE} --ffn-hidden-size 128 --fp8-weight-cache",  # Whole groups, which SwiGLU saves itself.
         f"{GPT} --fp8-recipe delayed",
-        f"{LLAMA} --fp8-recipe blockwise --ffn-hidden-size 128",  # Whole groups, so that SwiGLU casts them itself.
+        f"{LLAMA} --fp8-recipe blockwise",
     ],
     ids=["tensorwise", "delayed", "blockwise"],
 )

@@ -35,7 +35,7 @@ def tensor_group():
 def largest_magnitudes():
     group = tensor_group()
     magnitudes = torch.tensor([[1.0, torch.nan, 5.0, torch.inf], [2.0, 3.0, -torch.nan, 0.0]][group.rank])
-    group.all_reduce_amax(magnitudes)
+    group.all_reduce_amax(magnitudes).wait()
     return str(magnitudes.tolist())
 
 

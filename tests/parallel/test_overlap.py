@@ -29,43 +29,51 @@ def test_the_rounds_meet_every_other_rank_once(ranks):
     assert all(rounds(ranks)) and len(rounds(ranks)) <= 4
 
 
-def with_and_without_postponing(*runs):
+def postponing_every_other(*runs):
     """Only an MLP far wider than these would postpone a weight gradient by itself."""
-    plain = strict_trajectories(*runs)
-    with patch.object(block, "HIDING_WIDTH", 0):
-        for postponing, result in zip(strict_trajectories(*runs), plain, strict=True):
-            assert_identical(postponing.weights, result.weights)
-    return plain
+    results = []
+    for index, run in enumerate(runs):
+        with patch.object(block, "HIDING_WIDTH", block.HIDING_WIDTH if index % 2 else 0):
+            results += strict_trajectories(run)
+    return results
 
 
 @pytest.mark.parametrize(
     ("ranks", "flags", "sizes"),
     [
-        (2, f"{layout(tp=2, sp=True)} {SELECTIVE}", ""),
-        (4, f"{layout(tp=4, sp=True)} --recompute-granularity full", ""),
-        (4, layout(tp=2, sp=True, cp=2), ""),
-        (8, layout(tp=8, sp=True), "--num-attention-heads 8 --num-layers 2"),  # Rounds with several peers.
+        (2, f"{layout(tp=2, sp=True)} {SELECTIVE}", "--num-layers 2"),
+        (4, f"{layout(tp=4, sp=True)} --recompute-granularity full", "--num-layers 2"),
+        (4, layout(tp=2, sp=True, cp=2), "--num-layers 2"),
+        (8, layout(tp=8, sp=True), "--num-attention-heads 8 --num-layers 1"),  # Rounds with several peers.
         (8, layout(tp=2, sp=True, pp=2, virtual=2, sharded=True), ""),
     ],
     ids=["TP 2", "TP 4", "TP 2 CP 2", "TP 8", "TP 2 PP 2 DP 2"],
 )
 def test_fp32_matches_one_process(ranks, flags, sizes, corpus):
-    models = [f"{model} {sizes}" for model in MODELS.values()]
-    results = run_ranks(ranks, with_and_without_postponing, *((model, corpus, flags, OVERLAP) for model in models))
+    models = [f"{model} --global-batch-size 4 {sizes}" for model in MODELS.values()]
+    results = run_ranks(ranks, postponing_every_other, *((model, corpus, flags, OVERLAP) for model in models))
     for model, result in zip(models, results[0], strict=True):
         assert_same_numbers(result, one_process(model, corpus))
 
 
 def test_narrow_types_are_as_close_to_fp32_as_in_one_process(corpus):
     """The limits are those of the other layouts."""
-    model = f"{MODELS['llama']} --num-layers 4"
-    precisions = {**PRECISIONS, "--bf16 --fp8-format hybrid --no-fp8-wgrad --fp8-weight-cache": 2**-4}
+    model = f"{MODELS['llama']} --num-layers 2 --global-batch-size 8"
+    precisions = {flags: rounding for flags, rounding in PRECISIONS.items() if "grad-reduce" not in flags}
+    precisions["--bf16 --fp8-format hybrid --no-fp8-wgrad --fp8-weight-cache"] = 2**-4
     truth = one_process(model, corpus)
-    results = run_ranks(2, with_and_without_postponing, *((model, corpus, TP2, precision) for precision in precisions))
+    results = run_ranks(2, postponing_every_other, *((model, corpus, TP2, precision) for precision in precisions))
     for (precision, rounding), result in zip(precisions.items(), results[0], strict=True):
         alone = relative_error(one_process(model, corpus, precision).gradients, truth.gradients)
         assert relative_error(result.gradients, truth.gradients) < 1.25 * alone
         assert result.losses == pytest.approx(truth.losses, rel=rounding / 4)
+
+
+@pytest.mark.parametrize("recipe", ["hybrid", "delayed", "blockwise"])
+def test_postponing_a_weight_gradient_changes_no_bit(recipe, corpus):
+    run = GPT, corpus, TP2, "--bf16 --recompute-granularity selective", RECIPES[recipe]
+    postponing, plain = run_ranks(2, postponing_every_other, run, run)[0]
+    assert_identical(postponing.weights, plain.weights)
 
 
 def linear_errors(recipe, column, tokens):

@@ -88,7 +88,7 @@ def test_faster_flags_hold_when_they_are_planned_afresh():
 
 
 def test_a_faster_flag_that_would_not_fit_is_not_named():
-    flags = WIDE, FP8, "--fp8-recipe delayed --global-batch-size 16 --recompute-granularity full"
+    flags = WIDE, FP8, "--fp8-recipe delayed --global-batch-size 7 --recompute-granularity full"
     roomy = planned(*flags)
     assert "--fp8-weight-cache" in roomy["faster"][0]["changes"] and "--recompute" in roomy["faster"][0]["changes"]
     assert planned(*flags, f"--gpu-memory {needed(roomy) / 1e6 + 1:.0f}MB")["faster"] == []
