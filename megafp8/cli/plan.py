@@ -87,7 +87,7 @@ def _findings(own: PlanFlags, values: dict[str, Any]) -> Findings:
         assumed.append(f"an H100's {'speeds' if own.gpu_memory else 'memory and speeds'} (--gpu changes that)")
     budget = Budget(tokens or BatchSchedule.of(plan.config).samples * config.data.seq_length, own.price)
     ways = None if plan.fits or layouts else advice(plan.config, parts)
-    faster = faster_ways(plan, parts) if plan.fits and not layouts else []
+    faster = faster_ways(checked(config), plan, parts) if plan.fits and not layouts else []
     warnings = list(filter(None, [fp8_warning(plan.config, parts)]))
     return Findings(typed, plan, estimate(plan.config, parts), budget, ways, layouts, assumed, faster, warnings)
 

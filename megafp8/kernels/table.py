@@ -173,11 +173,11 @@ def _report(missing: str, failures: list[str], strict: bool) -> None:
 
 
 def _first_that_accepts(offers: list[Offer], strict: bool) -> Body:
-    """cuBLASLt plans each shape when it first meets it, and may find no algorithm. That shape goes to the next."""
+    """cuBLASLt plans each shape when it first meets it, and may find no algorithm. That shape goes to the last."""
     first = offers[0]
     if not first.may_refuse or len(offers) == 1:
         return first.body
-    spare = offers[1]
+    spare = offers[-1]
     refused: set[Hashable] = set()
 
     def body(*arguments: Any) -> None:

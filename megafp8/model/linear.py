@@ -52,7 +52,7 @@ class Linear:
         """The output, and the limit of the input's cast. Given that limit, it repeats an earlier call exactly."""
         group, recipe = self._input_group, self.recipe
         if self.overlaps and self.column:
-            return self._forward_in_rounds(source, amaxes)
+            return self._forward_in_rounds(source, amaxes, "input" if limit is None else "input again")
         if limit is None:
             role: Role = "input"
             limit, weight = self._limit_and_weight(role, source, group, amaxes)
@@ -117,15 +117,18 @@ class Linear:
         assert isinstance(shard, Fp8Tensor)
         return GatheredCast(recipe, shard, group)
 
-    def _forward_in_rounds(self, source: Source, amaxes: Amaxes) -> tuple[Tensor, Tensor | None]:
+    def _forward_in_rounds(self, source: Source, amaxes: Amaxes, role: Role) -> tuple[Tensor, Tensor | None]:
         """Each shard has a product of its own, and so may have a scale of its own.
 
-        Only the weight gradient needs one scale for all of them. So the ranks agree on that behind the products.
+        Only the weight gradient needs one scale for all of them. So the ranks agree on that behind the products. That
+        replaces the shard's own limit, which a repeated call therefore finds again.
         """
         group, recipe = self._input_group, self.recipe
         limit = recipe.limit("input", source, amaxes)
-        operand = InputInRounds(Operand(*recipe.cast("input", source, limit, True, False)).rows(), group)
-        agreement = group.all_reduce_amax(limit) if limit is not None and recipe.measures else None
+        operand = InputInRounds(Operand(*recipe.cast(role, source, limit, True, False)).rows(), group)
+        agreement = None
+        if limit is not None and recipe.measures and role == "input":
+            agreement = group.all_reduce_amax(limit)
         out = self._like.new_empty(source.shape[0] * group.size, self.weight.shape[0])
         weight, bias = self._weight(transposed=False), self.bias.read() if self.bias else None
         operand.multiply(self.kernels, weight, out, bias, fast=True)

@@ -1,6 +1,6 @@
 """Collectives over one group of ranks. All tensor traffic passes through here, and is counted."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,6 +57,7 @@ class Group:
     def __init__(self, name: str, ranks: Sequence[int], rank: int, handle: Any, traffic: Traffic) -> None:
         self.name, self.ranks, self.handle, self.traffic = name, tuple(ranks), handle, traffic
         self.size, self.rank = len(ranks), ranks.index(rank)
+        self._milestones: deque[torch.cuda.Event] = deque()
 
     def all_reduce(self, x: Tensor, largest: bool = False) -> Pending:
         """Sum `x` in place, or take its maximum."""
@@ -109,6 +110,14 @@ class Group:
             if staged and not is_send:
                 copies.append(SimpleNamespace(wait=partial(tensor.copy_, wire)))
         return Pending(tensors[0].new_empty(0), [*dist.batch_isend_irecv(operations), *copies], wires, self.traffic)
+
+    def stay_within(self, calls: int, device: torch.device) -> None:
+        """Hold the host back until a GPU has reached the point where this was called that many `calls` ago."""
+        if device.type != "cuda":
+            return
+        self._milestones.append(torch.cuda.current_stream(device).record_event())
+        if len(self._milestones) > calls:
+            self._milestones.popleft().synchronize()
 
     def _share(self, whole: Tensor) -> int:
         return whole.nbytes * (self.size - 1) // self.size

@@ -12,6 +12,9 @@ from torch import Tensor
 from megafp8.parallel.group import Group
 
 MOST_ROUNDS = 4  # Each costs a collective's latency, and more would hide little more.
+# PyTorch reuses the memory of a transfer between pairs only once the GPU has finished it. So the host starts at most
+# this many gathers and scatters ahead of the GPU, or each would take new memory. It is one layer's forward pass.
+MOST_AHEAD = 4
 
 
 @functools.cache
@@ -26,6 +29,7 @@ class GatherInRounds:
     """Starts at once. `places[rank]` holds the tensors that make up a rank's shard; the other ranks' are filled."""
 
     def __init__(self, group: Group, places: Sequence[Sequence[Tensor]]) -> None:
+        group.stay_within(MOST_AHEAD, places[0][0].device)
         self._own, self._rounds = group.rank, []
         for distances in rounds(group.size):
             receivers = [(group.rank + distance) % group.size for distance in distances]
@@ -48,6 +52,7 @@ def scatter_in_rounds(group: Group, compute: Callable[[int, Tensor], None], rece
     `compute(rank, out)` writes this rank's term of that rank's shard. The others' come first and are sent as they are
     ready, with the shortest round first, so that the links start early. This rank's own comes last.
     """
+    group.stay_within(MOST_AHEAD, received.device)
     places, transfers = received.unbind(), []
     for distances in reversed(rounds(group.size)):
         sends, receives = [], []

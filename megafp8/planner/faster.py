@@ -16,16 +16,18 @@ Lever = list[Changes]  # The settings of one thing that trades for speed.
 
 class Faster(NamedTuple):
     option: Option
-    changes_numbers: bool  # By more than the order of sums and the choice of scales.
+    changes_numbers: bool  # By another precision or recipe, and not only by where values are rounded.
 
 
-def faster_ways(plan: Plan, parts: Parts) -> list[Faster]:
-    """For a plan that fits: the best that changes only rounding, and then the best with FP8 or delayed scaling."""
-    config, ways = plan.config, []
-    speed = estimate(config, parts).tokens_per_second
+def faster_ways(config: Config, plan: Plan, parts: Parts) -> list[Faster]:
+    """The best that changes only rounding, and then the best with FP8 or delayed scaling.
+
+    `plan` is that of `config`, with its weight cache fitted, and it fits.
+    """
+    ways, speed = [], estimate(plan.config, parts).tokens_per_second
     exact, recipes = _exact_levers(config), _recipes(config, parts)
     for levers in [exact, [recipes, *exact]] if recipes else [exact]:
-        option = _fastest(plan, levers, parts)
+        option = _fastest(config, plan, levers, parts)
         if option and option.estimate.tokens_per_second >= LEAST_GAIN * speed:
             ways.append(Faster(option, any(name in option.changes for name in ("fp8_format", "fp8_recipe"))))
             speed = option.estimate.tokens_per_second
@@ -72,33 +74,35 @@ def _exact_levers(config: Config) -> list[Lever]:
     ]
 
 
-def _fastest(plan: Plan, levers: Sequence[Lever], parts: Parts) -> Option | None:
+def _fastest(config: Config, plan: Plan, levers: Sequence[Lever], parts: Parts) -> Option | None:
     """Take each lever's best setting in turn, by estimates. A dry run then decides, and the last setting gives way."""
-    config = plan.config
-    current = estimate(config, parts)
-    room = parts.gpu.memory_bytes - plan.needed_bytes + current.rough_bytes
+    room = parts.gpu.memory_bytes - plan.needed_bytes + estimate(plan.config, parts).rough_bytes
+    # A cache that sizes itself takes only the room that the other settings leave.
+    bare = config.replace(fp8_weight_cache_layers=config.precision.fp8_weight_cache_layers or 0)
+    current = estimate(bare, parts)
     steps: list[Changes] = [{}]
     for lever in levers:
         so_far = steps[-1]
         for setting in lever:
-            changed = applied(config, so_far | setting)
+            changed = applied(bare, so_far | setting)
             timing = estimate(changed, parts) if changed else current
             if timing.rough_bytes <= room and timing.tokens_per_second >= LEAST_GAIN * current.tokens_per_second:
                 steps.append(so_far | setting)
                 current = timing
-    return next(filter(None, (_confirmed(plan, changes, parts) for changes in reversed(steps))), None)
+    return next(filter(None, (_confirmed(config, plan, changes, parts) for changes in reversed(steps))), None)
 
 
-def _confirmed(plan: Plan, changes: Changes, parts: Parts) -> Option | None:
+def _confirmed(config: Config, plan: Plan, changes: Changes, parts: Parts) -> Option | None:
     """With the weight cache in whatever room is left, if that pays. It plans only the ranks that may be the fullest."""
-    config, last = plan.config.replace(**changes), len(plan.ranks) - 1
+    config, ranks, adds_cache = config.replace(**changes), len(plan.ranks), False
     if config.precision.fp8_format and not config.precision.fp8_weight_cache:
         cached = config.replace(fp8_weight_cache=True)
         if estimate(cached, parts).tokens_per_second >= LEAST_GAIN * estimate(config, parts).tokens_per_second:
-            config, changes = cached, changes | dict(fp8_weight_cache=True)
-    if not changes:
+            config, adds_cache = cached, True
+    if not changes and not adds_cache:
         return None
-    changed = plan_with_cache_fitted(config, parts.gpu, sorted({0, plan.ranks.index(plan.fullest), last}))
-    if changed.config.precision.fp8_weight_cache_layers == 0:
-        changes = {name: value for name, value in changes.items() if name != "fp8_weight_cache"}
+    suspects = sorted({0, 1 % ranks, plan.ranks.index(plan.fullest), ranks - 1})
+    changed = plan_with_cache_fitted(config, parts.gpu, suspects)
+    if adds_cache and changed.config.precision.fp8_weight_cache_layers != 0:
+        changes = changes | dict(fp8_weight_cache=True)
     return Option(changes, changed, estimate(changed.config, parts)) if changed.fits else None

@@ -51,7 +51,8 @@ def tuned_for_card(config: Config) -> Tuning:
     parts, notes = Parts(plan.gpu), []
     if plan.fits:
         timing = estimate(plan.config, parts)
-        notes = [f"faster, and it still fits: {faster_line(config, timing, way)}" for way in faster_ways(plan, parts)]
+        for way in faster_ways(config, plan, parts):
+            notes.append(f"faster, and it still fits: {faster_line(config, timing, way)}")
     else:
         ways = advice_lines(config, advice(plan.config, parts))
         warn_alone("\n".join(["This run will probably run out of GPU memory.", *memory_lines(plan), *ways]))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from megafp8.config import Config
 from megafp8.kernels.backends import WORKSPACE_BYTES
+from megafp8.model.runtime import DTYPES
+from megafp8.parallel.rounds import MOST_AHEAD
 from megafp8.planner.dry import DryRun, dry_run, microbatch_count
 from megafp8.planner.gpus import Gpu
 from megafp8.training.memory import MemoryUse
@@ -81,9 +83,15 @@ def margin(config: Config, memory: MemoryUse) -> Margin:
     scratch = (4 + 2 * 2) * rows * model.head_size // (parallel.tp * parallel.cp)
     # Its forward pass keeps 4 bytes beside each head's query and output, which are at least 4 a channel.
     log_sums = memory.activation_bytes // model.head_size
+    # The GPU may not have finished with the rounds that the host has left behind. At most half of them are scatters,
+    # which hold the stream twice, and a gather holds it once.
+    stream = config.batch.micro_batch_size * config.data.seq_length // parallel.cp * model.hidden_size
+    unfinished = (
+        MOST_AHEAD * 3 * stream * DTYPES[config.precision.dtype_name].itemsize // 2 if parallel.overlaps_tp else 0
+    )
     return Margin(
         CONTEXT_BYTES,
         COMMUNICATOR_BYTES * (groups + (groups > 1)),  # The group of all ranks is one more, unless it is the only one.
         WORKSPACE_BYTES + scratch + log_sums,
-        round(FRAGMENTATION * (memory.peak_bytes - memory.resident_bytes)),
+        round(FRAGMENTATION * (memory.peak_bytes - memory.resident_bytes)) + unfinished,
     )

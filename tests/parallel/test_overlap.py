@@ -1,5 +1,8 @@
 """`--tp-comm-overlap`: the same numbers and bytes, with every buffer poisoned until its transfer is waited for."""
 
+import itertools
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -9,6 +12,7 @@ from megafp8.fp8 import Amaxes, Source
 from megafp8.model import Parameter, block
 from megafp8.model.linear import Linear
 from megafp8.model.parameter import Init, split
+from megafp8.parallel import Group, Traffic
 from megafp8.parallel.rounds import rounds
 from tests import engines
 from tests.fp8.test_recipes import RECIPES, products
@@ -27,6 +31,16 @@ SELECTIVE = "--recompute-granularity selective --recompute-modules core_attn mlp
 def test_the_rounds_meet_every_other_rank_once(ranks):
     assert [distance for each in rounds(ranks) for distance in each] == list(range(1, ranks))
     assert all(rounds(ranks)) and len(rounds(ranks)) <= 4
+
+
+def test_on_a_gpu_the_host_waits_for_the_event_of_a_few_calls_ago(monkeypatch):
+    numbers, awaited = itertools.count(), []
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=partial(awaited.append, next(numbers))))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    group = Group("tp", [0, 1], 0, None, Traffic())
+    for _ in range(6):
+        group.stay_within(4, torch.device("cuda", 0))
+    assert awaited == [0, 1]
 
 
 def postponing_every_other(*runs):

@@ -91,7 +91,16 @@ def test_a_faster_flag_that_would_not_fit_is_not_named():
     flags = WIDE, FP8, "--fp8-recipe delayed --global-batch-size 7 --recompute-granularity full"
     roomy = planned(*flags)
     assert "--fp8-weight-cache" in roomy["faster"][0]["changes"] and "--recompute" in roomy["faster"][0]["changes"]
-    assert planned(*flags, f"--gpu-memory {needed(roomy) / 1e6 + 1:.0f}MB")["faster"] == []
+    tight = planned(*flags, f"--gpu-memory {needed(roomy) / 1e6 + 1:.0f}MB")
+    assert not any("--fp8-weight-cache" in way["changes"] or "drop" in way["changes"] for way in tight["faster"])
+
+
+def test_a_cache_that_sizes_itself_gives_way_to_what_gains_more():
+    flags = WIDE, FP8, "--fp8-recipe delayed --micro-batch-size 2"
+    card = f"--gpu-memory {(needed(planned(*flags)) + 1.5 * WIDE_LAYER) / 1e6:.0f}MB"
+    plan = planned(*flags, card, "--recompute-granularity full --fp8-weight-cache")
+    [way] = plan["faster"]
+    assert way["changes"] == "drop --recompute-granularity" and way["cached_layers"] == 1 < plan["cached_layers"]
 
 
 def test_faster_flags_never_change_the_global_batch():
