@@ -132,13 +132,15 @@ def host(rounds: int, precisions: list[str], against: Path | None = None) -> Non
             for checkout in checkouts
         }
         results = take_turns(contestants, 5 * rounds, 1)
-        milliseconds = []
+        milliseconds = []  # For each checkout, in each round.
         for checkout in checkouts:
-            a, b, c, d = (statistics.median(results[f"{size} {checkout}"].seconds) for size in sizes)
-            milliseconds.append((d - c - b + a) / (32 * 8) * 1e3)
-        ours, theirs = milliseconds[0], milliseconds[-1]
-        beside = f", {ours / theirs:.2f} of the {theirs:.2f} ms of {against}" if against else ""
-        print(f"Host time a layer, forward and backward, {name}: {ours:.2f} ms{beside}")
+            times = zip(*(results[f"{size} {checkout}"].seconds for size in sizes), strict=True)
+            milliseconds.append([(d - c - b + a) / (32 * 8) * 1e3 for a, b, c, d in times])
+        ratios = [ours / theirs for ours, theirs in zip(milliseconds[0], milliseconds[-1], strict=True)]
+        beside = (
+            f", {spread(ratios)} of the {statistics.median(milliseconds[-1]):.2f} ms of {against}" if against else ""
+        )
+        print(f"Host time a layer, forward and backward, {name}: {statistics.median(milliseconds[0]):.2f} ms{beside}")
 
 
 CASES = {"s": model_s, "shapes": shapes, "parallel": parallel, "scaling": scaling, "host": host}

@@ -172,7 +172,8 @@ bool has_bf16_instructions() {
 #endif
 }
 
-// What `arguments.signature` tells apart, in a twentieth of the time. Every call of a kernel pays for it.
+// A 64-bit digest of what `arguments.signature` tells apart, in a small part of the time. Every call of a kernel pays
+// for it. Among the 4,096 that a validator remembers, two are alike with a chance of 2^-41.
 class Signature {
  public:
   void add(PyObject* object) {
@@ -189,7 +190,7 @@ class Signature {
     }
   }
 
-  PyObject* bytes() const { return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words), 8 * count); }
+  PyObject* digest() const { return PyLong_FromUnsignedLongLong(state); }
 
  private:
   void add_tensor(const dlpack::Tensor& view) {
@@ -199,14 +200,13 @@ class Signature {
     for (int axis = 0; axis < view.dimensions; ++axis) add_word(view.shape[axis]), add_word(view.strides[axis]);
   }
 
-  void add_word(int64_t word) {
-    if (count == MOST_WORDS) throw py::value_error("a kernel was given too many tensors or axes");
-    words[count++] = word;
+  void add_word(uint64_t word) {
+    state = (state ^ word) * 0xBF58476D1CE4E5B9;
+    state = (state ^ state >> 32) * 0x94D049BB133111EB;
+    state ^= state >> 29;
   }
 
-  static constexpr int MOST_WORDS = 256;
-  int64_t words[MOST_WORDS];
-  int count = 0;
+  uint64_t state = 0x9E3779B97F4A7C15;
 };
 
 // `signature(arguments, ignored)`. It is bound by hand, since pybind11's dispatch would take as long as the work.
@@ -217,7 +217,7 @@ PyObject* signature(PyObject*, PyObject* const* given, Py_ssize_t count) {
     Signature signature;
     for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(given[0]); ++index)
       if (index >= 64 || !(ignored >> index & 1)) signature.add(PyTuple_GET_ITEM(given[0], index));
-    return PyErr_Occurred() ? nullptr : signature.bytes();
+    return PyErr_Occurred() ? nullptr : signature.digest();
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const py::builtin_exception& error) {

@@ -13,7 +13,7 @@ def multiply(
     kernels: Kernels, a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool = False
 ) -> None:
     """`out = a @ b.T + bias`, added to `out` if `accumulate`."""
-    if isinstance(a, Tensor):
+    if not isinstance(a, Fp8Tensor):
         assert isinstance(b, Tensor)
         kernels.gemm(a, b, out, bias, accumulate)
         return

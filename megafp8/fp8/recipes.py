@@ -113,9 +113,6 @@ class Fp8Recipe(Recipe):
         self.kernels.transpose(codes, out)
         return out
 
-    def _observes(self, role: Role, rows: bool) -> bool:
-        return self.statistics.active and rows and role != "input again"
-
     def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
         raise NotImplementedError
 
@@ -155,7 +152,7 @@ class PerTensor(Fp8Recipe):
         return self.history is None or not self.history.primed
 
     def limit(self, role: Role, source: Source, amaxes: Amaxes) -> Tensor:
-        if not self.measures:
+        if self.history and self.history.primed:
             return self._slots[role].limit
         if source.largest is not None:
             return source.largest
@@ -174,7 +171,7 @@ class PerTensor(Fp8Recipe):
         cast = None if codes is None else Fp8Tensor(codes, scale)
         transposed = None if turned is None else Fp8Tensor(turned, scale)
         current = self._slots[role].current if role in self._slots else None
-        observed = self._observes(role, rows)
+        observed = self.statistics.active and rows and role != "input again"
         if source.x is None:
             source.keeps |= observed
             source.write(Sink(None, current, limit, cast, transposed))
@@ -220,7 +217,7 @@ class Blockwise(Fp8Recipe):
         tokens, features = source.shape
         cast = Fp8Tensor.empty(tokens, features, 1, self.device) if rows else None
         transposed = Fp8Tensor.empty(features, tokens, 1, self.device) if columns else None
-        observed = self._observes(role, rows)
+        observed = self.statistics.active and rows and role != "input again"
         if source.x is None and source.casts_groups:
             source.keeps |= observed
             source.write(Sink(None, None, None, cast, transposed))

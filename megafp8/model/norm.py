@@ -1,5 +1,7 @@
 """LayerNorm and RMSNorm. The result is never saved: the backward pass forms it again from the input."""
 
+import functools
+
 from torch import Tensor
 
 from megafp8.config import ModelConfig
@@ -26,15 +28,11 @@ class Norm:
     def forward(self, x: Input, branch: Tensor | None = None, saved: Fp8Tensor | None = None) -> Source:
         """Normalise `x`, or `x + branch`. When the source is used, that sum replaces `branch` and fills `saved`."""
         gain, bias = self.gain.read(), self.bias.read() if self.bias else None
-        kernel, offset, eps = self.kernels.norm_forward, self.offset, self.eps
-
-        def first(sink: Sink) -> None:
-            kernel(x, branch, gain, bias, offset, eps, sink, saved)
-
-        def again(sink: Sink) -> None:
-            kernel(x if branch is None else branch, None, gain, bias, offset, eps, sink, None)
-
-        return Source(x.shape, gain, first, again)
+        total = x if branch is None else branch
+        again = functools.partial(self._normalise, total, None, None, gain, bias)
+        if branch is None and saved is None:
+            return Source(x.shape, gain, again)
+        return Source(x.shape, gain, functools.partial(self._normalise, x, branch, saved, gain, bias), again)
 
     def backward(
         self, grad: Tensor, x: Input, residual_grad: Tensor | None = None, largest: Tensor | None = None
@@ -47,3 +45,8 @@ class Norm:
         for parameter in self.parameters:
             parameter.grad_ready()
         return grad
+
+    def _normalise(
+        self, x: Input, branch: Tensor | None, saved: Fp8Tensor | None, gain: Tensor, bias: Tensor | None, sink: Sink
+    ) -> None:
+        self.kernels.norm_forward(x, branch, gain, bias, self.offset, self.eps, sink, saved)

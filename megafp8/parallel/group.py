@@ -37,6 +37,8 @@ class Pending:
         self._result, self._works, self._held, self._traffic = result, works, held, traffic
 
     def wait(self) -> Tensor:
+        if not (self._works or self._held):  # Every use of a weight comes through here.
+            return self._result
         mark = self._traffic.mark if self._works and self._traffic else None
         if mark:
             mark()

@@ -83,9 +83,8 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
             continue
         if estimate(leanest, parts).rough_bytes > limit:
             return
-        for schedule, weights, overlap in itertools.product(
-            _schedules(leanest), _weight_forms(leanest, family), _overlaps(leanest)
-        ):
+        overlap = _overlap(leanest, parts)
+        for schedule, weights in itertools.product(_schedules(leanest), _weight_forms(leanest, family)):
             for recomputation in (NO_RECOMPUTATION, *RECOMPUTATIONS):
                 changes = base | schedule | weights | overlap | recomputation
                 changed = applied(config, changes)
@@ -113,6 +112,9 @@ def _weight_forms(config: Config, family: Changes) -> list[Changes]:
     return [{}, dict(fp8_weight_cache=True)] if family.get("fp8_format") else [{}]
 
 
-def _overlaps(config: Config) -> list[Changes]:
-    """Overlap takes more launches, which small products cannot hide."""
-    return [dict(tp_comm_overlap=choice) for choice in (False, True)] if config.parallel.splits_tokens else [{}]
+def _overlap(config: Config, parts: Parts) -> Changes:
+    """With `--tp-comm-overlap` or without, whichever is faster. It takes more launches than small products can hide."""
+    if not config.parallel.splits_tokens:
+        return {}
+    choices = [dict(tp_comm_overlap=choice) for choice in (False, True)]
+    return min(choices, key=lambda choice: estimate(config.replace(**choice), parts).step_seconds)

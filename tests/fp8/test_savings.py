@@ -1,6 +1,9 @@
 """What FP8 storage and recomputation save, and that they change no more than they must."""
 
+import gc
+
 import pytest
+import torch
 
 from megafp8.training.memory import cache_bytes
 from megafp8.training.summary import summary
@@ -132,3 +135,18 @@ def test_statistics_cover_every_layer_and_tensor_whatever_the_layout(recipe, cor
     for key, row in one.items():
         assert row["amax"] > 0 and 0 <= row["underflow"] < 0.01 and 0 <= row["saturated"] < 0.05
         assert four[key]["amax"] == pytest.approx(row["amax"], rel=0 if key[2] == "weight" else 0.5)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_step_leaves_no_tensor_for_the_garbage_collector_which_is_paused_in_it(recipe, corpus):
+    run = engines.build(LLAMA, corpus, "--bf16 --qk-layernorm", recipe, SELECTIVE, DROPOUT)
+    engines.step(run)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        engines.step(run)
+        gc.collect()
+        assert gc.isenabled() and not any(type(each) is torch.Tensor for each in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
