@@ -23,8 +23,8 @@ TOKENIZER = "--tokenizer-type SentencePieceTokenizer --tokenizer-model tokenizer
 TRAINING = f"""
     --num-layers 3 --hidden-size 128 --num-attention-heads 4 --ffn-hidden-size 384 --seq-length 64
     --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
-    --hidden-dropout 0 --attention-dropout 0 --bf16 --fp8-format hybrid --use-distributed-optimizer
-    --micro-batch-size 8 --global-batch-size 16 --train-iters 900 --adam-beta2 0.95
+    --hidden-dropout 0 --attention-dropout 0 --bf16 --fp8-format hybrid --fp8-weight-cache
+    --use-distributed-optimizer --micro-batch-size 8 --global-batch-size 16 --train-iters 900 --adam-beta2 0.95
     --lr 4e-3 --min-lr 2e-4 --lr-warmup-iters 50 --lr-decay-style cosine
     --data-path docstrings_text_document --split 94,3,3 {TOKENIZER}
     --log-interval 100 --eval-interval 300 --eval-iters 8 --save model --metrics-file metrics.jsonl"""

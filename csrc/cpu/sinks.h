@@ -8,9 +8,10 @@ namespace megafp8::BACKEND {
 // Saved values are rounded to `type` as they are decoded.
 INLINE Real load(const Input& x, Type type, Index row, Span span) {
   if (!x.scales) return load(x.values.row(row), span);
-  const Index first = span.start / GROUP, last = (span.start + span.count - 1) / GROUP;
-  const Real scale = span.columns() < uint32_t(last * GROUP) ? real(x.scales.at<float>(row, first))
-                                                             : real(x.scales.at<float>(row, last));
+  const Index group = uint64_t(span.start) / GROUP, next = (group + 1) * GROUP;
+  Real scale = real(x.scales.at<float>(row, group));
+  if (span.start + span.count > next)
+    scale = span.columns() < uint32_t(next) ? scale : real(x.scales.at<float>(row, group + 1));
   return rounded_to(type, load_fp8(x.values.row(row), span) * scale);
 }
 
@@ -28,48 +29,58 @@ struct OpenSink : Sink {
 // One thread's way into a sink: it collects a tile of results with `put`, and then writes each form with `flush`.
 class Emitter {
  public:
-  explicit Emitter(const OpenSink& sink) : sink(sink) {}
-  ~Emitter() { found.raise(sink.largest); }
+  explicit Emitter(const OpenSink& sink) : sink(sink), writes(sink.out || sink.cast || sink.transposed) {}
+
+  // Rounding keeps the order, so only the greatest magnitude needs it.
+  ~Emitter() { Largest{magnitude(rounded_to(sink.type, as_real(found.seen)))}.raise(sink.largest); }
 
   INLINE void put(const Tile& tile, Index row, Span span, Real exact) {
-    store_raw(floats_at(values[row - tile.top]), span + -tile.left, rounded_to(sink.type, exact));
+    found.add(span.padded(exact));
+    if (writes) store_raw(floats_at(values[row - tile.top]), span + -tile.left, rounded_to(sink.type, exact));
   }
 
+  // It works on copies of the sink's parts, since each store through `char*` would make it read them again.
   __attribute__((noinline, flatten)) void flush(const Tile tile) {
-    const auto x = [&](Index row, Span span) {
+    const auto x = [values = values, tile](Index row, Span span) {
       return load_raw<Real>(floats_at(values[row - tile.top]), span + -tile.left);
     };
-    if (sink.out) tile.each([&](Index row, Span span) { store(sink.out.row(row), span, x(row, span)); });
-    if (sink.largest) tile.each([&](Index row, Span span) { found.add(x(row, span)); });
-    if (sink.limit) return flush_with_one_scale(tile, x);
-    for (Index row = tile.top; sink.cast && row < tile.top + tile.rows; ++row)
-      quantize_block(x, sink.cast, {row, tile.left, 1, tile.columns});
-    if (sink.transposed) quantize_transposed(x, sink.transposed, tile);
+    if (const Tensor out = sink.out) tile.each([&](Index row, Span span) { store(out.row(row), span, x(row, span)); });
+    if (sink.limit) {
+      return sink.format() == Type::e4m3 ? flush_with_one_scale<Type::e4m3>(tile, x)
+                                         : flush_with_one_scale<Type::e5m2>(tile, x);
+    }
+    if (const Fp8Tensor cast = sink.cast)
+      for (Index row = tile.top; row < tile.top + tile.rows; ++row)
+        quantize_block(x, cast, {row, tile.left, 1, tile.columns});
+    if (const Fp8Tensor transposed = sink.transposed) quantize_transposed(x, transposed, tile);
   }
 
  private:
-  template <class Matrix>
+  template <Type FORMAT, class Matrix>
   INLINE void flush_with_one_scale(const Tile& tile, Matrix x) const {
+    const Tensor plain = sink.cast.codes;
+    const float multiplier = sink.multiplier;
     Staged staged;
     tile.each([&](Index row, Span span) {
-      const Bytes codes = to_fp8(x(row, span) * sink.multiplier, sink.format());
-      if (sink.cast) store_raw(sink.cast.codes.row(row), span, codes);
+      const Bytes codes = to_fp8(x(row, span) * multiplier, FORMAT);
+      if (plain) store_raw(plain.row(row), span, codes);
       staged.put(tile, row, span, codes);
     });
     if (sink.transposed) tile.transpose(staged.codes[0], GROUP, sink.transposed.codes);
   }
 
   const OpenSink sink;
+  const bool writes;
   Largest found;
   alignas(64) float values[GROUP][GROUP];
 };
 
-// A matrix as bands of rows, which threads share out. They are single rows unless something is transposed.
+// A matrix as bands of rows, which threads share out. Short ones stay in the cache, but a transposed cast needs 128.
 struct Bands {
   Index rows, columns;
   int height;
 
-  Bands(Index rows, Index columns, bool transposes) : rows(rows), columns(columns), height(transposes ? GROUP : 1) {}
+  Bands(Index rows, Index columns, bool transposes) : rows(rows), columns(columns), height(transposes ? GROUP : 8) {}
 
   template <class Body>
   void in_parallel(const Context& context, Body body) const {
