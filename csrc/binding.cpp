@@ -190,7 +190,7 @@ class Signature {
     }
   }
 
-  PyObject* digest() const { return PyLong_FromUnsignedLongLong(state); }
+  uint64_t digest() const { return state; }
 
  private:
   void add_tensor(const dlpack::Tensor& view) {
@@ -209,24 +209,34 @@ class Signature {
   uint64_t state = 0x9E3779B97F4A7C15;
 };
 
-// `signature(arguments, ignored)`. It is bound by hand, since pybind11's dispatch would take as long as the work.
-PyObject* signature(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  try {
-    if (count != 2 || !PyTuple_Check(given[0])) throw py::type_error("expected a tuple and a mask");
-    const uint64_t ignored = PyLong_AsUnsignedLongLongMask(given[1]);
-    Signature signature;
-    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(given[0]); ++index)
-      if (index >= 64 || !(ignored >> index & 1)) signature.add(PyTuple_GET_ITEM(given[0], index));
-    return PyErr_Occurred() ? nullptr : signature.digest();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const py::builtin_exception& error) {
-    error.set_error();
-  }
-  return nullptr;
+py::object signature(const py::tuple& arguments, uint64_t ignored) {
+  Signature signature;
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(arguments.ptr()); ++index)
+    if (index >= 64 || !(ignored >> index & 1)) signature.add(PyTuple_GET_ITEM(arguments.ptr(), index));
+  return py::int_(signature.digest());
 }
 
-PyMethodDef BY_HAND[] = {{"signature", reinterpret_cast<PyCFunction>(signature), METH_FASTCALL, nullptr}, {}};
+// The validator's `checked`, whose `state` is its `known`, `learn` and `ignored`. It is bound by hand, since a Python
+// frame or pybind11's dispatch would take as long as the work.
+PyObject* checked(PyObject* state, PyObject* arguments) {
+  try {
+    const auto given = py::reinterpret_borrow<py::tuple>(arguments);
+    const py::object key = signature(given, PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(state, 2)));
+    auto run = py::reinterpret_borrow<py::object>(PyDict_GetItem(PyTuple_GET_ITEM(state, 0), key.ptr()));
+    if (!run) run = py::handle(PyTuple_GET_ITEM(state, 1))(key, given);
+    return PyObject_Call(run.ptr(), arguments, nullptr);
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return nullptr;
+  }
+}
+
+py::object checker(py::dict known, py::function learn, uint64_t ignored) {
+  static PyMethodDef definition{"checked", checked, METH_VARARGS, nullptr};
+  PyObject* made = PyCFunction_New(&definition, py::make_tuple(known, learn, ignored).ptr());
+  if (!made) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
+}
 
 }  // namespace
 }  // namespace megafp8
@@ -243,7 +253,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("bodies_at", bodies_at, py::arg("address"), py::arg("workspace"), py::arg("pairs") = false);
   module.def("instruction_sets", instruction_sets);
   module.def("has_bf16_instructions", has_bf16_instructions);
-  if (PyModule_AddFunctions(module.ptr(), BY_HAND)) throw py::error_already_set();
+  module.def("signature", signature);
+  module.def("checker", checker);
 #ifdef __linux__
   module.attr("cuda") = megafp8_cuda_bodies ? uintptr_t(megafp8_cuda_bodies()) : 0;
 #else

@@ -1,6 +1,7 @@
 """Hold every call to its operation's rules, once for each signature, and make strided tensors contiguous."""
 
 import inspect
+import sys
 from collections.abc import Callable, Hashable
 from types import EllipsisType
 from typing import Any
@@ -85,16 +86,19 @@ def validated(body: Body, rule: Body, definition: Body, device: torch.device, si
         rule(call, *arguments)
         return _on_copies(body, [call.copies.get(id(x)) for x in tensors_in(arguments)]) if call.copies else body
 
+    def learn(key: Hashable, arguments: Arguments) -> Body:
+        if len(known) >= MAX_SIGNATURES:
+            known.clear()
+        known[key] = examine(arguments)
+        return known[key]
+
     def checked(*arguments: Any) -> None:
         key = signature(arguments, ignored)
-        run = known.get(key)
-        if run is None:
-            if len(known) >= MAX_SIGNATURES:
-                known.clear()
-            run = known[key] = examine(arguments)
-        run(*arguments)
+        (known.get(key) or learn(key, arguments))(*arguments)
 
-    return checked
+    # The extension has a quicker twin of `checked`, for its own signatures.
+    twin = getattr(sys.modules.get(signature.__module__), "checker", None)
+    return twin(known, learn, ignored) if twin else checked
 
 
 def _on_copies(body: Body, written: list[bool | None]) -> Body:

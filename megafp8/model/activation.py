@@ -1,5 +1,7 @@
 """The MLP's activation. Only its input is saved, and the backward kernel forms its output again."""
 
+from functools import partial
+
 from torch import Tensor
 
 from megafp8.fp8 import Source
@@ -23,18 +25,18 @@ class Activation:
         self._casts_groups = kind != "swiglu" or width % GROUP == 0
 
     def forward(self, x: Tensor, inputs: Inputs, recorded: bool, compress: bool) -> tuple[Source, CoreBackward]:
-        kernel, kind, (tokens, features) = self.kernels.activation_forward, self.kind, x.shape
+        tokens, features = x.shape
         saved = fused = Fp8Tensor.empty(tokens, features, 1, x.device) if compress else None
         if saved and not self._casts_groups:
             self.kernels.quantize_blocks(x, saved, None)
             fused = None
-        held = saved or x
-        out = Source(
-            (tokens, self.width), x, lambda sink: kernel(x, kind, sink, fused), lambda sink: kernel(x, kind, sink, None)
-        )
-        return out, lambda grad, after, limit: self._backward(grad, held, after, limit)
+        out = Source((tokens, self.width), x, partial(self._write, x, fused), partial(self._write, x, None))
+        return out, partial(self._backward, saved or x)
 
-    def _backward(self, grad: Tensor, x: Input, after: Linear, limit: Tensor | None) -> tuple[Source, Operand]:
+    def _write(self, x: Tensor, saved: Fp8Tensor | None, sink: Sink) -> None:
+        self.kernels.activation_forward(x, self.kind, sink, saved)
+
+    def _backward(self, x: Input, grad: Tensor, after: Linear, limit: Tensor | None) -> tuple[Source, Operand]:
         kernel, kind = self.kernels.activation_backward, self.kind
         activated, operand = after.room_for_input(grad, limit)
 

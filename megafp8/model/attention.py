@@ -1,5 +1,6 @@
 """From the QKV projection's output to the context: QK norm, RoPE, and attention over the whole sequence."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -30,6 +31,7 @@ class AttentionCore:
         self._stream = config.random.seed, "attention", layer, grid.tp.rank, grid.cp.rank
         q_width, kv_width = self.heads * model.head_size, self.kv_heads * model.head_size
         self._counts, self._head_size = [self.heads, self.kv_heads, self.kv_heads], model.head_size
+        self._width = q_width + 2 * kv_width
         self._turned = (slice(None), slice(0, q_width + kv_width)) if model.rotary_size else None
         self.norms = []
         if model.qk_layernorm:
@@ -42,10 +44,8 @@ class AttentionCore:
 
     def forward(self, x: Tensor, inputs: Inputs, recorded: bool, compress: bool) -> tuple[Source, CoreBackward]:
         """Works in place on `x`, `[tokens, (heads + 2 * kv_heads) * d]`, so that it is held only once."""
-        (tokens, width), size, batch = x.shape, self._head_size, inputs.batch
-        originals = [self._heads_as_rows(x[:, columns]) for _, columns in self.norms]
-        for (norm, columns), original in zip(self.norms, originals, strict=True):
-            x[:, columns] = norm.forward(original).stored().view(tokens, -1)
+        tokens, size, batch = x.shape[0], self._head_size, inputs.batch
+        originals = self._normalised_in_place(x) if self.norms else []
         table = None
         if self._turned:
             table = self.rope(tokens // batch)
@@ -56,20 +56,36 @@ class AttentionCore:
         else:
             by_head, attend_backward = self._attend(qkv, self._counts, inputs, recorded)
         context = Source.of(by_head.view(tokens, -1))  # Attention needs it anyway, and the projection shares that.
+        return context, functools.partial(self._backward, attend_backward, by_head.shape, context, table, originals)
 
-        def backward(grad: Tensor, after: Linear, limit: Tensor | None) -> tuple[Source, Operand]:
-            x_grad = self._joined(attend_backward(grad.view_as(by_head)), (tokens, width), table)
-            if self.norms:
-                x_grad = self._through_norms(x_grad.stored(), originals)
-            return x_grad, after.input_again(context, limit)
-
-        return context, backward
+    def _backward(
+        self,
+        attend_backward: Backward,
+        shape: torch.Size,
+        context: Source,
+        table: Tensor | None,
+        originals: Sequence[Tensor],
+        grad: Tensor,
+        after: Linear,
+        limit: Tensor | None,
+    ) -> tuple[Source, Operand]:
+        x_grad = self._joined(attend_backward(grad.view(*shape)), (context.shape[0], self._width), table)
+        if self.norms:
+            x_grad = self._through_norms(x_grad.stored(), originals)
+        return x_grad, after.input_again(context, limit)
 
     def _joined(self, gradients: Sequence[Tensor], shape: tuple[int, int], table: Tensor | None) -> Source:
         """The gradients of Q, K and V side by side, from before RoPE."""
         q, k, v = [gradient.reshape(shape[0], -1) for gradient in gradients]
         kernel, size, interleaved = self.runtime.kernels.qkv_gradient, self._head_size, self.model.rotary_interleaved
-        return Source(shape, q, lambda sink: kernel(q, k, v, table, size, interleaved, sink))
+        return Source(shape, q, functools.partial(kernel, q, k, v, table, size, interleaved))
+
+    def _normalised_in_place(self, x: Tensor) -> list[Tensor]:
+        """Normalise each Q and K head. Returns what each norm was given."""
+        originals = [self._heads_as_rows(x[:, columns]) for _, columns in self.norms]
+        for (norm, columns), original in zip(self.norms, originals, strict=True):
+            x[:, columns] = norm.forward(original).stored().view(len(x), -1)
+        return originals
 
     def _through_norms(self, grad: Tensor, originals: Sequence[Tensor]) -> Source:
         for (norm, columns), original in zip(self.norms, originals, strict=True):

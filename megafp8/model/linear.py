@@ -99,11 +99,12 @@ class Linear:
     ) -> tuple[Tensor | None, Matrix]:
         """FP8 data that is gathered must share a scale. The ranks agree on it while they ready the weight."""
         limit = self.recipe.limit(role, source, amaxes)
-        if limit is None or group.size == 1 or not self.recipe.measures:
-            return limit, self._weight(transposed=role == "gradient")
-        agreement = group.all_reduce_amax(limit)
-        weight = self._weight(transposed=role == "gradient")
-        agreement.wait()
+        agreement = None
+        if group.size > 1 and limit is not None and self.recipe.measures:
+            agreement = group.all_reduce_amax(limit)
+        weight = self._weight(role == "gradient")
+        if agreement:
+            agreement.wait()
         return limit, weight
 
     def _operand(

@@ -80,7 +80,8 @@ class Bucket:
             parameter.data = self.weights[start : start + parameter.numel].view(parameter.shape)
             parameter.grad = self.grads[start : start + parameter.numel].view(parameter.shape)
             parameter.scale = None if self.scales is None else self.scales[index, :1]
-            parameter.wait = self.wait
+            if sharded:
+                parameter.wait = self.wait
 
     def segments(self, span: slice, longest: int | None = None) -> Iterator[Segment]:
         """Cover the parameters within `span`, which is `held` or `shard`."""

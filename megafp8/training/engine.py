@@ -1,9 +1,7 @@
 """One rank's model, optimizer and pipeline, and the step that they take together."""
 
-import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,8 +64,7 @@ class Engine:
         self.optimizer.begin_step(len(microbatches), iteration)
         if history:
             history.begin()
-        with _collector_paused():
-            self.pipeline.run(len(microbatches), inputs, sums[:1], training=True)
+        self.pipeline.run(len(microbatches), inputs, sums[:1], training=True)
         self.optimizer.finish_gradients(sums[1:2])
         if history:
             sums[2:] = history.reduce(self.grid.stage)
@@ -121,15 +118,3 @@ class Engine:
         host, device = torch.from_numpy(array), self.runtime.device
         # From pinned memory the copy joins the stream; from any other it would wait for the stream to empty.
         return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True, copy=True)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A tape is thousands of objects with no cycle among them. Python's collector would search them again and again."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
