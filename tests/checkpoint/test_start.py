@@ -9,7 +9,7 @@ from megafp8.checkpoint import manifest
 from megafp8.checkpoint.folder import TRACKER, saved_steps
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.parallel.grid import Control
-from megafp8.training.run import build_run
+from megafp8.training.run import Tuning, build_run
 from megafp8.training.start import find_origin
 from megafp8.training.summary import summary
 from tests import engines
@@ -99,7 +99,12 @@ def test_a_flag_picks_between_two_schedules(side, lr, flags, saved):
 
 def test_the_checkpoint_gives_the_architecture_and_the_tokenizer(corpus, saved):
     seen, settings = [], config(RUN, corpus, "--hidden-size 64 --rotary-base 500 --load", saved)
-    run = build_run(settings, find_origin(settings, Control()), torch.device("cpu"), Control(), seen.append)
+
+    def before_allocating(settled):
+        seen.append(settled)
+        return Tuning(cached_layers=None)
+
+    run = build_run(settings, find_origin(settings, Control()), torch.device("cpu"), Control(), before_allocating)
     assert [(each.model.hidden_size, each.model.vocabulary, each.model.rotary_base) for each in seen] == [(32, 67, 500)]
     assert run.tokenizer.vocab_size == 67
     assert "--hidden-size 64 gives way to the checkpoint's 32" in run.config.notes
