@@ -7,7 +7,8 @@ from torch import Tensor
 
 from megafp8.errors import UserError
 from megafp8.kernels.definitions.casts import amax
-from megafp8.kernels.definitions.sinks import Input, Sink, bands, emit, rows_of, save
+from megafp8.kernels.definitions.prologues import norm_inputs
+from megafp8.kernels.definitions.sinks import Input, Sink, bands, emit, rows_of
 from megafp8.kernels.fp8_tensor import Fp8Tensor
 
 
@@ -39,11 +40,7 @@ class ApexNorms:
         saved: Fp8Tensor | None,
     ) -> None:
         parameters = [gain.float() + gain_offset, *([] if bias is None else [bias.float()])]
-        for rows in bands(*x.shape):
-            source = rows_of(x, rows, gain.dtype)
-            if branch is not None:
-                source = branch[rows].add_(source)
-            save(source, rows, saved)
+        for rows, source in norm_inputs(x, branch, saved, gain.dtype):
             emit(self._normalized(source.float(), parameters, eps).to(gain.dtype), rows, sink)
 
     def norm_backward(

@@ -113,17 +113,16 @@ class Kernels:
         checks = [check(offer, backend.device, dtypes) for offer in backend.offers]
         reports = agree((backend.missing, checks))
         missing = next((reason for reason, _ in reports if reason), "")
-        chosen: dict[str, Offer] = {}
         passing: dict[str, list[Offer]] = {}
         failures: dict[str, str] = {}
         for offer in backend.offers:
             name, passed = offer.operation, Check(offer.operation, offer.source, "")
             if all(passed in found for _, found in reports):
-                chosen.setdefault(name, offer)
                 passing.setdefault(name, []).append(offer)
             for rank, (_, found) in enumerate(reports):
-                for problem in (c.problem for c in found if c[:2] == passed[:2] and c.problem and name not in chosen):
+                for problem in (c.problem for c in found if c[:2] == passed[:2] and c.problem and name not in passing):
                     failures.setdefault(name, f"{name} ({offer.source}) on rank {rank}: {problem}")
+        chosen = {name: offers[0] for name, offers in passing.items()}
         _report(missing, list(failures.values()), strict)
         summary = f"PyTorch definitions: {missing}" if missing else backend.summary
         summary += "".join(f"; {name}: {o.source}" for name, o in chosen.items() if o.source != "native")

@@ -1,5 +1,7 @@
 """Norms and activations: the cheap steps before a GEMM, which hand it their result already cast."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,13 +28,21 @@ def norm_forward(
     With a `branch`, first add `x` into it in place, and normalise that rounded sum instead. What is normalised is
     also cast into `saved`.
     """
+    for rows, source in norm_inputs(x, branch, saved, gain.dtype):
+        y = _standardize(source, bias is not None, eps)[0] * (gain.float() + gain_offset)
+        emit((y if bias is None else y + bias.float()).to(gain.dtype), rows, sink)
+
+
+def norm_inputs(
+    x: Input, branch: Tensor | None, saved: Fp8Tensor | None, dtype: torch.dtype
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each band of what `norm_forward` normalises, once it has been added into `branch` and cast into `saved`."""
     for rows in bands(*x.shape):
-        source = rows_of(x, rows, gain.dtype)
+        source = rows_of(x, rows, dtype)
         if branch is not None:
             source = branch[rows].add_(source)
         save(source, rows, saved)
-        y = _standardize(source, bias is not None, eps)[0] * (gain.float() + gain_offset)
-        emit((y if bias is None else y + bias.float()).to(gain.dtype), rows, sink)
+        yield rows, source
 
 
 def norm_backward(
