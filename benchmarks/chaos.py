@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 import megafp8.cli
-from megafp8.training.engine import Engine
+from megafp8.engine import Engine
 
 RANKS, STEPS_PER_FAULT = 4, 8
 FLAGS = """--num-layers 2 --hidden-size 32 --num-attention-heads 2 --seq-length 16 --micro-batch-size 1 --lr 3e-3

@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 
 from megafp8 import Config
-from megafp8.checkpoint.formats import open_checkpoint
 from megafp8.checkpoint.save import Saver
+from megafp8.formats.detect import open_checkpoint
 from megafp8.parallel.grid import Control
 from megafp8.training.run import Run, build_run, restore
 from megafp8.training.start import Origin

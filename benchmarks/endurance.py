@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import megafp8
-from megafp8.training.engine import Engine
+from megafp8.engine import Engine
 
 FLAGS = """--num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 16 --micro-batch-size 2 --lr 1e-3
     --bf16 --fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 16 --fp8-stats-interval 25 --device cpu

@@ -23,7 +23,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
-ATTENTION_TESTS, STEP_TESTS = "tests/kernels/test_attention_backends.py", "tests/test_on_gpu.py"
+ATTENTION_TESTS, STEP_TESTS = "tests/kernels/attention/test_attention_backends.py", "tests/test_on_gpu.py"
 BODY_TESTS = "tests/kernels/test_bodies.py::test_a_body_matches_its_definition"
 HAS_CUDA = "from megafp8.kernels import _native; assert _native.cuda, 'the CUDA kernels were not built'"
 DESCRIBE = """import sys, torch

@@ -18,14 +18,14 @@ import torch
 from benchmarks.roofline import LEAN, QWEN_1_5B, RECIPES, Call, watch
 from benchmarks.steppers import our_step, settings, step_tokens, transformers_step
 from megafp8 import Config
+from megafp8.config.presets import PRESETS
+from megafp8.hardware import GPUS, Gpu
 from megafp8.kernels import E4M3, Fp8Tensor
-from megafp8.kernels.backends import BLOCKS, has_fp8_gemm
+from megafp8.kernels.backends.discovery import BLOCKS, has_fp8_gemm
 from megafp8.model import Runtime
 from megafp8.parallel.launch import pick_device
 from megafp8.planner.fit import this_card
-from megafp8.planner.gpus import GPUS, Gpu
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
-from megafp8.planner.presets import PRESETS
 
 BATCH = "--seq-length 1024 --micro-batch-size 8 --global-batch-size 64"
 MODELS = {"7B": f"{PRESETS['llama2-7b']} {BATCH} {LEAN}", "1.5B": f"{QWEN_1_5B} {BATCH}"}

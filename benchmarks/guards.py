@@ -15,9 +15,9 @@ from typing import Any
 from unittest import mock
 
 import megafp8
-from megafp8.training.engine import Engine
+from megafp8.engine import Engine
+from megafp8.training.guards.stopping import Requests
 from megafp8.training.stepper import Stepper
-from megafp8.training.stopping import Requests
 
 WARM_STEPS, STEPS = 130, 100  # The spike guard's window is full before the clock starts.
 FLAGS = f"""--num-layers 4 --hidden-size 128 --num-attention-heads 4 --seq-length 128 --micro-batch-size 4 --lr 1e-3

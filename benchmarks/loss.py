@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from benchmarks.peers import FASTEST
 from benchmarks.steppers import LLAMA, Step, settings
 from benchmarks.turns import Contestant, spread, take_turns
-from megafp8.kernels.attention import Mask
+from megafp8.engine.runtime import make_runtime
+from megafp8.kernels.attention.definition import Mask
 from megafp8.model import Inputs
 from megafp8.model.embedding import vocabulary_matrix
 from megafp8.model.loss import Head
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel.grid import Control
-from megafp8.training.run import make_runtime
 
 TOKENS, VOCABULARY, HIDDEN = 4096, 128256, 512
 

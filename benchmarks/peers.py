@@ -15,7 +15,7 @@ from benchmarks.megatron_peer import megatron_step
 from benchmarks.steppers import LLAMA, Step, our_step, settings, step_tokens, transformers_step
 from benchmarks.turns import Contestant, Result, spread, take_turns
 from megafp8.kernels import Kernels, _native
-from megafp8.kernels.attention import DryAttention
+from megafp8.kernels.attention.definition import DryAttention
 from megafp8.model import Runtime
 
 S = f"""{LLAMA} --num-layers 4 --hidden-size 512 --ffn-hidden-size 1408 --num-attention-heads 8

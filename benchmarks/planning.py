@@ -16,7 +16,7 @@ import time
 from typing import Any
 
 from megafp8.cli.plan import main as plan_main
-from megafp8.planner.gpus import GPUS
+from megafp8.hardware import GPUS
 
 STATE = "--use-precision-aware-optimizer --main-grads-dtype bf16 --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8"
 FP8 = "--fp8-format hybrid"

@@ -26,10 +26,10 @@ import sentencepiece
 import tokenizers
 
 from megafp8.config import TokenizerConfig
-from megafp8.data.documents import InputConfig, Reader
-from megafp8.data.preprocess import OutputConfig, preprocess
-from megafp8.data.tokenizers import build_tokenizer
-from megafp8.data.train_tokenizer import sample_text, train_sentencepiece
+from megafp8.preprocess.documents import InputConfig, Reader
+from megafp8.preprocess.encode import OutputConfig, preprocess
+from megafp8.tokenizer.tokenizers import build_tokenizer
+from megafp8.tokenizer.train import sample_text, train_sentencepiece
 
 # A child's peak includes that of the process it was forked from, so a small one in between does the measuring.
 _PEAK = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"

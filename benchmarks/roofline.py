@@ -16,21 +16,21 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.steppers import LLAMA, batches, settings
+from megafp8.config.presets import PRESETS
+from megafp8.engine import Engine
+from megafp8.engine.runtime import make_runtime
+from megafp8.hardware import Gpu, gpu_named
 from megafp8.kernels.arguments import Body, tensors_in
-from megafp8.kernels.attention import DryAttention
+from megafp8.kernels.attention.definition import DryAttention
 from megafp8.model import Runtime
 from megafp8.optim import Rates
 from megafp8.parallel import Traffic
 from megafp8.parallel.grid import Control
-from megafp8.planner.dry import microbatch_count
+from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, KERNEL_SECONDS, Meter, Work
+from megafp8.planner.dry_run.step import microbatch_count
 from megafp8.planner.estimate import exposed_traffic
-from megafp8.planner.gpus import Gpu, gpu_named
-from megafp8.planner.meter import BANDWIDTH_SHARE, KERNEL_SECONDS, Meter, Work
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import plan_with_cache_fitted
-from megafp8.planner.presets import PRESETS
-from megafp8.training.engine import Engine
-from megafp8.training.run import make_runtime
 
 META = torch.device("meta")
 STEP_TOKENS = 524_288

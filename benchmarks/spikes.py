@@ -19,8 +19,8 @@ from corpus import python_docs
 
 import megafp8
 from megafp8.data.stream import Microbatch
+from megafp8.engine import Engine, Outcome
 from megafp8.optim import Rates
-from megafp8.training.engine import Engine, Outcome
 
 MODEL = """--num-layers 2 --hidden-size 64 --num-attention-heads 2 --seq-length 64 --swiglu --normalization RMSNorm
     --position-embedding-type rope --disable-bias-linear --hidden-dropout 0 --attention-dropout 0 --device cpu

@@ -13,20 +13,21 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from megafp8 import Config
-from megafp8.checkpoint.architecture import logical_shapes
-from megafp8.checkpoint.huggingface_config import is_gpt2, tensor_name, to_config
 from megafp8.config.checks import checked
 from megafp8.data.loader import Microbatch
+from megafp8.engine import Engine
+from megafp8.engine.runtime import make_runtime
+from megafp8.formats.huggingface.config import is_gpt2, tensor_name, to_config
 from megafp8.kernels import Kernels
-from megafp8.kernels.attention import DryAttention
+from megafp8.kernels.attention.definition import DryAttention
 from megafp8.model import GPT, Runtime
 from megafp8.model.init import initial_weights
 from megafp8.model.runtime import DTYPES
+from megafp8.model.sizes import logical_shapes
 from megafp8.optim import Rates
 from megafp8.parallel import Box
 from megafp8.parallel.grid import Control
-from megafp8.training.engine import Engine
-from megafp8.training.run import make_runtime, restore
+from megafp8.training.run import restore
 
 Step = Callable[[], float]  # Takes one optimizer step, and returns its loss.
 LLAMA = """--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear

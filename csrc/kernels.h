@@ -1,6 +1,6 @@
 // The operations, as every backend declares them. megafp8/kernels/definitions says what each one computes.
 //
-// Arguments have passed megafp8/kernels/rules.py, so a body trusts their shapes and types.
+// Arguments have passed megafp8/kernels/checks/rules.py, so a body trusts their shapes and types.
 #pragma once
 
 #include <cstdint>

@@ -2,8 +2,8 @@
 
 from megafp8.config import Config
 from megafp8.planner.fit import tuned_for_card
+from megafp8.training.guards.signals import Signals
 from megafp8.training.loop import run_job
-from megafp8.training.signals import Signals
 
 
 def train(config: Config) -> None:

@@ -12,9 +12,9 @@ import torch
 
 import megafp8
 import megafp8.cli
-from megafp8.checkpoint.architecture import logical_shapes
-from megafp8.checkpoint.formats import open_checkpoint
-from megafp8.checkpoint.source import MOMENTS
+from megafp8.checkpoint.interface import MOMENTS
+from megafp8.formats.detect import open_checkpoint
+from megafp8.model.sizes import logical_shapes
 from megafp8.parallel import Box
 from tests.ranks import run_ranks
 

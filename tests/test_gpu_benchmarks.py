@@ -10,9 +10,9 @@ import torch
 
 from benchmarks import gpu_check, gpu_timing, roofline, steppers
 from benchmarks.gpu_check import Row, Stage
+from megafp8.config.presets import PRESETS
 from megafp8.errors import UserError
-from megafp8.planner.gpus import GPUS
-from megafp8.planner.presets import PRESETS
+from megafp8.hardware import GPUS
 from tests.kernels.bodies import OPERATIONS
 
 CPU = torch.device("cpu")

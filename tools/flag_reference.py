@@ -8,8 +8,8 @@ from megafp8.cli.train_tokenizer import TrainingConfig
 from megafp8.config.config import sections
 from megafp8.config.flags import flag_fields, shown_default, spelling, title
 from megafp8.config.megatron import table
-from megafp8.data.documents import InputConfig
-from megafp8.data.preprocess import OutputConfig
+from megafp8.preprocess.documents import InputConfig
+from megafp8.preprocess.encode import OutputConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/flags.md"
 INTRODUCTION = """# Flags

@@ -1,4 +1,4 @@
-// Causal attention, as megafp8/kernels/attention.py defines it. Scores stay in FP32, and nothing is saved.
+// Causal attention, as megafp8/kernels/attention/definition.py defines it. Scores stay in FP32, and nothing is saved.
 #pragma once
 
 #include <initializer_list>

@@ -2,15 +2,10 @@
 
 import dataclasses
 
-import torch
-
-from megafp8.checkpoint.source import Checkpoint
+from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import spelling
 from megafp8.errors import UserError
-from megafp8.kernels import Kernels
-from megafp8.kernels.attention import DryAttention
-from megafp8.model import GPT, Runtime
 
 # These change what the model computes but not which tensors it has, so a run may mean to change them.
 ADJUSTABLE = (
@@ -58,14 +53,6 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
         elif ours != theirs and not config.checkpoint.use_checkpoint_args:
             notes.append(f"{spelling(name)} is {theirs}, as in the checkpoint")
     return dataclasses.replace(config, model=dataclasses.replace(stored, **chosen), notes=(*config.notes, *notes))
-
-
-def logical_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Every weight of a model by name, as its parameters describe themselves."""
-    meta = torch.device("meta")
-    runtime = Runtime(meta, torch.float32, Kernels.select(meta, "reference"), DryAttention())
-    parameters = GPT(dataclasses.replace(Config.from_args([]), model=model), runtime).parameters
-    return {piece.name: piece.shape for parameter in parameters for piece in parameter.pieces}
 
 
 def _free(model: ModelConfig) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megafp8.checkpoint.interface import MOMENTS
 from megafp8.checkpoint.lazy import CHUNK, cached_spans, new_chunk
-from megafp8.checkpoint.source import MOMENTS
 from megafp8.kernels import GROUP
 from megafp8.kernels.definitions.state import Moment, join_master
 from megafp8.model import GPT, Parameter

@@ -2,12 +2,12 @@
 
 import math
 
-from megafp8.checkpoint.architecture import logical_shapes
 from megafp8.checkpoint.folder import saved_steps, step_folder
+from megafp8.checkpoint.interface import MOMENTS, Checkpoint
 from megafp8.checkpoint.native import NativeCheckpoint
-from megafp8.checkpoint.source import MOMENTS, Checkpoint
 from megafp8.config import ModelConfig
 from megafp8.config.flags import flag_fields, spelling
+from megafp8.model.sizes import logical_shapes
 
 
 def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, object]:

@@ -5,8 +5,8 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megafp8.checkpoint.files import parsing, read_json
 from megafp8.checkpoint.folder import saved_steps, step_folder
+from megafp8.checkpoint.reading import parsing, read_json
 from megafp8.errors import DamagedCheckpoint, UserError
 
 NAME = "manifest.json"

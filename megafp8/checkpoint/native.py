@@ -10,16 +10,16 @@ from torch import Tensor
 
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import code_names
-from megafp8.checkpoint.files import crc32, parsing, raw_bytes, read_runs
+from megafp8.checkpoint.interface import Checkpoint, Progress
 from megafp8.checkpoint.lazy import Read, assemble, new_chunk
-from megafp8.checkpoint.source import Checkpoint, Progress
+from megafp8.checkpoint.reading import crc32, parsing, raw_bytes, read_runs
 from megafp8.checkpoint.tensor_file import DTYPES
 from megafp8.config import ModelConfig, TokenizerConfig
-from megafp8.data.tokenizers import Tokenizer, stored_tokenizer
 from megafp8.errors import DamagedCheckpoint
 from megafp8.kernels import GROUP
 from megafp8.kernels.definitions.state import Moment, decode_moment
 from megafp8.parallel import Box
+from megafp8.tokenizer.tokenizers import Tokenizer, stored_tokenizer
 
 
 class NativeCheckpoint(Checkpoint):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from megafp8.checkpoint.interface import MASTER, MOMENTS, Checkpoint
 from megafp8.checkpoint.lazy import CHUNK, cached_spans, new_chunk
-from megafp8.checkpoint.source import MASTER, MOMENTS, Checkpoint
 from megafp8.config import ModelConfig
 from megafp8.fp8.history import AmaxHistory
 from megafp8.kernels.definitions.random import make_key

@@ -16,7 +16,7 @@ from torch import Tensor
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import Part, rank_parts
 from megafp8.checkpoint.folder import SCRATCH, TRACKER, step_folder, sync_folder, write_synced
-from megafp8.checkpoint.source import Progress
+from megafp8.checkpoint.interface import Progress
 from megafp8.checkpoint.tensor_file import DTYPE_NAMES, write_tensors
 from megafp8.config import Config
 from megafp8.errors import UserError

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megafp8.checkpoint.files import Record, crc32, parsing, raw_bytes
 from megafp8.checkpoint.lazy import Lazy
+from megafp8.checkpoint.reading import Record, crc32, parsing, raw_bytes
 
 DTYPE_NAMES = {
     torch.float32: "F32",

@@ -29,8 +29,8 @@ def main(argv: Sequence[str]) -> None:
     given = parser.read(argv)
     options = build(Conversion, given)
 
-    from megafp8.checkpoint.export import export
-    from megafp8.checkpoint.formats import chosen_tokenizer, open_checkpoint
+    from megafp8.formats.detect import chosen_tokenizer, open_checkpoint
+    from megafp8.formats.huggingface.export import export
     from megafp8.model.runtime import DTYPES
 
     checkpoint, dest = open_checkpoint(given["source"], options.ckpt_step), Path(given["dest"]).expanduser()

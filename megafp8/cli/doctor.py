@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from megafp8.config import ParallelConfig
 from megafp8.config.flags import Parser, build, flag
+from megafp8.doctor.examination import examine_job
+from megafp8.doctor.health import Finding, examine
+from megafp8.doctor.network import Absent, RollCall
 from megafp8.errors import RunFailed
 from megafp8.parallel.launch import pick_device
-from megafp8.training.doctor import examine_job
-from megafp8.training.health import Finding, examine
-from megafp8.training.network import Absent, RollCall
 
 
 @dataclass(frozen=True)

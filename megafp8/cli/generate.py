@@ -30,8 +30,8 @@ def main(argv: Sequence[str]) -> None:
 
     import torch
 
-    from megafp8.checkpoint.formats import chosen_tokenizer, no_tokenizer, open_checkpoint
-    from megafp8.checkpoint.inference import LanguageModel
+    from megafp8.formats.detect import chosen_tokenizer, no_tokenizer, open_checkpoint
+    from megafp8.inference.model import LanguageModel
     from megafp8.parallel.launch import pick_device
 
     device, checkpoint = pick_device(options.device), open_checkpoint(given["checkpoint"])

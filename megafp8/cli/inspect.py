@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
         facts |= {"verified": "every offset and document boundary"} if options.verify else {}
     else:
         from megafp8.checkpoint.describe import describe  # Only a checkpoint needs torch.
-        from megafp8.checkpoint.formats import open_checkpoint
+        from megafp8.formats.detect import open_checkpoint
 
         facts = describe(open_checkpoint(given["path"], options.ckpt_step), options.verify, options.tensors)
     width = max(map(len, facts)) + 1

@@ -11,18 +11,18 @@ from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import build, flag, flag_fields
+from megafp8.config.presets import PRESETS
 from megafp8.errors import UserError
-from megafp8.planner.advice import advice
+from megafp8.hardware import GPUS, Gpu, gpu_named, memory_bytes
 from megafp8.planner.assumptions import completed, typed_config, without_launcher
-from megafp8.planner.dry import has_fp8_gemm
+from megafp8.planner.dry_run.step import has_fp8_gemm
 from megafp8.planner.estimate import estimate
-from megafp8.planner.faster import faster_ways, fp8_warning
-from megafp8.planner.gpus import GPUS, Gpu, gpu_named, memory_bytes
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import plan_with_cache_fitted
-from megafp8.planner.presets import PRESETS
 from megafp8.planner.report import Budget, Findings
-from megafp8.planner.search import search
+from megafp8.planner.search.advice import advice
+from megafp8.planner.search.faster import faster_ways, fp8_warning
+from megafp8.planner.search.layouts import search
 
 SEARCH_SAMPLES = 16  # For each GPU, in the global batch of a search that is given none.
 

@@ -13,10 +13,10 @@ from megafp8.config import TokenizerConfig
 from megafp8.config.flags import build
 from megafp8.config.idle import idle_among, tokenizer_cases
 from megafp8.config.megatron import MegatronParser, idle_line
-from megafp8.data.documents import InputConfig, Reader
-from megafp8.data.preprocess import OutputConfig, Tally, preprocess
-from megafp8.data.tokenizers import build_tokenizer
 from megafp8.errors import UserError
+from megafp8.preprocess.documents import InputConfig, Reader
+from megafp8.preprocess.encode import OutputConfig, Tally, preprocess
+from megafp8.tokenizer.tokenizers import build_tokenizer
 
 
 def main(argv: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megafp8.config import Config
 from megafp8.errors import UserError
-from megafp8.training.signals import Signals
+from megafp8.training.guards.signals import Signals
 
 START_SKEW_SECONDS = 1.5  # Between the first and the last of a node's workers reaching `main`.
 

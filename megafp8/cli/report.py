@@ -5,8 +5,8 @@ from pathlib import Path
 
 from megafp8.config.flags import Parser
 from megafp8.errors import UserError
-from megafp8.training.report.history import read_history
-from megafp8.training.report.page import page
+from megafp8.report.history import read_history
+from megafp8.report.page import page
 
 
 def main(argv: Sequence[str]) -> None:

@@ -13,12 +13,12 @@ from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag
 from megafp8.data.loader import build_streams
 from megafp8.data.splits import SPLITS
-from megafp8.data.tokenizers import Tokenizer, build_tokenizer
 from megafp8.errors import UserError
-from megafp8.training.skips import skipped_samples
+from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
+from megafp8.training.guards.skips import skipped_samples
 
 if TYPE_CHECKING:
-    from megafp8.checkpoint.source import Checkpoint, Progress
+    from megafp8.checkpoint.interface import Checkpoint, Progress
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _history(config: CheckpointConfig) -> "tuple[Checkpoint | None, Progress | N
     named = [(config.save, None, True), (config.load, config.ckpt_step, not config.finetune)]
     for name, step, resumes in [*named, (config.pretrained_checkpoint, config.ckpt_step, False)]:
         if name:
-            from megafp8.checkpoint.formats import locate, open_folder  # Only a checkpoint needs torch.
+            from megafp8.formats.detect import locate, open_folder  # Only a checkpoint needs torch.
 
             if paths := locate(name, step, hub=False):
                 checkpoint = open_folder(paths[0])
@@ -88,7 +88,7 @@ def _history(config: CheckpointConfig) -> "tuple[Checkpoint | None, Progress | N
 
 def _tokenizer(config: Config, checkpoint: "Checkpoint | None") -> Tokenizer:
     if checkpoint:
-        from megafp8.checkpoint.formats import chosen_tokenizer
+        from megafp8.formats.detect import chosen_tokenizer
 
         if chosen := chosen_tokenizer(config.tokenizer, config.given, checkpoint):
             return chosen[1]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megafp8.config.flags import Parser, build, flag
-from megafp8.data.documents import InputConfig, Reader, texts
-from megafp8.data.staging import staged
-from megafp8.data.train_tokenizer import sample_text, train_sentencepiece
 from megafp8.errors import UserError
+from megafp8.files import staged
+from megafp8.preprocess.documents import InputConfig, Reader, texts
+from megafp8.tokenizer.train import sample_text, train_sentencepiece
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megafp8.data.staging import staged
+from megafp8.files import staged
 
 _VERSION = 1
 

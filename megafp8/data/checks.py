@@ -6,8 +6,8 @@ from megafp8.config import DataConfig
 from megafp8.data.indexed import IndexedDataset
 from megafp8.data.splits import Corpus, Recipe
 from megafp8.data.stream import SampleRules
-from megafp8.data.tokenizers import Tokenizer
 from megafp8.errors import UserError
+from megafp8.tokenizer.tokenizers import Tokenizer
 
 
 def check_size(split: str, recipe: Recipe, config: DataConfig, whole_pass: bool) -> tuple[bool, list[str]]:

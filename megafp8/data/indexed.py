@@ -14,8 +14,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from megafp8.data.staging import staged
 from megafp8.errors import UserError
+from megafp8.files import staged
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, sequences, documents plus one.

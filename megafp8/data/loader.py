@@ -12,8 +12,8 @@ from megafp8.data.mixture import Mixture, WholePass
 from megafp8.data.order import pass_length
 from megafp8.data.splits import Catalog, Recipe
 from megafp8.data.stream import Microbatch, SampleRules, Stream
-from megafp8.data.tokenizers import Tokenizer
 from megafp8.errors import UserError
+from megafp8.tokenizer.tokenizers import Tokenizer
 
 __all__ = ["Microbatch", "Stream", "Streams", "build_streams"]
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from megafp8.config import DataConfig
 from megafp8.data.indexed import IndexedDataset
-from megafp8.data.tokenizers import Tokenizer
 from megafp8.errors import UserError
+from megafp8.tokenizer.tokenizers import Tokenizer
 
 SPLITS = ("train", "valid", "test")
 MOCK = "--mock-data"  # Stands where a prefix would.

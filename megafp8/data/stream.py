@@ -9,8 +9,8 @@ import numpy as np
 from megafp8.config import Config
 from megafp8.data.mixture import Mixture, WholePass
 from megafp8.data.order import Order
-from megafp8.data.tokenizers import Tokenizer
 from megafp8.errors import UserError
+from megafp8.tokenizer.tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)

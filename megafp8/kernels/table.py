@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from megafp8.errors import UserError
-from megafp8.kernels import backends, rules
 from megafp8.kernels.arguments import Body, signature
-from megafp8.kernels.backends import BLOCKS, Backend, Offer
-from megafp8.kernels.comparison import mismatch
+from megafp8.kernels.backends import discovery
+from megafp8.kernels.backends.discovery import BLOCKS, Backend, Offer
+from megafp8.kernels.checks import rules
+from megafp8.kernels.checks.comparison import mismatch
+from megafp8.kernels.checks.samples import Samples
+from megafp8.kernels.checks.validator import Signature, validated
 from megafp8.kernels.definitions import adam, casts, gemm, gradients, loss, pointwise, prologues
 from megafp8.kernels.fp8_tensor import Fp8Tensor
-from megafp8.kernels.samples import Samples
-from megafp8.kernels.validator import Signature, validated
 
 Operation = TypeVar("Operation", bound=Callable[..., None])
 Agree = Callable[[Any], list[Any]]  # Gathers a value from every rank.
@@ -83,14 +84,14 @@ class Kernels:
         """
         if device.type == "meta":
             table = cls.of(lambda definition: lambda *arguments: None, device, "none")
-            table.workspace = None if mode == "reference" else backends.new_workspace(device)
+            table.workspace = None if mode == "reference" else discovery.new_workspace(device)
             return table
         if mode == "reference":
             if norm_backend != "native":
                 raise UserError(f"--norm-backend {norm_backend} contradicts --kernels reference. Drop one of them.")
             return cls.of(lambda definition: definition, device, "PyTorch definitions")
         dtypes = tuple(each for each in rules.FLOATS if dtype is None or each in (dtype, torch.float32))
-        backend = backends.find(device, norm_backend)
+        backend = discovery.find(device, norm_backend)
         return cls.checked(backend, mode == "native", agree or (lambda value: [value]), dtypes)
 
     @classmethod
@@ -104,7 +105,7 @@ class Kernels:
                 pick(definition), getattr(rules, definition.__name__), definition, device, key
             ),
             summary,
-            backends.has_fp8_gemm(device),
+            discovery.has_fp8_gemm(device),
         )
 
     @classmethod

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megafp8.config import Config
 from megafp8.fp8 import Source
-from megafp8.kernels.attention import Backward
+from megafp8.kernels.attention.definition import Backward
 from megafp8.kernels.definitions.random import make_key
 from megafp8.model.core import CoreBackward
 from megafp8.model.inputs import Inputs

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megafp8.kernels.attention import Mask
+from megafp8.kernels.attention.definition import Mask
 
 
 @dataclass(frozen=True)

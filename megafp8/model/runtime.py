@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megafp8.kernels import Kernels
-from megafp8.kernels.attention import Attention
+from megafp8.kernels.attention.definition import Attention
 from megafp8.parallel import Grid
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from megafp8.checkpoint.architecture import reconciled
-from megafp8.checkpoint.formats import locate, open_folder
-from megafp8.checkpoint.huggingface import read_architecture
 from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import flag_fields
-from megafp8.data.tokenizers import build_tokenizer
+from megafp8.config.presets import PRESETS, preset_flags
 from megafp8.errors import UserError
-from megafp8.planner.presets import PRESETS, preset_flags
+from megafp8.formats.detect import locate, open_folder
+from megafp8.formats.huggingface.reader import read_architecture
+from megafp8.tokenizer.tokenizers import build_tokenizer
 
 USUAL_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "TikTokenizer": 2**17}
 LONGEST_ASSUMED = 4096  # Models' stated contexts are far longer than what they were mostly trained on.

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megafp8.config import Config, ParallelConfig
+from megafp8.engine.memory import MemoryUse
 from megafp8.fp8.state import cached_layers, fp8_layers
+from megafp8.hardware import Gpu
 from megafp8.pipeline.schedules import rank_order
-from megafp8.planner.dry import ROUNDS, boundary_like, microbatch_count
-from megafp8.planner.gpus import Gpu
-from megafp8.planner.meter import BANDWIDTH_SHARE, Work
+from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, Work
+from megafp8.planner.dry_run.step import ROUNDS, boundary_like, microbatch_count
+from megafp8.planner.dry_run.waits import Route, exposed_seconds
 from megafp8.planner.parts import NO_RECOMPUTATION, Part, Parts
 from megafp8.planner.plan import needed_bytes
-from megafp8.planner.waits import Route, exposed_seconds
-from megafp8.training.memory import MemoryUse
 
 COLLECTIVE_SECONDS = 10e-6
 

@@ -1,25 +1,35 @@
 """Hold a real run against its own card: tune it before it allocates, and explain it if it runs out of memory."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from megafp8.config import Config
+from megafp8.console import warn_alone
 from megafp8.errors import RunFailed
-from megafp8.planner.advice import advice
+from megafp8.hardware import Gpu, gpu_like
 from megafp8.planner.estimate import estimate
-from megafp8.planner.faster import faster_ways, fp8_warning
-from megafp8.planner.gpus import Gpu, gpu_like
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import plan_with_cache_fitted
 from megafp8.planner.report import advice_lines, faster_line, memory_lines
-from megafp8.training.console import warn_alone
-from megafp8.training.run import Tuner, Tuning
+from megafp8.planner.search.advice import advice
+from megafp8.planner.search.faster import faster_ways, fp8_warning
 
 SHRINK = 0.9  # After a failure that the plan did not foresee, advise what needs at most this share of the plan.
+
+
+class Tuning(NamedTuple):
+    """What a look at the card has settled, before the run allocates."""
+
+    cached_layers: int | None  # The value of --fp8-weight-cache-layers.
+    notes: tuple[str, ...] = ()  # For the start-up summary.
+
+
+Tuner = Callable[[Config], Tuning]
 
 
 @contextmanager

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from megafp8.config import Config
+from megafp8.engine.memory import MemoryUse
+from megafp8.hardware import Gpu
 from megafp8.optim.layout import fp8_gather_obstacle
 from megafp8.optim.optimizer import STOCHASTIC_ABOVE
-from megafp8.planner.dry import ROUNDS, DryRun, dry_run
-from megafp8.planner.gpus import Gpu
-from megafp8.planner.meter import Work
-from megafp8.planner.repeats import Effect
-from megafp8.training.memory import MemoryUse
+from megafp8.planner.dry_run.meter import Work
+from megafp8.planner.dry_run.repeats import Effect
+from megafp8.planner.dry_run.step import ROUNDS, DryRun, dry_run
 
 Kind = Literal["embedding", "block", "head"]
 _KINDS = "embedding", "block", "head"  # As the ranks of a pipeline.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megafp8.config import Config
-from megafp8.kernels.backends import WORKSPACE_BYTES
+from megafp8.engine.memory import MemoryUse
+from megafp8.hardware import Gpu
+from megafp8.kernels.backends.discovery import WORKSPACE_BYTES
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel.rounds import MOST_AHEAD
-from megafp8.planner.dry import DryRun, dry_run, microbatch_count
-from megafp8.planner.gpus import Gpu
-from megafp8.training.memory import MemoryUse
+from megafp8.planner.dry_run.step import DryRun, dry_run, microbatch_count
 
 CONTEXT_BYTES = 1_200_000_000  # The driver's reserve, the CUDA context, and the libraries' code and handles.
 COMMUNICATOR_BYTES = 500_000_000

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megafp8.config import Config
-from megafp8.planner import meter
-from megafp8.planner.choices import Option, command_line, instructions
-from megafp8.planner.dry import has_fp8_gemm, microbatch_count
+from megafp8.console import size_text
+from megafp8.hardware import Gpu
+from megafp8.model.sizes import flops_per_token
+from megafp8.planner.dry_run import meter
+from megafp8.planner.dry_run.step import has_fp8_gemm, microbatch_count
 from megafp8.planner.estimate import Estimate
-from megafp8.planner.faster import Faster
-from megafp8.planner.gpus import Gpu
 from megafp8.planner.plan import Plan, margin
+from megafp8.planner.search.choices import Option, command_line, instructions
+from megafp8.planner.search.faster import Faster
 from megafp8.planner.shapes import shape_advice
-from megafp8.training.console import size_text
-from megafp8.training.summary import flops_per_token
 
 
 class Budget(NamedTuple):

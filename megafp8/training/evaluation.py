@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from megafp8.training.reporter import Reporter
+from megafp8.training.logs.reporter import Reporter
 from megafp8.training.run import Run
 
 

@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 
 from megafp8.checkpoint.folder import TRACKER, replace_synced, saved_steps, step_folder
-from megafp8.checkpoint.formats import open_folder
-from megafp8.checkpoint.source import Progress
+from megafp8.checkpoint.interface import Progress
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.config import sections
 from megafp8.errors import UserError
+from megafp8.formats.detect import open_folder
 
 
 def launch_identity(config: Config) -> str:

@@ -6,23 +6,24 @@ from pathlib import Path
 
 from megafp8.checkpoint.lock import claimed
 from megafp8.config import Config
+from megafp8.console import say, warn
 from megafp8.errors import RunFailed
 from megafp8.parallel.launch import joined, pick_device, restore_connections
-from megafp8.training.console import say, warn
+from megafp8.planner.fit import Tuner
 from megafp8.training.evaluation import evaluate
+from megafp8.training.guards.rollback import STREAK, Rollbacks
+from megafp8.training.guards.signals import Signals
+from megafp8.training.guards.stopping import Requests
+from megafp8.training.guards.watchdog import stall_seconds, watched
+from megafp8.training.guards.weight_checks import diverged_ranks
 from megafp8.training.lineage import set_aside_later
-from megafp8.training.profiling import Profiler
-from megafp8.training.reporter import Reporter
-from megafp8.training.rollback import STREAK, Rollbacks
-from megafp8.training.run import Run, Tuner, build_run
+from megafp8.training.logs.profiling import Profiler
+from megafp8.training.logs.reporter import Reporter
+from megafp8.training.logs.summary import summary
+from megafp8.training.run import Run, build_run
 from megafp8.training.saves import Saves
-from megafp8.training.signals import Signals
 from megafp8.training.start import find_origin
 from megafp8.training.stepper import Stepper
-from megafp8.training.stopping import Requests
-from megafp8.training.summary import summary
-from megafp8.training.watchdog import stall_seconds, watched
-from megafp8.training.weight_checks import diverged_ranks
 
 
 def run_job(config: Config, signals: Signals, before_allocating: Tuner | None = None) -> None:

@@ -2,43 +2,27 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
-from megafp8.checkpoint.formats import open_folder
+from megafp8.checkpoint.interface import Checkpoint, Progress
 from megafp8.checkpoint.restore import READERS, restore_history, restore_moments, restore_weights, weight_reader
-from megafp8.checkpoint.source import Checkpoint, Progress
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
+from megafp8.console import warn
 from megafp8.data.loader import Streams, build_streams
-from megafp8.data.tokenizers import Tokenizer
+from megafp8.engine import Engine
+from megafp8.engine.runtime import make_runtime
 from megafp8.errors import DamagedCheckpoint
-from megafp8.kernels import Kernels
-from megafp8.kernels.attention_backends import select_attention
-from megafp8.kernels.gpu_gemm import keep_sums_in_fp32
-from megafp8.model import Runtime
+from megafp8.formats.detect import open_folder
 from megafp8.model.init import initial_weights
-from megafp8.model.runtime import DTYPES
 from megafp8.optim import Schedule
 from megafp8.optim.loss_scale import LossScale, is_dynamic
-from megafp8.parallel import Grid
 from megafp8.parallel.grid import Control
-from megafp8.training.console import warn
-from megafp8.training.engine import Engine
+from megafp8.planner.fit import Tuner, Tuning
+from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.start import Origin, chosen_schedule, settled
-
-
-class Tuning(NamedTuple):
-    """What a look at the card has settled, before the run allocates."""
-
-    cached_layers: int | None  # The value of --fp8-weight-cache-layers.
-    notes: tuple[str, ...] = ()  # For the start-up summary.
-
-
-Tuner = Callable[[Config], Tuning]
 
 
 @dataclass
@@ -128,19 +112,6 @@ def build_run(
             origin.launch,
         )
     raise DamagedCheckpoint(f"{first_error} There is no whole checkpoint to fall back on. Restore it from a copy.")
-
-
-def make_runtime(config: Config, device: torch.device, control: Control) -> Runtime:
-    dtype = DTYPES[config.precision.dtype_name]
-    grid = Grid.build(config.parallel, config.model.kv_heads, control.rank, control if control.size > 1 else None)
-    exchanges_gradients = config.bf16_gradients and config.parallel.grad_reduce_method == "all-to-all"
-    grid.connect(device, exchanges_gradients, config.parallel.overlaps_tp)
-    if device.type == "cuda":
-        keep_sums_in_fp32()
-    kernels = Kernels.select(device, config.compute.kernels, control.gather, config.compute.norm_backend, dtype)
-    with control.agreed():
-        attention = select_attention(config, device, dtype, kernels)
-    return Runtime(device, dtype, kernels, attention, grid)
 
 
 def restore(engine: Engine, checkpoint: Checkpoint | None, resumes: bool, moments: bool = True) -> bool:

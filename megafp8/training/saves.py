@@ -7,9 +7,9 @@ from typing import Any
 
 from megafp8.checkpoint.save import Saver
 from megafp8.errors import RunFailed
-from megafp8.training.reporter import Reporter
+from megafp8.training.guards.weight_checks import weights_are_finite
+from megafp8.training.logs.reporter import Reporter
 from megafp8.training.run import Run
-from megafp8.training.weight_checks import weights_are_finite
 
 
 class Saves:

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from megafp8.checkpoint.architecture import reconciled
 from megafp8.checkpoint.folder import saved_steps
-from megafp8.checkpoint.formats import chosen_tokenizer, locate, no_checkpoint, no_tokenizer
-from megafp8.checkpoint.source import Checkpoint, Progress
+from megafp8.checkpoint.interface import Checkpoint, Progress
 from megafp8.config import CheckpointConfig, Config, RateConfig
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import spelling
-from megafp8.data.tokenizers import Tokenizer, build_tokenizer
 from megafp8.errors import UserError
+from megafp8.formats.detect import chosen_tokenizer, locate, no_checkpoint, no_tokenizer
 from megafp8.optim import Schedule
 from megafp8.parallel.grid import Control
+from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 from megafp8.training.lineage import launch_identity, stored_progress
 
 

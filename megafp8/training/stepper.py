@@ -4,15 +4,15 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
+from megafp8.console import say
 from megafp8.data.loader import Microbatch
+from megafp8.engine import Outcome
+from megafp8.engine.memory import measured
 from megafp8.errors import UserError
-from megafp8.training.console import say
-from megafp8.training.engine import Outcome
-from megafp8.training.memory import measured
-from megafp8.training.reporter import Reporter
+from megafp8.training.guards.spikes import SpikeGuard
+from megafp8.training.guards.stragglers import Stragglers, extremes
+from megafp8.training.logs.reporter import Reporter
 from megafp8.training.run import Run
-from megafp8.training.spikes import SpikeGuard
-from megafp8.training.stragglers import Stragglers, extremes
 
 
 class Stepper:

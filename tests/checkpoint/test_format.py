@@ -9,8 +9,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from megafp8.checkpoint.formats import open_checkpoint
 from megafp8.errors import DamagedCheckpoint
+from megafp8.formats.detect import open_checkpoint
 from tests.checkpoint.models import flip_byte
 from tests.runs import relative_error, rows, stored_state, train
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megafp8.checkpoint.source import MOMENTS
+from megafp8.checkpoint.interface import MOMENTS
 from megafp8.kernels.definitions.state import decode_moment
 from tests import engines
 from tests.checkpoint.models import save

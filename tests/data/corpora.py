@@ -7,7 +7,7 @@ import numpy as np
 from megafp8.config import Config
 from megafp8.data.indexed import writing
 from megafp8.data.loader import build_streams
-from megafp8.data.tokenizers import build_tokenizer
+from megafp8.tokenizer.tokenizers import build_tokenizer
 
 NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "60000"]
 EOD = 59999

@@ -9,7 +9,7 @@ import pytest
 from megafp8.config import Config
 from megafp8.data.cyclic import Cycle
 from megafp8.data.loader import build_streams, requested_samples
-from megafp8.data.tokenizers import build_tokenizer
+from megafp8.tokenizer.tokenizers import build_tokenizer
 
 CASES = """blend blend_one_weighted blend_unweighted int32 masks mock multi_epoch_merged_last multi_epoch_separate_last
 per_split ragged single split split_fractional split_half_to_even"""

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from megafp8.cli import main
-from megafp8.training.engine import Engine
+from megafp8.engine import Engine
 from tests.data.corpora import unique_dataset
 from tests.runs import GPT, train, words
 

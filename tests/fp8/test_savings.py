@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
-from megafp8.training.memory import cache_bytes
-from megafp8.training.summary import summary
+from megafp8.engine.memory import cache_bytes
+from megafp8.training.logs.summary import summary
 from tests import engines
 from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, assert_identical, layout, relative_error, rows, stored_state, train

@@ -7,12 +7,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from megafp8.kernels import GROUP, Kernels, _native, backends
+from megafp8.kernels import GROUP, Kernels, _native
 from megafp8.kernels.arguments import tensors_in
-from megafp8.kernels.backends import BLOCKS, Backend
-from megafp8.kernels.comparison import copied, mismatch
-from megafp8.kernels.rules import FLOATS
-from megafp8.kernels.samples import Samples
+from megafp8.kernels.backends import discovery
+from megafp8.kernels.backends.discovery import BLOCKS, Backend
+from megafp8.kernels.checks.comparison import copied, mismatch
+from megafp8.kernels.checks.rules import FLOATS
+from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.table import DEFINITIONS, definition_of
 from tests.kernels import cards
 
@@ -32,12 +33,12 @@ def backend_named(name, gemm_mode=""):
     if name == "reference":
         return Backend(CPU, [])
     if name == "cuda":
-        return backends.find(torch.device("cuda", torch.cuda.current_device()), "native")
+        return discovery.find(torch.device("cuda", torch.cuda.current_device()), "native")
     if name.startswith("simulated"):
         with cards.card():
             return cards.gpu_backend(cards.extension(reverse=name.endswith("reversed")))
     with patch.dict(os.environ, MEGAFP8_CPU=name, MEGAFP8_CPU_GEMM=gemm_mode):
-        return backends.find(CPU, "native")
+        return discovery.find(CPU, "native")
 
 
 def table_of(backend):

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megafp8.kernels import _native, backends
+from megafp8.kernels import _native
+from megafp8.kernels.backends import discovery
 from tests.kernels.toolchain import PLAIN, counter, simulator
 
 CPU, aten = torch.device("cpu"), torch.ops.aten
@@ -56,7 +57,7 @@ def card(capability=HOPPER, cuda="13.0"):
         patch("torch.cuda.get_device_capability", return_value=capability),
         patch("torch.cuda.get_device_name", return_value="simulated"),
         patch("torch.version.cuda", cuda),
-        patch.object(backends, "has_fp8_gemm", lambda _, real=backends.has_fp8_gemm: real(torch.device("cuda"))),
+        patch.object(discovery, "has_fp8_gemm", lambda _, real=discovery.has_fp8_gemm: real(torch.device("cuda"))),
     ):
         yield
 
@@ -79,11 +80,11 @@ def gpu_backend(native, norm_backend="native", adds_in_place=True):
 
         return run
 
-    room = backends.WORKSPACE_BYTES
+    room = discovery.WORKSPACE_BYTES
     workspace = torch.empty(room + 512, dtype=torch.uint8)
     workspace = workspace[-workspace.data_ptr() % 512 :][:room]  # As PyTorch aligns a GPU's memory.
-    with GpuProducts(adds_in_place), patch.object(backends, "new_workspace", return_value=workspace):
-        backend = backends.on_gpu(CPU, native, "" if native else backends.NOT_BUILT, norm_backend)
+    with GpuProducts(adds_in_place), patch.object(discovery, "new_workspace", return_value=workspace):
+        backend = discovery.on_gpu(CPU, native, "" if native else discovery.NOT_BUILT, norm_backend)
     ours = ("native", "cuBLASLt")
     return backend._replace(
         offers=[o if o.source in ours else o._replace(body=on_stand_ins(o.body)) for o in backend.offers]

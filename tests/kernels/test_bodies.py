@@ -5,8 +5,8 @@ import torch
 
 from megafp8.kernels import Sink
 from megafp8.kernels.arguments import map_tensors
-from megafp8.kernels.comparison import copied, mismatch
-from megafp8.kernels.samples import Samples
+from megafp8.kernels.checks.comparison import copied, mismatch
+from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.table import definition_of
 from tests.kernels.bodies import (
     CPU,

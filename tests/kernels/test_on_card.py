@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megafp8.kernels.comparison import copied, mismatch
-from megafp8.kernels.samples import Samples
+from megafp8.kernels.checks.comparison import copied, mismatch
+from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.table import definition_of
 from tests.kernels.bodies import ON_GPU, OPERATIONS, same_bytes
 

@@ -9,7 +9,7 @@ import torch
 
 from megafp8.kernels import Kernels
 from megafp8.kernels.arguments import signature, tensors_in
-from megafp8.kernels.comparison import mismatch
+from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.table import definition_of
 from tests.engines import trajectory
 from tests.kernels import cards, test_casts, toolchain

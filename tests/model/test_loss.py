@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megafp8.kernels.attention import Mask
+from megafp8.kernels.attention.definition import Mask
 from megafp8.model import Inputs
 from tests import engines
 from tests.ranks import run_ranks

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from megafp8.config import PrecisionConfig
+from megafp8.hardware import GPUS
 from megafp8.optim.loss_scale import LossScale
-from megafp8.planner.dry import dry_engine
-from megafp8.planner.gpus import GPUS
+from megafp8.planner.dry_run.step import dry_engine
 from tests import engines
 from tests.planner.plans import settled
 from tests.ranks import run_ranks

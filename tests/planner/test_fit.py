@@ -11,10 +11,10 @@ import megafp8.training.run
 from megafp8.errors import RunFailed
 from megafp8.parallel.launch import CONNECTIONS, joined, restore_connections
 from megafp8.planner import fit
-from megafp8.planner.fit import fit_checked
-from megafp8.training.run import Tuning, build_run
+from megafp8.planner.fit import Tuning, fit_checked
+from megafp8.training.logs.summary import summary
+from megafp8.training.run import build_run
 from megafp8.training.start import find_origin
-from megafp8.training.summary import summary
 from tests.planner.plans import SMALL, needed, planned, settled
 from tests.ranks import run_ranks
 from tests.runs import LLAMA, config, words

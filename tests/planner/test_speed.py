@@ -2,12 +2,12 @@
 
 import pytest
 
+from megafp8.hardware import GPUS
+from megafp8.planner.dry_run.waits import Event, exposed_seconds
 from megafp8.planner.estimate import exposed_traffic
-from megafp8.planner.gpus import GPUS
 from megafp8.planner.parts import Parts
-from megafp8.planner.waits import Event, exposed_seconds
 from tests.planner.plans import NARROW, SMALL, needed, planned, printed, settled
-from tests.planner.test_search import assert_holds
+from tests.planner.search.test_search import assert_holds
 from tests.runs import layout
 
 FP8 = "--fp8-format hybrid"

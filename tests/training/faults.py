@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from megafp8.training.engine import Engine
+from megafp8.engine import Engine
 from tests.runs import GPT, rows, train
 
 TINY = f"{GPT} --num-layers 1 --lr-decay-style constant"

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from megafp8.checkpoint.folder import saved_steps
-from megafp8.checkpoint.formats import open_checkpoint
 from megafp8.errors import UserError
+from megafp8.formats.detect import open_checkpoint
 from tests.runs import assert_identical, stored_state, train
 from tests.training.faults import events, long_update, noise, resumable, train_with
-from tests.training.test_spikes import ROLLBACK, RUN, crash, passing_over
+from tests.training.guards.test_spikes import ROLLBACK, RUN, crash, passing_over
 
 
 def test_a_restart_is_refused_another_runs_folder_as_the_first_attempt_was(corpus, tmp_path, monkeypatch):

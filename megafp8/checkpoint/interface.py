@@ -1,0 +1,69 @@
+"""The one interface through which every checkpoint format is read."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megafp8.config import ModelConfig, TokenizerConfig
+from megafp8.kernels.definitions.state import Moment
+from megafp8.parallel import Box
+from megafp8.tokenizer.tokenizers import Tokenizer
+
+MOMENTS = ("exp_avg", "exp_avg_sq")  # A weight's moments are the logical tensors `exp_avg/NAME` and `exp_avg_sq/NAME`.
+MASTER = "master"  # `master/NAME`, in a format that keeps the FP32 value beside a rounded weight.
+
+
+@dataclass
+class Progress:
+    """How far a run has come."""
+
+    iteration: int = 0
+    consumed_samples: int = 0  # The place in the training stream.
+    consumed_valid: int = 0
+    trained_samples: int = 0  # Of the steps that were applied. The rate schedule follows these.
+    adam_steps: int = 0
+    extras: dict[str, Any] = field(default_factory=dict)  # The state of the run's other parts, as JSON values.
+
+
+class Checkpoint(ABC):
+    """Stored weights under megafp8's logical names, whatever wrote them."""
+
+    path: Path
+    format: str  # For people: "megafp8", "Hugging Face" and so on.
+    model: ModelConfig
+    progress: Progress | None = None  # None if it holds only weights.
+    has_moments: bool = False
+    has_masters: bool = False
+    why_no_moments: str = "the checkpoint was saved without it"  # Of the optimizer state, unless `has_moments`.
+    notes: tuple[str, ...] = ()  # What its reader had to assume.
+
+    @abstractmethod
+    def read(self, name: str, box: Box) -> Tensor:
+        """This box of this logical tensor, on the CPU, in any float type. The caller only reads the result."""
+
+    @abstractmethod
+    def dtype(self, name: str) -> torch.dtype:
+        """The type in which a logical tensor is stored."""
+
+    @abstractmethod
+    def verify(self) -> bool:
+        """Read every tensor. Returns whether there were checksums to hold them all to."""
+
+    @abstractmethod
+    def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
+        """The tokenizer that came with the weights."""
+
+    def copy_codes(self, name: str, tp: tuple[int, int], offset: int, out: Moment) -> bool:
+        """Copy a one-byte moment as it is, if it was stored so at this (TP rank, TP size).
+
+        `name` is the moment of a local parameter, and `out` starts at `offset` in it.
+        """
+        return False
+
+    def amax_history(self, site: str) -> Tensor | None:
+        """What delayed scaling remembered of a tensor, newest first."""
+        return None

@@ -1,0 +1,1 @@
+"""Check a machine: the installation, the kernels and the network."""

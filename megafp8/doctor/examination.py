@@ -1,0 +1,37 @@
+"""Examine every rank of a job, then the network between them."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+import torch.distributed as dist
+
+from megafp8.config import ParallelConfig
+from megafp8.doctor.health import Finding, examine
+from megafp8.doctor.network import RollCall, by_ranks, collectives, ranks_text
+from megafp8.parallel import Grid
+from megafp8.parallel.launch import joined, pick_device
+
+
+def examine_job(roll: RollCall, device_choice: str, config: ParallelConfig, size_bytes: int) -> Iterator[Finding]:
+    """All ranks call this together, and get the same findings. Each names its ranks, unless all found it."""
+    device, grids, connection = pick_device(device_choice), [], ExitStack()
+
+    def step(name: str, work: Callable[[], list[Finding]]) -> Iterator[Finding]:
+        results = roll.step(name, work)
+        for finding, ranks in by_ranks([Finding(*row) for row in rows] for rows in results):
+            everywhere = ranks == ranks_text(range(roll.size))
+            yield finding if everywhere else finding._replace(text=f"{finding.text} ({ranks})")
+
+    def connect() -> list[Finding]:
+        control = connection.enter_context(joined(config, device))
+        grids.append(Grid.build(config, 1, control.rank, control))
+        return [Finding("network", f"{control.size} ranks over {dist.get_backend()}")]
+
+    yield from step("joining", lambda: [Finding("host", socket.gethostname())])
+    # A thread has its own current GPU, so the one that takes the steps picks it again.
+    yield from step("checking the kernels", lambda: examine(pick_device(device_choice)))
+    yield from step("connecting", connect)
+    for name, trial in collectives(grids[0], device, size_bytes):
+        yield from step(f"testing {name}", trial)
+    roll.step("disconnecting", connection.close)

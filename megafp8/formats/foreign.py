@@ -1,0 +1,140 @@
+"""What the readers of other programs' checkpoints share: finding each logical tensor, and missing none."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megafp8.checkpoint.interface import Checkpoint
+from megafp8.checkpoint.lazy import Lazy, row_chunks
+from megafp8.config import ModelConfig
+from megafp8.errors import UserError
+from megafp8.model.sizes import logical_shapes
+from megafp8.parallel import Box
+
+# What other programs save beside their weights and can rebuild: RoPE tables, causal masks, FP8 statistics.
+_NOT_WEIGHTS = re.compile(r"inv_freq$|rope\.freqs$|\.attn\.(masked_)?bias$|_extra_state")
+
+
+class ForeignCheckpoint(Checkpoint):
+    tensors: dict[str, Lazy]  # By logical name.
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return self.tensors[name].read(box)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.tensors[name].dtype
+
+    def verify(self) -> bool:
+        for tensor in self.tensors.values():
+            for box in row_chunks(tensor.shape):
+                tensor.read(box)
+        return all(tensor.checksummed for tensor in self.tensors.values())
+
+
+class Stock:
+    """A checkpoint's tensors under its own names. One that is left over means that its model is not ours."""
+
+    def __init__(self, path: Path, tensors: Mapping[str, Any]) -> None:
+        self._path = path
+        self._tensors = {key: t for key, t in tensors.items() if isinstance(t, Lazy) and not _NOT_WEIGHTS.search(key)}
+        self._left = dict.fromkeys(self._tensors)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._tensors
+
+    def take(self, key: str, shape: tuple[int, ...] | None = None) -> Lazy:
+        if key not in self._tensors:
+            raise UserError(
+                f"{self._path} lacks {key} as a plain tensor. Check that its settings and files are one set."
+            )
+        tensor = self._tensors[key]
+        if shape is not None and tensor.shape != shape:
+            raise UserError(
+                f"{key} in {self._path} has shape {list(tensor.shape)}, but the checkpoint's settings imply "
+                f"{list(shape)}. Check that its settings and files are one set."
+            )
+        if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
+            raise UserError(f"{key} in {self._path} is quantised to {tensor.dtype}. Use the unquantised model.")
+        self._left.pop(key, None)
+        return tensor
+
+    def logical(self, model: ModelConfig, find: Callable[[str, tuple[int, ...]], Lazy]) -> dict[str, Lazy]:
+        """Every weight of `model`, from `find(name, shape)`, which takes what it needs from this stock."""
+        if model.num_attention_heads % model.kv_heads or model.rotary_size % 2 or not model.head_size:
+            raise UserError(
+                f"{self._path} has {model.num_attention_heads} heads of width {model.head_size} in {model.kv_heads} "
+                "groups, which is no model. Check its settings."
+            )
+        tensors = {name: find(name, shape) for name, shape in logical_shapes(model).items()}
+        if self._left:
+            first, *others = self._left
+            raise UserError(
+                f"{self._path} holds {first}{f' and {len(others)} more' * bool(others)}, for which the model that its "
+                "settings describe has no place. megafp8 reads only dense GPT and Llama models."
+            )
+        return tensors
+
+
+def split_name(name: str) -> tuple[int | None, str, str]:
+    """A logical name's layer, part and kind: `layers.3.q.weight` gives (3, "q", "weight")."""
+    *layer, part, kind = name.split(".")
+    return int(layer[1]) if layer else None, part, kind
+
+
+def stored_name(name: str, parts: Mapping[str, str], block: str) -> str:
+    """Another program's name for a logical tensor, from its names for the parts and for the list of blocks."""
+    layer, part, kind = split_name(name)
+    return f"{parts[part]}.{kind}" if layer is None else f"{block}.{layer}.{parts[part]}.{kind}"
+
+
+class Settings:
+    """The values in a model's description, each checked as it is read. A null counts as absent."""
+
+    def __init__(self, source: object, values: Mapping[str, Any]) -> None:
+        self.source = source
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if value != int(value):
+            raise self._malformed(key, "a whole number")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise self._malformed(key, "a number above 0")
+        return float(value)
+
+    def switch(self, key: str, default: bool = False) -> bool:
+        value = self.values.get(key, default)
+        if value not in (True, False):
+            raise self._malformed(key, "true or false")
+        return bool(value)
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.values.get(key, {})
+        if not isinstance(value, dict):
+            raise self._malformed(key, "an object")
+        return value
+
+    def choice(self, key: str, *allowed: Any) -> Any:
+        """One of the `allowed` values, or the first of them if the key is absent."""
+        value = self.values.get(key, allowed[0])
+        if value not in allowed:
+            known = " or ".join(repr(each) for each in allowed if each is not None)
+            raise self.unsupported(key, f"It needs {known}." if known else "")
+        return value
+
+    def unsupported(self, key: str, why: str = "") -> UserError:
+        value = f"{self.values[key]!r:.80}"
+        return UserError(f"{self.source} sets {key} to {value}, which megafp8 cannot reproduce. {why}".strip())
+
+    def _malformed(self, key: str, wanted: str) -> UserError:
+        found = f"{self.values[key]!r:.80}" if key in self.values else "missing"
+        return UserError(f"In {self.source}, {key} should be {wanted}, but is {found}. Repair the file.")

@@ -1,0 +1,228 @@
+"""Translate between Hugging Face's `config.json` and an architecture, and name its tensors."""
+
+import dataclasses
+from typing import Any
+
+from megafp8.config import ModelConfig
+from megafp8.errors import UserError
+from megafp8.formats.foreign import Settings, stored_name
+
+_LLAMA_PARTS = {
+    "embedding": "model.embed_tokens",
+    "attention_norm": "input_layernorm",
+    "q": "self_attn.q_proj",
+    "k": "self_attn.k_proj",
+    "v": "self_attn.v_proj",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "attention_out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "final_norm": "model.norm",
+    "output": "lm_head",
+}
+_GPT2_PARTS = {
+    "embedding": "transformer.wte",
+    "positions": "transformer.wpe",
+    "attention_norm": "ln_1",
+    **dict.fromkeys("qkv", "attn.c_attn"),  # All of Q, then K, then V. The blocks' matrices are [in, out].
+    "attention_out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+    "final_norm": "transformer.ln_f",
+    "output": "lm_head",
+}
+_GPT2_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "relu2": "squared_relu"}
+_LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+# What transformers takes for a key that the file lacks.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
+}
+
+
+def is_gpt2(model: ModelConfig) -> bool:
+    return model.position_embedding_type == "learned_absolute"
+
+
+def tensor_name(model: ModelConfig, name: str) -> str:
+    if is_gpt2(model):
+        return stored_name(name, _GPT2_PARTS, "transformer.h")
+    return stored_name(name, _LLAMA_PARTS, "model.layers")
+
+
+def from_config(source: object, values: dict[str, Any]) -> ModelConfig:
+    """The architecture that a `config.json` describes. `source` names it in messages."""
+    if not values.get("model_type"):
+        raise UserError(f"{source} has no model_type, so it describes no Hugging Face model. Check the path.")
+    family = Settings(source, values).choice("model_type", "gpt2", *_DEFAULTS)
+    settings = Settings(source, {**_DEFAULTS.get(family, {}), **values})
+    settings.choice("quantization_config", None)
+    settings.choice("is_causal", True)
+    return _gpt2(settings) if family == "gpt2" else _llama(settings, family)
+
+
+def _gpt2(settings: Settings) -> ModelConfig:
+    settings.choice("scale_attn_weights", True)
+    settings.choice("scale_attn_by_inverse_layer_idx", False)
+    settings.choice("add_cross_attention", False)
+    activation = _GPT2_ACTIVATIONS[settings.choice("activation_function", *_GPT2_ACTIVATIONS)]
+    return ModelConfig(
+        num_layers=settings.count("n_layer", 12),
+        hidden_size=(hidden := settings.count("n_embd", 768)),
+        num_attention_heads=settings.count("n_head", 12),
+        ffn_hidden_size=settings.count("n_inner", 4 * hidden),
+        norm_epsilon=settings.number("layer_norm_epsilon", 1e-5),
+        squared_relu=activation == "squared_relu",
+        no_bias_gelu_fusion=activation == "gelu",
+        untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings", True),
+        max_position_embeddings=settings.count("n_positions", 1024),
+        vocabulary=settings.count("vocab_size", 50257),
+    )
+
+
+def _llama(settings: Settings, family: str) -> ModelConfig:
+    settings.choice("hidden_act", "silu", "swish")
+    biased = family == "llama" and settings.switch("mlp_bias")
+    if family in ("llama", "qwen3") and settings.switch("attention_bias") != biased:
+        key = "mlp_bias" if biased else "attention_bias"
+        raise settings.unsupported(
+            key, "Its blocks have a bias on every linear layer, on Q, K and V alone, or on none."
+        )
+    hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    kv_heads, layers = settings.count("num_key_value_heads", heads), settings.count("num_hidden_layers")
+    windowed = family == "mistral" or (family != "llama" and _qwen_slides(settings, layers))
+    windowed = windowed and "sliding_window" in settings.values
+    model = ModelConfig(
+        num_layers=layers,
+        hidden_size=hidden,
+        num_attention_heads=heads,
+        group_query_attention=kv_heads != heads,
+        num_query_groups=kv_heads if kv_heads != heads else 1,
+        kv_channels=settings.count("head_dim", hidden // heads),
+        ffn_hidden_size=settings.count("intermediate_size"),
+        normalization="RMSNorm",
+        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
+        qk_layernorm=family == "qwen3",
+        swiglu=True,
+        disable_bias_linear=not biased,
+        add_qkv_bias=family == "qwen2",
+        untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings"),
+        position_embedding_type="rope",
+        max_position_embeddings=settings.count("max_position_embeddings"),
+        window_size=f"{settings.count('sliding_window') - 1},0"
+        if windowed
+        else None,  # Theirs counts the token itself.
+        vocabulary=settings.count("vocab_size"),
+    )
+    return _with_rope(model, settings)
+
+
+def _qwen_slides(settings: Settings, layers: int) -> bool:
+    if not settings.switch("use_sliding_window"):
+        return False
+    if "layer_types" in settings.values:
+        sliding = ["sliding_attention"] * layers
+        return settings.choice("layer_types", ["full_attention"] * layers, sliding) == sliding
+    full_layers = settings.values.get("max_window_layers", 28)
+    if full_layers != 0 and settings.count("max_window_layers", 28) < layers:
+        raise settings.unsupported("use_sliding_window", "Its window is for all layers or for none.")
+    return full_layers == 0
+
+
+def _with_rope(model: ModelConfig, settings: Settings) -> ModelConfig:
+    """Transformers 4 has `rope_theta` beside `rope_scaling`; version 5 has both in `rope_parameters`."""
+    inner = settings.section("rope_scaling") or settings.section("rope_parameters")
+    rope = Settings(settings.source, {**settings.values, "rope_type": inner.get("type"), **inner})
+    rope.choice("partial_rotary_factor", 1)
+    kind = rope.choice("rope_type", "default", "linear", "llama3")
+    model = dataclasses.replace(model, rotary_base=rope.number("rope_theta", 10000))
+    if kind == "linear":
+        return dataclasses.replace(model, rotary_seq_len_interpolation_factor=rope.number("factor"))
+    if kind == "llama3":
+        for key, value in _LLAMA3_ROPE.items():
+            rope.number(key)
+            rope.choice(key, value)
+        return dataclasses.replace(model, use_rope_scaling=True, rope_scaling_factor=rope.number("factor"))
+    return model
+
+
+def to_config(model: ModelConfig) -> dict[str, Any]:
+    """The `config.json` of the family that computes what `model` does, in keys that transformers 4 and 5 both read."""
+    family, values, obstacles = _to_gpt2(model) if is_gpt2(model) else _to_llama(model)
+    if found := [obstacle for obstacle, present in obstacles.items() if present]:
+        raise UserError(
+            f"This model cannot be exported: the nearest Hugging Face family, {family}, cannot reproduce "
+            f"{' or '.join(found)}. megafp8.load_model runs it as it is."
+        )
+    head = "LMHeadModel" if is_gpt2(model) else "ForCausalLM"
+    shared = {"vocab_size": model.vocabulary, "tie_word_embeddings": model.tied}
+    return {"architectures": [family + head], "model_type": family.lower(), **values, **shared}
+
+
+def _to_gpt2(model: ModelConfig) -> tuple[str, dict[str, Any], dict[str, bool]]:
+    values = {
+        "n_layer": model.num_layers,
+        "n_embd": model.hidden_size,
+        "n_head": model.num_attention_heads,
+        "n_inner": model.ffn_size,
+        "n_positions": model.max_position_embeddings,
+        "layer_norm_epsilon": model.norm_epsilon,
+        "activation_function": next((key for key, ours in _GPT2_ACTIVATIONS.items() if ours == model.activation), None),
+    }
+    obstacles = {
+        "--swiglu": model.swiglu,
+        "--normalization RMSNorm": model.normalization == "RMSNorm",
+        "--group-query-attention": model.kv_heads != model.num_attention_heads,
+        f"--kv-channels {model.head_size}": model.head_size * model.num_attention_heads != model.hidden_size,
+        "--qk-layernorm": model.qk_layernorm,
+        "--window-size": model.window is not None,
+    }
+    return "GPT2", values, obstacles
+
+
+def _to_llama(model: ModelConfig) -> tuple[str, dict[str, Any], dict[str, bool]]:
+    biased, windowed = not model.disable_bias_linear, model.window is not None
+    divisor = model.rotary_seq_len_interpolation_factor or 1
+    family = "Mistral" if windowed else "Llama"
+    family = "Qwen3" if model.qk_layernorm else "Qwen2" if model.add_qkv_bias and not biased else family
+    values: dict[str, Any] = {
+        "num_hidden_layers": model.num_layers,
+        "hidden_size": model.hidden_size,
+        "num_attention_heads": model.num_attention_heads,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_size,
+        "intermediate_size": model.ffn_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": model.norm_epsilon,
+        "max_position_embeddings": model.max_position_embeddings,
+        "rope_theta": float(model.rotary_base),
+    }
+    if model.use_rope_scaling:
+        values["rope_scaling"] = {"rope_type": "llama3", "factor": float(model.rope_scaling_factor), **_LLAMA3_ROPE}
+    elif divisor != 1:
+        values["rope_scaling"] = {"rope_type": "linear", "factor": float(divisor)}
+    if family == "Llama":
+        values |= {"attention_bias": biased, "mlp_bias": biased}
+    elif model.window is not None:
+        values["sliding_window"] = model.window + 1
+        values |= {} if family == "Mistral" else {"use_sliding_window": True, "max_window_layers": 0}
+    obstacles = {
+        "--position-embedding-type none": model.position_embedding_type != "rope",
+        "--normalization LayerNorm": model.normalization != "RMSNorm",
+        "an MLP without --swiglu": not model.swiglu,
+        f"--rotary-percent {model.rotary_percent:g}": 0 < model.rotary_size < model.head_size
+        or not model.rotary_percent,
+        "--use-rope-scaling with --rotary-seq-len-interpolation-factor": model.use_rope_scaling and divisor != 1,
+        "biases without --disable-bias-linear": biased and family != "Llama",
+        "--add-qkv-bias": model.add_qkv_bias and not biased and family == "Qwen3",
+        f"{model.num_attention_heads} heads at --hidden-size {model.hidden_size}": (
+            family == "Llama" and model.hidden_size % model.num_attention_heads != 0
+        ),
+    }
+    return family, values, obstacles

@@ -1,0 +1,162 @@
+"""Write any checkpoint as a Hugging Face model, a bounded chunk at a time."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megafp8.checkpoint.folder import SCRATCH, sync_folder, write_synced
+from megafp8.checkpoint.interface import Checkpoint
+from megafp8.checkpoint.lazy import Lazy, joined, new_chunk, row_chunks, stripes, transposed
+from megafp8.checkpoint.restore import weight_reader
+from megafp8.checkpoint.tensor_file import write_tensors
+from megafp8.errors import UserError
+from megafp8.formats.foreign import split_name
+from megafp8.formats.huggingface.config import is_gpt2, tensor_name, to_config
+from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
+from megafp8.formats.huggingface.reader import CONFIG
+from megafp8.model.sizes import logical_shapes
+from megafp8.parallel import Box
+from megafp8.tokenizer.tokenizers import Tokenizer
+
+
+def export(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype | None, shard_bytes: int
+) -> dict[str, Any]:
+    """Fill a new or empty folder, and return its configuration. Without `dtype`, no weight is rounded."""
+    model, config = checkpoint.model, to_config(checkpoint.model)
+    if tokenizer and tokenizer.vocab_size > model.vocabulary:
+        raise UserError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but the checkpoint has only {model.vocabulary}. "
+            "Use its own tokenizer."
+        )
+    if dtype is None:  # A gain that has 1 added needs more bits than it had.
+        types = {checkpoint.dtype(name) for name in logical_shapes(model)}
+        dtype = types.pop() if len(types) == 1 and not model.apply_layernorm_1p else torch.float32
+    special = {f"{role}_token_id": token for role, token in _special_tokens(tokenizer).items()}
+    config |= {**special, **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))}
+    files = tokenizer_files(tokenizer) if tokenizer else {}
+    shards = _shards(_tensors(checkpoint, dtype), shard_bytes)
+    if len(shards) > 1:
+        places = {key: file for file, tensors in shards.items() for key in tensors}
+        size = sum(_size(tensor) for tensors in shards.values() for tensor in tensors.values())
+        files["model.safetensors.index.json"] = _json({"metadata": {"total_size": size}, "weight_map": places})
+    files |= {"generation_config.json": _json(special), CONFIG: _json(config)}
+    with _staged(folder) as scratch:
+        for file, tensors in shards.items():
+            layout = [(key, dtype, tensor.shape) for key, tensor in tensors.items()]
+            write_tensors(scratch / file, layout, _chunks(tensors))
+        for file, data in files.items():
+            write_synced(scratch / file, data)
+    return config
+
+
+def _special_tokens(tokenizer: Tokenizer | None) -> dict[str, int | None]:
+    """Left out, they would take a family's defaults, which belong to another vocabulary."""
+    return {"bos": tokenizer.bos, "eos": tokenizer.eod} if tokenizer else {"bos": None, "eos": None}
+
+
+def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
+    """The weights under Hugging Face's names and in its layouts. They will be cast to `dtype` once read."""
+    stored = checkpoint.model
+    model = dataclasses.replace(stored, apply_layernorm_1p=False)
+    if is_gpt2(model):  # That family always has biases.
+        model = dataclasses.replace(model, disable_bias_linear=False)
+    reader, present = weight_reader(checkpoint, model), logical_shapes(stored)
+    parts: dict[str, list[Lazy]] = {}
+    for name, shape in logical_shapes(model).items():
+        layer, part, _ = split_name(name)
+        tensor = Lazy(shape, dtype, functools.partial(reader, name) if name in present else _zeros)
+        if is_gpt2(model) and layer is not None:
+            tensor = transposed(tensor)
+        elif model.rotary_interleaved and part in ("q", "k", "q_norm", "k_norm"):
+            tensor = _paired_by_halves(tensor, model.head_size)
+        parts.setdefault(tensor_name(model, name), []).append(tensor)
+    return {key: joined(tensors, len(tensors[0].shape) - 1) for key, tensors in parts.items()}
+
+
+def _zeros(box: Box) -> Tensor:
+    return torch.zeros(box.size)
+
+
+def _paired_by_halves(tensor: Lazy, head_size: int) -> Lazy:
+    """Within each head, the even rows and then the odd ones: the pairs that Hugging Face's RoPE turns."""
+
+    def reordered(head: Lazy) -> Lazy:
+        def read(box: Box) -> Tensor:
+            rows = head.read(Box((0, *box.start[1:]), (head_size, *box.size[1:])))
+            return torch.cat([rows[0::2], rows[1::2]])[box.slices()[0]]
+
+        return dataclasses.replace(head, read=read)
+
+    rows = tensor.shape[0]
+    return joined([reordered(stripes(tensor, at, head_size, rows)) for at in range(0, rows, head_size)], 0)
+
+
+def _shards(tensors: dict[str, Lazy], limit: int) -> dict[str, dict[str, Lazy]]:
+    """A tensor is never split, so one that is larger than `limit` has a file to itself."""
+    shards: list[dict[str, Lazy]] = []
+    room = 0
+    for key, tensor in tensors.items():
+        if _size(tensor) > room:
+            shards.append({})
+            room = limit
+        shards[-1][key] = tensor
+        room -= _size(tensor)
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{index:05d}-of-{len(shards):05d}.safetensors": shard for index, shard in enumerate(shards, 1)}
+
+
+def _chunks(tensors: dict[str, Lazy]) -> Iterator[Tensor]:
+    for key, tensor in tensors.items():
+        for box in row_chunks(tensor.shape):
+            values = tensor.read(box)
+            largest = torch.stack([values.amin(), values.amax()]).abs().max()
+            if not largest.isfinite():
+                raise UserError(f"{key} holds {float(largest)}. Export a checkpoint from before the run diverged.")
+            if not largest.to(tensor.dtype).isfinite():
+                raise UserError(
+                    f"{key} holds {float(largest):.6g}, which overflows {tensor.dtype}. Use --dtype bf16 or fp32."
+                )
+            yield new_chunk(box.size, tensor.dtype).copy_(values)
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """A place to write, whose files then move to `folder`. Nothing loads from there until the last has arrived."""
+    scratch, existed = folder / f"{SCRATCH}export", folder.exists()
+    try:
+        if existed and (not folder.is_dir() or any(path != scratch for path in folder.iterdir())):
+            raise UserError(f"{folder} is in use, and is never overwritten. Name a new or empty folder.")
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
+            yield scratch
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG):
+                path.rename(folder / path.name)
+            sync_folder(folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if not existed and folder.is_dir() and not any(folder.iterdir()):
+                folder.rmdir()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {folder}: {error.strerror}. Free some space, or choose another folder."
+        ) from None
+
+
+def _size(tensor: Lazy) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _json(content: dict[str, Any]) -> bytes:
+    return f"{json.dumps(content, indent=2)}\n".encode()

@@ -1,0 +1,103 @@
+"""Restate a tokenizer as the `tokenizer.json` that Hugging Face's libraries load."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from megafp8.errors import UserError
+from megafp8.tokenizer import huggingface
+from megafp8.tokenizer.tokenizers import Tokenizer
+
+_SPACE = "\u2581"  # SentencePiece's sign for one.
+_PROBE = "The 2 quick foxes jumped,\n  didn't they?\tNaïve café: 1024 → 東京 (x_y = 3.5)."
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Files that give the same ids as `tokenizer`. NullTokenizer has no text, and so no files."""
+    files, settings = tokenizer.files(), {}
+    if not files:
+        return {}
+    if "tokenizer.json" in files:
+        model, settings = huggingface.load(files)[0], json.loads(files["tokenizer_config.json"])
+    elif "merges.txt" in files:
+        model = huggingface.byte_level_bpe(files["vocab.json"], files["merges.txt"])
+    elif "tokenizer.model" in files:
+        model = _from_sentencepiece(files["tokenizer.model"])
+    else:
+        model = _from_tiktoken(tokenizer._model)  # type: ignore[attr-defined]
+    for role, token in {"bos": tokenizer.bos, "eos": tokenizer.eod, "unk": tokenizer.unk, "pad": tokenizer.pad}.items():
+        if token is not None and f"{role}_token" not in settings:
+            settings[f"{role}_token"] = model.id_to_token(token)
+            model.add_special_tokens([settings[f"{role}_token"]])
+    if tokenizer.encode(_PROBE) != model.encode(_PROBE).ids:
+        model.post_processor = None  # The run left out the template's tokens.
+        settings |= {"add_bos_token": False, "add_eos_token": False}
+    if tokenizer.encode(_PROBE) != model.encode(_PROBE).ids:
+        raise UserError(
+            "This tokenizer has no exact tokenizer.json. Give --no-tokenizer, or name a Hugging Face one with "
+            "--tokenizer-type HuggingFaceTokenizer --tokenizer-model FOLDER."
+        )
+    # Under a family's own class, transformers would rebuild parts of the tokenizer in that family's way.
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    return {"tokenizer.json": model.to_str().encode(), "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+
+def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Both libraries join the neighbours whose union ranks first, so every way to cut a token in two is a merge."""
+
+    def cuts(token: str) -> Iterator[tuple[str, str]]:
+        pairs = ((token[:at], token[at:]) for at in range(1, len(token)))
+        return (pair for pair in pairs if pair[0] in ranks and pair[1] in ranks)
+
+    return [pair for token in sorted(ranks, key=ranks.__getitem__) for pair in cuts(token)]
+
+
+def _from_sentencepiece(data: bytes) -> tokenizers.Tokenizer:
+    from sentencepiece import sentencepiece_model_pb2  # It imports protobuf, which nothing else needs.
+
+    proto = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
+    trainer, kinds, pieces = proto.trainer_spec, proto.SentencePiece, proto.pieces
+    if trainer.model_type == trainer.BPE:
+        ids = {piece.piece: token for token, piece in enumerate(pieces)}
+        merges = _merges({piece.piece: -piece.score for piece in pieces if piece.type == kinds.NORMAL})
+        unknown = pieces[trainer.unk_id].piece
+        model = tokenizers.Tokenizer(
+            models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
+        )
+    else:
+        scores = [(piece.piece, piece.score) for piece in pieces]
+        model = tokenizers.Tokenizer(models.Unigram(scores, trainer.unk_id, trainer.byte_fallback))
+    rules = proto.normalizer_spec
+    steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    if rules.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" +"), " ")]
+    steps += [normalizers.Prepend(" ")] * rules.add_dummy_prefix
+    model.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    whole = [piece.piece for piece in pieces if piece.type == kinds.USER_DEFINED]
+    model.add_tokens([AddedToken(piece, normalized=False) for piece in whole])
+    model.add_special_tokens([piece.piece for piece in pieces if piece.type == kinds.CONTROL])
+    back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    model.decoder = decoders.Sequence([*back, decoders.Strip(" ", int(rules.add_dummy_prefix), 0)])
+    return model
+
+
+def _from_tiktoken(encoding: Any) -> tokenizers.Tokenizer:
+    """A byte-level BPE, whose alphabet has one printable character for each byte."""
+    printable = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet()}
+    others = [byte for byte in range(256) if byte not in printable]
+    letters = {byte: 256 + index for index, byte in enumerate(others)}
+    ranks = {
+        token.decode("latin-1").translate(letters): encoding.encode_single_token(token)
+        for token in encoding.token_byte_values()
+    }
+    special = {token: encoding.encode_single_token(token) for token in encoding.special_tokens_set}
+    model = tokenizers.Tokenizer(models.BPE(ranks | special, _merges(ranks), ignore_merges=True))
+    words = pre_tokenizers.Split(Regex(encoding._pat_str), "isolated")
+    model.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    model.decoder = decoders.ByteLevel()
+    model.add_special_tokens(sorted(special, key=special.__getitem__))
+    return model

@@ -1,0 +1,101 @@
+"""Read a Hugging Face model, from a folder or by its name on the Hub."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megafp8 import hub
+from megafp8.checkpoint.lazy import Lazy, row_chunks, stripes, transposed
+from megafp8.checkpoint.reading import parsing, read_json
+from megafp8.checkpoint.tensor_file import read_tensors
+from megafp8.config import ModelConfig, TokenizerConfig
+from megafp8.errors import DamagedCheckpoint, UserError
+from megafp8.formats.foreign import ForeignCheckpoint, Settings, Stock, split_name
+from megafp8.formats.huggingface.config import from_config, is_gpt2, tensor_name
+from megafp8.formats.torch_file import load_saved
+from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
+
+CONFIG = "config.json"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class HuggingFaceCheckpoint(ForeignCheckpoint):
+    format = "Hugging Face"
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.model = path, read_architecture(str(path))
+        # A model saved without its head, as GPT-2 was, has no prefix on its names.
+        prefix = "transformer." if is_gpt2(self.model) else "model."
+        named = {key if key.startswith((prefix, "lm_head.")) else prefix + key: t for key, t in _stored(path).items()}
+        if self.model.tied and "lm_head.weight" in named:
+            head = named.pop("lm_head.weight")
+            self._check_tie(head, named.setdefault(tensor_name(self.model, "embedding.weight"), head))
+        self._stock = Stock(path, named)
+        self.tensors = self._stock.logical(self.model, self._find)
+
+    def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
+        if (self.path / "tokenizer.json").exists() or (self.path / "vocab.json").exists():
+            config = TokenizerConfig("HuggingFaceTokenizer", str(self.path))
+        elif (self.path / "tokenizer.model").exists():
+            config = TokenizerConfig("Llama2Tokenizer", str(self.path / "tokenizer.model"))
+        else:
+            return None
+        return config, build_tokenizer(config)
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:
+        key, (layer, part, _) = tensor_name(self.model, name), split_name(name)
+        if layer is None or not is_gpt2(self.model):
+            return self._stock.take(key, shape)
+        if part not in ("q", "k", "v"):
+            return transposed(self._stock.take(key, shape[::-1]))
+        rows = shape[0]
+        fused = transposed(self._stock.take(key, (*shape[1:], 3 * rows)))
+        return stripes(fused, "qkv".index(part) * rows, rows, 3 * rows)
+
+    def _check_tie(self, head: Lazy, embedding: Lazy) -> None:
+        """Releases of transformers disagree on what a tied model with two different matrices means."""
+        box = row_chunks(embedding.shape)[0]
+        if head.shape != embedding.shape or not torch.equal(head.read(box), embedding.read(box)):
+            raise UserError(
+                f"{self.path / CONFIG} has tie_word_embeddings, but lm_head.weight differs from the embedding. "
+                "Set it to false."
+            )
+
+
+def read_architecture(name: str) -> ModelConfig:
+    """The architecture of a model's folder or Hub name, from its `config.json` alone."""
+    path = hub.fetch(name, CONFIG, required=True) if hub.is_hub_name(name) else Path(name).expanduser() / CONFIG
+    assert path
+    return from_config(f"{name}'s {CONFIG}" if hub.is_hub_name(name) else path, read_json(path))
+
+
+def download(name: str) -> Path:
+    """The folder of a Hub model, with one set of weights and the tokenizer. An unsupported model fetches no weights."""
+    read_architecture(name)
+    entry = next((path for file in WEIGHTS if (path := hub.fetch(name, file))), None)
+    if entry is None:
+        raise UserError(f"The Hugging Face Hub gave no weights for {name}. Check the name and the network.")
+    for file in _shards(entry):
+        hub.fetch(name, file, required=True)
+    older = () if hub.fetch(name, "tokenizer.json") else ("vocab.json", "merges.txt", "tokenizer.model")
+    for file in ("tokenizer_config.json", "special_tokens_map.json", *older):
+        hub.fetch(name, file)
+    return entry.parent
+
+
+def _shards(entry: Path) -> list[str]:
+    if entry.suffix != ".json":
+        return [entry.name]
+    return sorted(set(map(str, Settings(entry, read_json(entry)).section("weight_map").values())))
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    entry = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
+    if entry is None:
+        raise DamagedCheckpoint(f"{folder} has no weights: {', '.join(WEIGHTS)} are all missing.")
+    tensors: dict[str, Any] = {}
+    for path in (folder / name for name in _shards(entry)):
+        with parsing(path):
+            tensors.update(read_tensors(path) if path.suffix == ".safetensors" else load_saved(path))
+    return tensors

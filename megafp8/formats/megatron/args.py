@@ -1,0 +1,90 @@
+"""Translate the arguments that Megatron-LM saved, whose names vary by release."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from megafp8.config import ModelConfig, RateConfig, TokenizerConfig
+from megafp8.config.data import TOKENIZER_TYPES
+from megafp8.formats.foreign import Settings
+from megafp8.optim import Schedule
+
+# Each changes what the model computes, unless it is off. The last line's are from forks.
+_MUST_BE_OFF = """num_experts multi_latent_attention apply_residual_connection_post_layernorm qk_l2_norm use_mup
+    attention_output_gate quick_geglu glu_linear_offset activation_func_clamp_value no_rope_freq window_attn_skip_freq
+    mtp_num_layers is_hybrid_model hybrid_layer_pattern hybrid_override_pattern heterogeneous_layers_config_path
+    experimental_attention_variant enable_mhc_connections decoder_num_layers retro_add_retriever
+    glu_activation parallel_attn use_post_ln use_rms_norm embed_layernorm use_alibi_position_embeddings"""
+_RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
+
+
+def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelConfig:
+    """`before_core` says that Megatron's older model code saved it."""
+    for key in _MUST_BE_OFF.split():
+        # One expert was a dense MLP in the releases whose argument is a list.
+        if args.values.get(key) and (key, args.values[key]) != ("num_experts", [1]):
+            raise args.unsupported(key)
+    args.choice("softmax_type", "vanilla")
+    args.choice("rope_type", "rope")
+    values = args.values | {new: args.values[old] for old, new in _RENAMED.items() if args.values.get(old)}
+    model = ModelConfig(**_same_fields(ModelConfig, values))
+    positions = args.choice("position_embedding_type", "learned_absolute", "rope", "none")
+    if args.switch("use_rotary_position_embeddings"):
+        positions = "rope"
+    elif positions == "learned_absolute" and not args.switch("add_position_embedding", True):
+        positions = "none"
+    biased = args.switch("add_bias_linear", True)
+    tanh = args.switch("bias_gelu_fusion", True) and biased
+    if before_core and args.switch("openai_gelu"):
+        if not biased:
+            raise args.unsupported("openai_gelu", "Its GELU is the exact one where there is no bias.")
+        tanh = True
+    return dataclasses.replace(
+        model,
+        num_layers=args.count("num_layers", args.values.get("encoder_num_layers")),
+        hidden_size=args.count("hidden_size"),
+        num_attention_heads=args.count("num_attention_heads"),
+        num_query_groups=model.num_query_groups if model.group_query_attention else 1,
+        no_bias_gelu_fusion=not (tanh or model.swiglu or model.squared_relu),
+        disable_bias_linear=not biased,
+        add_qkv_bias=model.add_qkv_bias and not biased,
+        position_embedding_type=positions,
+        max_position_embeddings=args.count("max_position_embeddings"),
+        window_size=",".join(map(str, values["window_size"])) if "window_size" in values else None,
+        vocabulary=vocabulary,
+    )
+
+
+def schedule(args: Settings, scheduler: dict[str, Any]) -> Schedule | None:
+    """The rate schedule, with the flags as the user gave them: Megatron writes its defaults over them."""
+    if not {"max_lr", "lr_warmup_steps", "lr_decay_steps", "wd_incr_steps"} <= scheduler.keys():
+        return None
+    values = args.values | {"lr": scheduler["max_lr"], "min_lr": scheduler["min_lr"]}
+    values["lr_decay_style"] = scheduler["lr_decay_style"]
+    if scheduler["lr_decay_steps"] == scheduler["wd_incr_steps"]:
+        values |= {"lr_decay_iters": None, "lr_decay_samples": None}
+    if values.get("weight_decay_incr_style", "constant") == "constant":
+        values |= {"start_weight_decay": None, "end_weight_decay": None}
+    config = RateConfig(**_same_fields(RateConfig, values))
+    tail = config.lr_wsd_decay_samples or (config.lr_wsd_decay_iters or 0) * args.count("global_batch_size")
+    return Schedule(config, scheduler["lr_warmup_steps"], scheduler["lr_decay_steps"], tail, scheduler["wd_incr_steps"])
+
+
+def tokenizer_config(args: Settings, folder: Path) -> TokenizerConfig | None:
+    """The tokenizer of the arguments, if its files are in the checkpoint's `folder` or still where they were."""
+    values = _same_fields(TokenizerConfig, {**args.values, "padded_vocab_size": None})
+    if values.get("tokenizer_type") not in TOKENIZER_TYPES:
+        return None
+    for key in ("tokenizer_model", "vocab_file", "merge_file"):
+        if key in values:
+            places = folder / "tokenizer" / Path(values[key]).name, Path(values[key])
+            values[key] = next((str(place) for place in places if place.exists()), None)
+            if values[key] is None:
+                return None
+    return TokenizerConfig(**values)
+
+
+def _same_fields(section: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Our flags have Megatron's names."""
+    names = (field.name for field in dataclasses.fields(section))
+    return {name: values[name] for name in names if values.get(name) is not None}

@@ -1,0 +1,90 @@
+"""Megatron-LM's `torch_dist` files: an index of chunks, each of which `torch.save` wrote."""
+
+import functools
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megafp8.checkpoint.interface import MASTER, MOMENTS
+from megafp8.checkpoint.lazy import Lazy, Read, assemble
+from megafp8.checkpoint.reading import parsing, read_json
+from megafp8.errors import DamagedCheckpoint, UserError
+from megafp8.formats.foreign import Settings
+from megafp8.formats.megatron.reader import MegatronCheckpoint, State, canonical
+from megafp8.formats.torch_file import load_pickle, load_saved
+from megafp8.parallel import Box
+
+_KINDS = {"fp32_param": MASTER, "param": MASTER, **{kind: kind for kind in MOMENTS}}
+_LAYERS = "decoder.layers."
+
+
+def open_torch_dist(path: Path) -> MegatronCheckpoint:
+    if (path / "metadata.json").exists():
+        Settings(path / "metadata.json", read_json(path / "metadata.json")).choice("sharded_backend", "torch_dist")
+    index = load_pickle(path / ".metadata")
+    with parsing(path / ".metadata"):
+        blobs = {(item.fqn, getattr(item, "offset", None)): blob for item, blob in index.storage_data.items()}
+        _check_files(path, list(blobs.values()))
+        state: State = defaultdict(dict)
+        for key, described in index.state_dict_metadata.items():
+            kind, name = "", key
+            if match := re.fullmatch(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)", key):
+                kind, name = _KINDS.get(match[1], match[1]), match[2]
+            elif "optimizer." in key:
+                continue
+            if hasattr(described, "chunks"):
+                chunks = [(Box(c.offsets, c.sizes), _chunk(path, blobs[key, c.offsets])) for c in described.chunks]
+                state[kind] |= _tensors(name, described, chunks)
+        packed = next((blob for (key, _), blob in blobs.items() if key.startswith("common_state/")), None)
+        # Earlier releases keep this dictionary in a file of its own.
+        common = _load(path, packed)[0] if packed else load_saved(path / "common.pt")
+    return MegatronCheckpoint(path, "Megatron torch_dist", common, {k: canonical(v) for k, v in state.items()})
+
+
+def _check_files(path: Path, blobs: list[Any]) -> None:
+    ends: dict[str, int] = defaultdict(int)
+    for blob in blobs:
+        ends[blob.relative_path] = max(ends[blob.relative_path], blob.offset + blob.length)
+        if getattr(blob, "transform_descriptors", None):
+            raise UserError(f"{path} is compressed ({blob.transform_descriptors}). Save it again without that.")
+    for name, end in ends.items():
+        with parsing(path / name):
+            if (size := (path / name).stat().st_size) < end:
+                raise DamagedCheckpoint(f"{path / name} has {size:,} bytes instead of {end:,}.")
+
+
+def _load(path: Path, blob: Any) -> Any:
+    return load_saved(path / blob.relative_path, blob.offset, blob.length)
+
+
+def _chunk(path: Path, blob: Any) -> Read:
+    """A chunk is opened when a box first needs it. It may lack the leading axes of length 1."""
+    opened = functools.cache(lambda: _load(path, blob))
+
+    def read(box: Box) -> Tensor:
+        with parsing(path / blob.relative_path):
+            axes = len(opened().shape)
+            return opened().read(Box(box.start[-axes:], box.size[-axes:])).reshape(box.size)
+
+    return read
+
+
+def _tensors(name: str, described: Any, chunks: list[tuple[Box, Read]]) -> dict[str, Lazy]:
+    """One tensor, or one for each layer where the key has no layer number and the first axis is the layer."""
+    shape, properties = described.size, described.properties
+    dtype = properties.state[0] if isinstance(properties.state, tuple) else properties.dtype
+    if sum(box.numel for box, _ in chunks) != Box.whole(shape).numel:
+        return {}
+    if not name.startswith(_LAYERS) or name.removeprefix(_LAYERS)[0].isdecimal():
+        return {name: Lazy(shape, dtype, lambda box: assemble(box, chunks))}
+
+    def read(layer: int, box: Box) -> Tensor:
+        return assemble(Box((layer, *box.start), (1, *box.size)), chunks)[0]
+
+    return {
+        name.replace(_LAYERS, f"{_LAYERS}{layer}."): Lazy(shape[1:], dtype, functools.partial(read, layer))
+        for layer in range(shape[0])
+    }

@@ -1,0 +1,118 @@
+"""Read Meta's `consolidated.NN.pth` files, and LLaMA2-Accessory's variant of them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from megafp8.checkpoint.lazy import Lazy, joined
+from megafp8.checkpoint.reading import parsing, read_json
+from megafp8.config import ModelConfig, TokenizerConfig
+from megafp8.errors import UserError
+from megafp8.formats.foreign import ForeignCheckpoint, Settings, Stock, split_name, stored_name
+from megafp8.formats.torch_file import load_saved
+from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
+
+_PARTS = {
+    "embedding": "tok_embeddings",
+    "attention_norm": "attention_norm",
+    "q": "attention.wq",
+    "k": "attention.wk",
+    "v": "attention.wv",
+    "attention_out": "attention.wo",
+    "mlp_norm": "ffn_norm",
+    "gate": "feed_forward.w1",
+    "up": "feed_forward.w3",
+    "down": "feed_forward.w2",
+    "final_norm": "norm",
+    "output": "output",
+}
+_KNOWN = {
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier", "norm_eps"),
+    *("rope_theta", "use_scaled_rope", "rope_scaling_factor", "rope_scaling", "max_seq_len", "max_batch_size"),
+}
+_SMALL_LLAMA_3_2 = ((2048, 16), (3072, 28))  # Width and depth. These two slow RoPE by 32, and no file says so.
+
+
+class MetaCheckpoint(ForeignCheckpoint):
+    """Each file is one tensor-parallel rank's share."""
+
+    format = "Meta"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        accessory = sorted(path.glob("consolidated.*-of-*.model.pth"))
+        described = path / "params.json"
+        if accessory:
+            self.format, described = "LLaMA2-Accessory", described if described.exists() else path / "config.json"
+        elif any(path.glob("consolidated.*.model-diff.pth")):
+            raise UserError(f"{path} holds only differences from another model. Add them to that model first.")
+        settings = Settings(described, read_json(described))
+        for key, value in settings.values.items():
+            if key not in _KNOWN and value:
+                raise settings.unsupported(key)
+        ending = re.sub(r"^consolidated\.\d+", "", accessory[0].name) if accessory else ".pth"
+        self._ranks = [self._load(0, ending)]
+        count = settings.count("dim") // self._ranks[0].take("layers.0.attention.wq.weight").shape[0]
+        self._ranks += [self._load(rank, ending) for rank in range(1, count)]
+        self.model = self._architecture(settings)
+        if self.model.use_rope_scaling and "rope_scaling_factor" not in settings.values:
+            factor = self.model.rope_scaling_factor
+            self.notes = (
+                f"{described.name} gives no --rope-scaling-factor; Meta's models of this size use {factor:g}",
+            )
+        self.tensors = self._ranks[0].logical(self.model, self._find)
+
+    def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
+        """Llama 3's file of the same name is a list of bytes in Base64, starting with "!", and not SentencePiece's."""
+        for path in (self.path / "tokenizer.model", self.path.parent / "tokenizer.model"):
+            with parsing(path):
+                if path.is_file() and not path.read_bytes().startswith(b"IQ== 0"):
+                    config = TokenizerConfig("Llama2Tokenizer", str(path))
+                    return config, build_tokenizer(config)
+        return None
+
+    def _load(self, rank: int, ending: str) -> Stock:
+        path = self.path / f"consolidated.{rank:02d}{ending}"
+        with parsing(path):
+            content: dict[str, Any] = load_saved(path)
+            return Stock(path, {key.removeprefix("llma."): t for key, t in content.get("model", content).items()})
+
+    def _architecture(self, settings: Settings) -> ModelConfig:
+        hidden, layers, heads = settings.count("dim"), settings.count("n_layers"), settings.count("n_heads")
+        kv_heads, scaled = settings.count("n_kv_heads", heads), settings.switch("use_scaled_rope")
+        theta, stretch = settings.number("rope_theta", 10000), 1 / settings.number("rope_scaling", 1)
+        first, count = self._ranks[0], len(self._ranks)
+        rows, columns = first.take("tok_embeddings.weight").shape
+        usual_factor = 32 if scaled and (hidden, layers) in _SMALL_LLAMA_3_2 else 8
+        usual_length = 131072 if scaled else 8192 if theta == 500000 else 4096
+        return ModelConfig(
+            num_layers=layers,
+            hidden_size=hidden,
+            num_attention_heads=heads,
+            group_query_attention=kv_heads != heads,
+            num_query_groups=kv_heads if kv_heads != heads else 1,
+            ffn_hidden_size=first.take("layers.0.feed_forward.w1.weight").shape[0] * count,
+            normalization="RMSNorm",
+            norm_epsilon=settings.number("norm_eps", 1e-5),
+            swiglu=True,
+            disable_bias_linear=True,
+            untie_embeddings_and_output_weights="output.weight" in first,
+            position_embedding_type="rope",
+            max_position_embeddings=settings.count("max_seq_len", usual_length),
+            rotary_base=theta,
+            rotary_interleaved=True,
+            rotary_seq_len_interpolation_factor=None if stretch == 1 else stretch,
+            use_rope_scaling=scaled,
+            rope_scaling_factor=settings.number("rope_scaling_factor", usual_factor),
+            vocabulary=rows * count if columns == hidden else rows,
+        )
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:
+        key, part = stored_name(name, _PARTS, "layers"), split_name(name)[1]
+        if len(shape) == 1:
+            return self._ranks[0].take(key, shape)
+        # Llama 1 and 2 split the embedding by columns, and Llama 3 by rows.
+        narrow = part == "embedding" and self._ranks[0].take(key).shape[1] < shape[1]
+        axis = int(narrow or part in ("attention_out", "down"))
+        share = tuple(length // len(self._ranks) if at == axis else length for at, length in enumerate(shape))
+        return joined([rank.take(key, share) for rank in self._ranks], axis)

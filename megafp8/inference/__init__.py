@@ -1,0 +1,1 @@
+"""Logits and generation from a checkpoint."""

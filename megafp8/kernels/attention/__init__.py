@@ -1,0 +1,1 @@
+"""Causal attention: its definition, its backends, and the choice among them."""

@@ -1,0 +1,38 @@
+"""Attention through the extension's CPU body."""
+
+from torch import Tensor
+
+from megafp8.kernels.arguments import Body
+from megafp8.kernels.attention.definition import Attention, Backward, Mask, empty_gradients
+
+
+class CpuAttention:
+    """Sequences too long for the workspace, about 10,000 tokens at a head size of 128, go to the `definition`."""
+
+    name = "native"
+
+    def __init__(self, body: Body, definition: Attention) -> None:
+        self.body, self.definition = body, definition
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
+    ) -> tuple[Tensor, Backward]:
+        batch, length, _, head_size = q.shape
+        settings = mask.starts, length, head_size, length if mask.window is None else mask.window, dropout, key
+
+        def run(out: Tensor, *gradients: Tensor) -> None:
+            # A view that cannot be one row a token raises here, so the body never sees other strides.
+            tensors = [x.view(batch * length, -1) for x in (q, k, v, out, *gradients)]
+            self.body((*settings, *tensors, None, None, None))
+
+        def backward(grad: Tensor) -> list[Tensor]:
+            gradients = empty_gradients(q, k, v)
+            run(grad, *gradients)
+            return gradients
+
+        out = q.new_empty(q.shape)
+        try:
+            run(out)
+        except MemoryError:
+            return self.definition(q, k, v, mask, dropout, key, training)
+        return out, backward

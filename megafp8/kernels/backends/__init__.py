@@ -1,0 +1,1 @@
+"""The implementations that an installation can offer: our extension, cuBLASLt, PyTorch and apex."""

@@ -1,0 +1,1 @@
+"""What each operation accepts, and the comparison of a kernel with its definition."""

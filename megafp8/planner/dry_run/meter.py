@@ -1,0 +1,134 @@
+"""Kernels that compute nothing, and add up how long the real ones would take on a GPU."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megafp8.hardware import Gpu
+from megafp8.kernels import Fp8Tensor, Kernels
+from megafp8.kernels.arguments import Body, tensors_in
+from megafp8.kernels.attention.definition import Backward, DryAttention, Mask
+from megafp8.parallel import Traffic
+from megafp8.planner.dry_run.waits import Event, Route
+
+# Shares of the nominal rates. Those of GEMMs are 90% of the best that an H100 has been measured to reach.
+GEMM_SHARE, FP8_GEMM_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.72, 0.64, 0.5, 0.8
+KERNEL_SECONDS = 4e-6  # For the device to start a kernel and to drain it.
+LAUNCH_SECONDS = 25e-6  # For Python to issue one. The host runs ahead, so this counts only when it is the slower.
+
+# The arguments that a kernel both reads and writes, by position.
+_UPDATED = {"adam": (0, 1, 3, 4), "rope": (0,), "loss_gradient": (0,), "add_stochastically": (1,), "norm_forward": (1,)}
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a rank did over some stretch of a step."""
+
+    flops: int
+    moved_bytes: int  # To and from the device's memory.
+    device_seconds: float
+    launches: int
+    sent_bytes: Counter[Route]
+    collectives: Counter[Route]
+
+    def __sub__(self, other: "Work") -> "Work":
+        return Work(
+            self.flops - other.flops,
+            self.moved_bytes - other.moved_bytes,
+            self.device_seconds - other.device_seconds,
+            self.launches - other.launches,
+            self.sent_bytes - other.sent_bytes,
+            self.collectives - other.collectives,
+        )
+
+    @property
+    def seconds(self) -> float:
+        """Without the traffic, whose speed depends on where the ranks are."""
+        return max(self.device_seconds, (self.launches + self.collectives.total()) * LAUNCH_SECONDS)
+
+
+class Meter:
+    """A roofline: each call takes as long as its arithmetic or its memory traffic, whichever is slower.
+
+    It is also the attention backend.
+    """
+
+    name = "none"
+
+    def __init__(self, gpu: Gpu, has_fp8_gemm: bool, traffic: Traffic) -> None:
+        self.kernels = Kernels(lambda definition: self._body(definition.__name__), self.name, has_fp8_gemm)
+        self._gpu, self._traffic = gpu, traffic
+        self._flops, self._moved_bytes, self._seconds, self._launches = 0, 0, 0.0, 0
+        self.events: list[Event] = []
+        traffic.observe = self._transfer
+
+    def reading(self) -> Work:
+        sent_bytes, calls = self._traffic.sent_bytes.copy(), self._traffic.calls.copy()
+        return Work(self._flops, self._moved_bytes, self._seconds, self._launches, sent_bytes, calls)
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
+    ) -> tuple[Tensor, Backward]:
+        out, gradients_of = DryAttention()(q, k, v, mask, dropout, key, training)
+        batch, length, heads, size = q.shape
+        seen = length if mask.window is None else min(length, mask.window + 1)
+        product = batch * heads * size * seen * (2 * length - seen)  # One GEMM over the visible scores.
+        rate, moved = self._rate(q.dtype) * ATTENTION_SHARE, 2 * (q.nbytes + k.nbytes)
+        self._add(2 * product, rate, moved)
+
+        def backward(grad: Tensor) -> Sequence[Tensor]:
+            self._add(5 * product, rate, 2 * moved)  # Four products, and the scores once more.
+            return gradients_of(grad)
+
+        return out, backward
+
+    def _body(self, name: str) -> Body:
+        updated = _UPDATED.get(name, ())
+
+        def stream(*arguments: Any) -> None:
+            self._add(0, 1.0, _bytes((arguments, *(arguments[index] for index in updated))))
+
+        def normalise(*arguments: Any) -> None:
+            stream(*arguments)
+            x, sink = arguments[0], arguments[6]
+            if sink.transposed:  # The rows' statistics then take a kernel of their own.
+                self._add(0, 1.0, _bytes((x,)))
+
+        def multiply(a: Any, b: Any, out: Tensor, bias: Tensor | None, accumulate: bool, *fast: bool) -> None:
+            dtype, operand_bytes = next(tensors_in(a)).dtype, _bytes((a, b))
+            if isinstance(a, Fp8Tensor) and a.block_rows and not self._gpu.block_scales:
+                dtype, operand_bytes = torch.bfloat16, 2 * (a.codes.nbytes + b.codes.nbytes)
+                for operand in a, b:  # Each is decoded first.
+                    self._add(0, 1.0, _bytes(operand) + 2 * operand.codes.nbytes)
+            rate = self._rate(dtype) * (FP8_GEMM_SHARE if dtype.itemsize == 1 else GEMM_SHARE)
+            moved = operand_bytes + _bytes((out, bias)) + accumulate * out.nbytes
+            self._add(2 * math.prod(out.shape) * a.shape[1], rate, moved)
+
+        if name.startswith("gemm"):
+            return multiply
+        return normalise if name == "norm_forward" else stream
+
+    def _transfer(self, route: Route, sent_bytes: int) -> Callable[[], None]:
+        start = Event(self._seconds, len(self.events), route, sent_bytes, waits=False)
+        self.events.append(start)
+        return lambda: self.events.append(start._replace(at=self._seconds, waits=True))
+
+    def _rate(self, dtype: torch.dtype) -> float:
+        gpu = self._gpu
+        return 1e12 * {1: gpu.fp8_tflops or gpu.bf16_tflops, 2: gpu.bf16_tflops, 4: gpu.fp32_tflops}[dtype.itemsize]
+
+    def _add(self, flops: int, rate: float, moved_bytes: int) -> None:
+        bandwidth = self._gpu.memory_gb_per_second * 1e9 * BANDWIDTH_SHARE
+        self._flops += flops
+        self._moved_bytes += moved_bytes
+        self._seconds += KERNEL_SECONDS + max(flops / rate, moved_bytes / bandwidth)
+        self._launches += 1
+
+
+def _bytes(arguments: tuple[Any, ...]) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(arguments))

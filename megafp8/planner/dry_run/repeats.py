@@ -1,0 +1,99 @@
+"""Run a stage's first, second and last microbatches, and repeat the second's effect for those in between.
+
+The first differs by what it caches and the last by the gradient exchange. The others do the same operations on the
+same shapes, and share no tensor with anything outside the stage but their input and their output.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megafp8.engine.memory import Tracker
+from megafp8.model import Gradient, Inputs, Stage, Tape
+from megafp8.planner.dry_run.meter import Meter, Work
+from megafp8.planner.dry_run.waits import Event
+
+TYPICAL = 1  # The microbatch that stands for the repeated ones.
+
+
+class Effect(NamedTuple):
+    """Of one pass, measured from its start."""
+
+    rise_bytes: int  # At its highest point.
+    kept_bytes: int  # At its end. A backward pass gives bytes back.
+    work: Work
+    events: tuple[Event, ...]
+
+
+class Repeating:
+    """Stands in a pipeline for a `Stage`, and for that stage's head."""
+
+    forward_effect: Effect
+    backward_effect: Effect
+
+    def __init__(
+        self, stage: Stage, microbatches: int, boundary: Callable[[], Tensor], tracker: Tracker, meter: Meter
+    ) -> None:
+        """`boundary` makes a tensor like those that pass between stages."""
+        self.head = self if stage.head else None
+        self._stage, self._boundary, self._tracker, self._meter = stage, boundary, tracker, meter
+        self._parameters, self._repeated = stage.parameters, range(TYPICAL + 1, microbatches - 1)
+        self._forwards = self._backwards = 0
+
+    def forward(self, x: Tensor | None, inputs: Inputs, tape: Tape) -> Tensor:
+        index, self._forwards = self._forwards, self._forwards + 1
+        # Real or repeated, the inputs stay until the backward pass has been measured.
+        tape.append(lambda grad, _held=inputs: self._end_backward(grad))  # type: ignore[misc]
+        self._begin()
+        if index in self._repeated:
+            out = self._boundary() if x is None else x
+            self._repeat(self.forward_effect)
+        else:
+            handed, x = [x], None  # The stage frees its input when it is done with it, so this frame must let go.
+            out = self._stage.forward(handed.pop(), inputs, tape)
+            effect = self._end()
+            if index <= TYPICAL:
+                self.forward_effect = effect
+        if not self.head:
+            tape.append(self._begin_backward)
+        return out
+
+    def backward(self, x: Tensor, inputs: Inputs, total: Tensor) -> Tensor:
+        """The head's part, which opens the backward pass."""
+        assert self._stage.head
+        self._begin()
+        return x if self._backwards in self._repeated else self._stage.head.backward(x, inputs, total)
+
+    def _begin_backward(self, grad: Gradient) -> Gradient:
+        self._begin()
+        return grad
+
+    def _end_backward(self, grad: Gradient) -> Gradient:
+        index, self._backwards = self._backwards, self._backwards + 1
+        if index in self._repeated:
+            self._repeat(self.backward_effect)
+            for parameter in self._parameters:
+                parameter.grad_ready()
+        else:
+            effect = self._end()
+            if index <= TYPICAL:
+                self.backward_effect = effect
+        return grad
+
+    def _begin(self) -> None:
+        tracker = self._tracker
+        self._start, self._earlier_peak, self._reading = tracker.live, tracker.peak, self._meter.reading()
+        self._first_event = len(self._meter.events)
+        tracker.peak = tracker.live
+
+    def _end(self) -> Effect:
+        tracker = self._tracker
+        work, events = self._meter.reading() - self._reading, tuple(self._meter.events[self._first_event :])
+        effect = Effect(tracker.peak - self._start, tracker.live - self._start, work, events)
+        tracker.peak = max(tracker.peak, self._earlier_peak)
+        return effect
+
+    def _repeat(self, effect: Effect) -> None:
+        self._tracker.live = self._start + effect.kept_bytes
+        self._tracker.peak = max(self._earlier_peak, self._start + effect.rise_bytes)

@@ -1,0 +1,114 @@
+"""Take one rank's real training step on `meta` tensors, which have shapes but no memory."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megafp8.config import Config
+from megafp8.config.batches import BatchSchedule
+from megafp8.data.loader import Microbatch
+from megafp8.engine import Engine
+from megafp8.engine.memory import MemoryUse, cache_bytes, measured
+from megafp8.hardware import Gpu
+from megafp8.model import Runtime
+from megafp8.model.runtime import DTYPES
+from megafp8.optim import Rates
+from megafp8.optim.optimizer import STOCHASTIC_ABOVE
+from megafp8.parallel import Grid
+from megafp8.planner.dry_run.meter import Meter, Work
+from megafp8.planner.dry_run.repeats import Effect, Repeating
+from megafp8.planner.dry_run.shortcuts import MetaTracker
+
+META = torch.device("meta")
+ROUNDS = 3  # Of a pipeline's depth in microbatches: it fills, runs full and drains. More only repeat the second.
+
+
+@dataclass(frozen=True)
+class DryRun:
+    memory: MemoryUse
+    parameters: int  # That this rank holds.
+    cached_layers: int  # Those whose weights' casts it caches, and the bytes of those.
+    cache_bytes: int
+    forward: Effect  # Of a typical microbatch, in the rank's first stage.
+    backward: Effect
+    total: Work  # Of the passes that were run, the gradient exchange and the update.
+
+
+def microbatch_count(config: Config) -> int:
+    """On each data-parallel rank, in the run's largest step."""
+    return max(BatchSchedule.of(config).sizes) // (config.batch.micro_batch_size * config.parallel.dp)
+
+
+def has_fp8_gemm(config: Config, gpu: Gpu) -> bool:
+    return bool(gpu.fp8_tflops) or config.compute.device == "cpu"
+
+
+def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, primed: bool = False) -> DryRun:
+    """A step of `microbatches`, on any of the ranks at this place in the pipeline: they all hold the same shapes.
+
+    It is a run's first step unless `primed`. Later ones are quicker under delayed scaling, and hold no more.
+    """
+    engine, meter = dry_engine(config, gpu, pipeline_rank)
+    if primed and engine.model.fp8.history:
+        engine.model.fp8.history.primed = True
+    taken, tracker = _enough(config, microbatches), MetaTracker()
+    _count_as_done(engine, min(microbatches, max(taken, STOCHASTIC_ABOVE + 1)) - taken)
+    boundary = functools.partial(boundary_like, config)
+    stages: list[Any] = [Repeating(stage, taken, boundary, tracker, meter) for stage in engine.model.stages]
+    engine.model.stages[:] = stages
+    with measured(engine, tracker) as memory:
+        outcome = engine.compute_gradients([blank_microbatch(config)] * taken, 1)
+    cache = len(engine.model.fp8.cached_layers), cache_bytes(engine)
+    with measured(engine, MetaTracker()) as update:
+        engine.apply(outcome, 1, Rates(0.0, 0.0, 0.0))
+    memory.peak_bytes = max(memory.peak_bytes, update.peak_bytes)
+    parameters = sum(parameter.numel for parameter in engine.model.parameters)
+    return DryRun(memory, parameters, *cache, stages[0].forward_effect, stages[0].backward_effect, meter.reading())
+
+
+def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:
+    parallel = config.parallel
+    grid = Grid.build(parallel, config.model.kv_heads, pipeline_rank * parallel.world_size // parallel.pp)
+    meter = Meter(gpu, has_fp8_gemm(config, gpu), grid.world.traffic)
+    engine = Engine(config, Runtime(META, DTYPES[config.precision.dtype_name], meter.kernels, meter, grid))
+    engine.read = lambda sums: [1.0] * len(sums)
+    return engine, meter
+
+
+def blank_microbatch(config: Config) -> Microbatch:
+    batch, length, data = config.batch.micro_batch_size, config.data.seq_length, config.data
+    zeros = np.zeros((batch, length), dtype=np.int64)
+    by_document = data.reset_attention_mask or data.dataloader_inter_document_masking
+    starts = np.arange(batch + 1, dtype=np.int32) * length if by_document else None
+    return Microbatch(zeros, zeros, zeros, zeros == 0, np.arange(batch), starts)
+
+
+def boundary_like(config: Config) -> Tensor:
+    """The activations that pass from one stage to the next."""
+    parallel, tokens = config.parallel, config.batch.micro_batch_size * config.data.seq_length
+    own = tokens // (parallel.cp * (parallel.tp if parallel.splits_tokens else 1))
+    return torch.empty(own, config.model.hidden_size, dtype=DTYPES[config.precision.dtype_name], device=META)
+
+
+def _enough(config: Config, microbatches: int) -> int:
+    """The microbatches that take a rank through every state that all of them would."""
+    ranks = config.parallel.pp
+    uneven_rounds = config.parallel.virtual_stages(config.model.num_layers) > 1 and microbatches % ranks
+    return microbatches if uneven_rounds else min(microbatches, ROUNDS * ranks)
+
+
+def _count_as_done(engine: Engine, skipped: int) -> None:
+    """Let the optimizer plan for `skipped` more microbatches than are run, since a long step sums in another way."""
+    begin_step = engine.optimizer.begin_step
+
+    def begin_longer_step(microbatches: int, iteration: int) -> None:
+        begin_step(microbatches + skipped, iteration)
+        for parameter in engine.model.parameters:
+            for _ in range(skipped * parameter.uses):
+                parameter.grad_ready()
+
+    engine.optimizer.begin_step = begin_longer_step  # type: ignore[method-assign]

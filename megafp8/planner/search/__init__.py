@@ -1,0 +1,1 @@
+"""Flags and layouts that make a run fit, or make it faster."""

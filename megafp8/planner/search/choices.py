@@ -1,0 +1,83 @@
+"""The settings that the search and the advice may change, and the flags that say so."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from megafp8.config import Config
+from megafp8.config.checks import checked
+from megafp8.config.config import sections
+from megafp8.config.flags import flag_fields, spelling
+from megafp8.errors import UserError
+from megafp8.hardware import Gpu
+from megafp8.planner.estimate import Estimate
+from megafp8.planner.parts import EVEN_PIPELINE, NO_RECOMPUTATION
+from megafp8.planner.plan import Plan
+
+Changes = dict[str, Any]  # New values of a `Config`'s fields.
+
+# From the one that saves the least memory.
+RECOMPUTATIONS = [
+    NO_RECOMPUTATION | dict(recompute_granularity="selective", recompute_modules=("mlp",)),
+    NO_RECOMPUTATION | dict(recompute_granularity="selective", recompute_modules=("core_attn", "mlp")),
+    NO_RECOMPUTATION | dict(recompute_granularity="full"),
+]
+BF16_GRADIENTS: Changes = dict(grad_reduce_in_bf16=True)
+FP8_MOMENTS: Changes = dict(use_precision_aware_optimizer=True, exp_avg_dtype="fp8", exp_avg_sq_dtype="fp8")
+
+
+class Option(NamedTuple):
+    """Changes that a dry run has shown to fit."""
+
+    changes: Changes
+    plan: Plan
+    estimate: Estimate
+
+
+def applied(config: Config, changes: Changes) -> Config | None:
+    """None if training would refuse the result."""
+    try:
+        return checked(config.replace(**changes))
+    except UserError:
+        return None
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def layouts(config: Config, gpu: Gpu) -> Iterator[Changes]:
+    """Every split into tensor and pipeline ranks, with a matrix's shares on one node."""
+    ranks = config.parallel.world_size
+    for tp in divisors(ranks):
+        for pp in divisors(ranks // tp) if tp <= gpu.per_node else ():
+            sizes = dict(tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, context_parallel_size=1)
+            if pp <= config.model.num_layers:
+                yield EVEN_PIPELINE | sizes | dict(sequence_parallel=tp > 1 and config.data.seq_length % tp == 0)
+
+
+def command_line(config: Config) -> str:
+    """The training flags that give `config`."""
+    return shlex.join(word for words in _flags(config).values() for word in words)
+
+
+def instructions(config: Config, changes: Changes) -> str:
+    """How to edit the command line. An added flag overrides an earlier one."""
+    before, after = _flags(config), _flags(config.replace(**changes))
+    added = shlex.join(word for name, words in after.items() if words != before.get(name) for word in words)
+    dropped = " ".join(words[0] for name, words in before.items() if name not in after)
+    return "; ".join(f"{verb} {flags}" for verb, flags in (("add", added), ("drop", dropped)) if flags)
+
+
+def _flags(config: Config) -> dict[str, list[str]]:
+    found = {}
+    for section, kind in sections().items():
+        for field in flag_fields(kind):
+            name, value = spelling(field.name), getattr(getattr(config, section), field.name)
+            if value is None or (value == field.default and (field.name not in config.given or not value)):
+                continue
+            if isinstance(value, bool):
+                found[name] = [name if value else f"--no-{name[2:]}"]
+            else:
+                found[name] = [name, *map(str, value if isinstance(value, tuple) else [value])]
+    return found

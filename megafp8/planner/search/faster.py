@@ -1,0 +1,108 @@
+"""Flags that would make a run faster on the GPUs that it has, and whether FP8 pays in it at all."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from megafp8.config import Config
+from megafp8.planner.dry_run.step import has_fp8_gemm
+from megafp8.planner.estimate import estimate
+from megafp8.planner.parts import NO_RECOMPUTATION, Parts
+from megafp8.planner.plan import Plan, plan_with_cache_fitted
+from megafp8.planner.search.choices import RECOMPUTATIONS, Changes, Option, applied
+
+LEAST_GAIN = 1.01  # A flag that gains less is not worth the mention.
+Lever = list[Changes]  # The settings of one thing that trades for speed.
+
+
+class Faster(NamedTuple):
+    option: Option
+    changes_numbers: bool  # By another precision or recipe, and not only by where values are rounded.
+
+
+def faster_ways(config: Config, plan: Plan, parts: Parts) -> list[Faster]:
+    """The best that changes only rounding, and then the best with FP8 or delayed scaling.
+
+    `plan` is that of `config`, with its weight cache fitted, and it fits.
+    """
+    ways, speed = [], estimate(plan.config, parts).tokens_per_second
+    exact, recipes = _exact_levers(config), _recipes(config, parts)
+    for levers in [exact, [recipes, *exact]] if recipes else [exact]:
+        option = _fastest(config, plan, levers, parts)
+        if option and option.estimate.tokens_per_second >= LEAST_GAIN * speed:
+            ways.append(Faster(option, any(name in option.changes for name in ("fp8_format", "fp8_recipe"))))
+            speed = option.estimate.tokens_per_second
+    return ways
+
+
+def fp8_warning(config: Config, parts: Parts) -> str | None:
+    """A sentence, if the same run is estimated to be faster without FP8 products."""
+    precision = config.precision
+    if not precision.fp8_format or not has_fp8_gemm(config, parts.gpu):
+        return None
+    wide = config.replace(fp8_format=None, fp8_activations=precision.saves_fp8)
+    with_fp8, without = (estimate(each, parts).tokens_per_second for each in (config, wide))
+    if with_fp8 >= without:
+        return None
+    if precision.recipe == "blockwise" and not parts.gpu.block_scales:
+        cause = f"The {parts.gpu.name} decodes blockwise operands to BF16. Use --fp8-recipe tensorwise"
+    else:
+        cause = "Its products are too small to pay for the casts. Use a larger micro-batch or less TP"
+    return (
+        f"FP8 is estimated to be slower than {precision.dtype_name.upper()} here, at {with_fp8:,.0f} tokens/s against "
+        f"{without:,.0f}. {cause}, or give --fp8-activations in place of --fp8-format."
+    )
+
+
+def _recipes(config: Config, parts: Parts) -> Lever:
+    precision = config.precision
+    if not has_fp8_gemm(config, parts.gpu) or precision.dtype_name == "fp32":
+        return []
+    if not precision.fp8_format:
+        return [dict(fp8_format="hybrid")]
+    return [dict(fp8_recipe="delayed")] if precision.recipe == "tensorwise" else []
+
+
+def _exact_levers(config: Config) -> list[Lever]:
+    """From the one that gains the most for its memory."""
+    batch, parallel = config.batch, config.parallel
+    splits: Lever = [dict(sequence_parallel=True), dict(sequence_parallel=True, tp_comm_overlap=True)]
+    larger: Lever = [dict(micro_batch_size=factor * batch.micro_batch_size) for factor in (2, 4, 8)]
+    return [
+        splits if parallel.tp > 1 and not parallel.overlaps_tp else [],
+        [NO_RECOMPUTATION, *RECOMPUTATIONS[:-1]] if config.compute.recompute_granularity else [],
+        larger if batch.global_batch_size else [],  # Without one, the global batch would grow too.
+    ]
+
+
+def _fastest(config: Config, plan: Plan, levers: Sequence[Lever], parts: Parts) -> Option | None:
+    """Take each lever's best setting in turn, by estimates. A dry run then decides, and the last setting gives way."""
+    room = parts.gpu.memory_bytes - plan.needed_bytes + estimate(plan.config, parts).rough_bytes
+    # A cache that sizes itself takes only the room that the other settings leave.
+    bare = config.replace(fp8_weight_cache_layers=config.precision.fp8_weight_cache_layers or 0)
+    current = estimate(bare, parts)
+    steps: list[Changes] = [{}]
+    for lever in levers:
+        so_far = steps[-1]
+        for setting in lever:
+            changed = applied(bare, so_far | setting)
+            timing = estimate(changed, parts) if changed else current
+            if timing.rough_bytes <= room and timing.tokens_per_second >= LEAST_GAIN * current.tokens_per_second:
+                steps.append(so_far | setting)
+                current = timing
+    return next(filter(None, (_confirmed(config, plan, changes, parts) for changes in reversed(steps))), None)
+
+
+def _confirmed(config: Config, plan: Plan, changes: Changes, parts: Parts) -> Option | None:
+    """With the weight cache in whatever room is left, if that pays. It plans only the ranks that may be the fullest."""
+    config, ranks, adds_cache = config.replace(**changes), len(plan.ranks), False
+    if config.precision.fp8_format and not config.precision.fp8_weight_cache:
+        cached = config.replace(fp8_weight_cache=True)
+        if estimate(cached, parts).tokens_per_second >= LEAST_GAIN * estimate(config, parts).tokens_per_second:
+            config, adds_cache = cached, True
+    if not changes and not adds_cache:
+        return None
+    suspects = sorted({0, 1 % ranks, plan.ranks.index(plan.fullest), ranks - 1})
+    changed = plan_with_cache_fitted(config, parts.gpu, suspects)
+    if adds_cache and changed.config.precision.fp8_weight_cache_layers != 0:
+        changes = changes | dict(fp8_weight_cache=True)
+    return Option(changes, changed, estimate(changed.config, parts)) if changed.fits else None

@@ -1,0 +1,227 @@
+"""Megatron's tokenizer types behind one interface, each built from a few small files that a checkpoint can carry."""
+
+import abc
+import base64
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import sentencepiece
+import tokenizers
+
+from megafp8.config import TokenizerConfig
+from megafp8.errors import UserError
+from megafp8.tokenizer import huggingface
+
+
+class Tokenizer(abc.ABC):
+    """Text to ids and back. `pad` and `unk` serve the loader's rule for padding."""
+
+    vocab_size: int
+    eod: int
+    bos: int | None = None
+    pad: int | None = None
+    unk: int | None = None
+    sources: tuple[tuple[str, str], ...] = ()  # Each file's stored name, and the flag that gives its path.
+
+    def __init__(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        self._files = files
+        self._load(config, files)
+
+    def files(self) -> dict[str, bytes]:
+        """The files that `stored_tokenizer` rebuilds this from."""
+        return dict(self._files)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Ids past the tokenizer's own, which a padded model can give, have no text."""
+        return self._decode([int(token) for token in ids if 0 <= token < self.vocab_size])
+
+    @abc.abstractmethod
+    def encode_batch(self, texts: list[str]) -> list[list[int]]: ...
+
+    @abc.abstractmethod
+    def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None: ...
+
+    @abc.abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+
+class _Null(Tokenizer):
+    """The text is the ids, with spaces between them."""
+
+    def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        if config.vocab_size is None:
+            raise UserError("--tokenizer-type NullTokenizer needs --vocab-size.")
+        self.vocab_size = config.vocab_size
+        self.eod = self.vocab_size - 1 if config.null_tokenizer_eod_id is None else config.null_tokenizer_eod_id
+        self.pad = _optional(config.null_tokenizer_pad_id)
+        if self.eod >= self.vocab_size:
+            raise UserError(f"--null-tokenizer-eod-id {self.eod} must be below --vocab-size {self.vocab_size}.")
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        try:
+            batch = [list(map(int, text.split())) for text in texts]
+        except ValueError as error:
+            raise UserError(f"NullTokenizer reads whole numbers with spaces between them ({error}).") from None
+        for ids in batch:
+            if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+                raise UserError(f"Ids from {min(ids)} to {max(ids)} do not fit --vocab-size {self.vocab_size}.")
+        return batch
+
+    def _decode(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+class _SentencePiece(Tokenizer):
+    sources = (("tokenizer.model", "tokenizer_model"),)
+
+    def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        self._model = model = sentencepiece.SentencePieceProcessor()
+        model.load_from_serialized_proto(files["tokenizer.model"])
+        self.vocab_size, self.eod = model.vocab_size(), model.eos_id()
+        self.bos, self.pad, self.unk = (_optional(token) for token in (model.bos_id(), model.pad_id(), model.unk_id()))
+        if self.eod < 0:
+            raise ValueError("it has no end-of-sequence token")
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return self._model.encode(texts, num_threads=1) if texts else []
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._model.decode(ids) if ids else ""
+
+
+class _HuggingFace(Tokenizer):
+    sources = (("tokenizer.json", "tokenizer_model"), ("tokenizer_config.json", "tokenizer_model"))
+
+    def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        self._use(*huggingface.load(files))
+        self._templated = not config.tokenizer_hf_no_include_special_tokens
+
+    def _use(self, model: tokenizers.Tokenizer, special: dict[str, int]) -> None:
+        self._model, self._templated = model, False
+        self.vocab_size = max(model.get_vocab().values()) + 1
+        self.eod = special["eos"]
+        self.bos, self.pad, self.unk = (special.get(role) for role in ("bos", "pad", "unk"))
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [row.ids for row in self._model.encode_batch_fast(texts, add_special_tokens=self._templated)]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._model.decode(ids, skip_special_tokens=False)
+
+
+class _Gpt2(_HuggingFace):
+    sources = (("vocab.json", "vocab_file"), ("merges.txt", "merge_file"))
+
+    def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        model = huggingface.byte_level_bpe(files["vocab.json"], files["merges.txt"])
+        end = model.token_to_id("<|endoftext|>")
+        if end is None:
+            raise ValueError("the vocabulary has no <|endoftext|>")
+        model.add_special_tokens(["<|endoftext|>"])
+        self._use(model, {"eos": end, "bos": end})
+
+
+_TIKTOKEN_SPECIALS = ("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>")
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TIKTOKEN_PATTERNS = {
+    "v1": _LEAD + r"+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]",
+    "v2": f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*" r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
+}
+
+
+class _Tiktoken(Tokenizer):
+    """A JSON list of byte strings in merge order. Their ids follow those of the special tokens."""
+
+    sources = (("tiktoken.json", "tokenizer_model"),)
+
+    def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        try:
+            import tiktoken
+        except ImportError:
+            raise UserError("TikTokenizer needs the tiktoken package: pip install tiktoken") from None
+        reserved, self.vocab_size = config.tiktoken_num_special_tokens, config.vocab_size or 2**17
+        entries = json.loads(files["tiktoken.json"])
+        if not isinstance(entries, list) or [entry["rank"] for entry in entries] != list(range(len(entries))):
+            raise ValueError("it is not a list of entries with rank and token_bytes, in the order of their ranks")
+        if not 256 <= self.vocab_size - reserved <= len(entries):
+            raise UserError(
+                f"--vocab-size {self.vocab_size} must lie between {reserved + 256} and {reserved + len(entries)}: "
+                f"the tiktoken file has {len(entries)} entries, and --tiktoken-num-special-tokens is {reserved}."
+            )
+        pieces = [base64.b64decode(entry["token_bytes"]) for entry in entries[: self.vocab_size - reserved]]
+        if pieces[:256] != [bytes([byte]) for byte in range(256)] or len(set(pieces)) < len(pieces):
+            raise ValueError("its entries must be distinct, and start with the 256 bytes")
+        names = [*_TIKTOKEN_SPECIALS, *(f"<SPECIAL_{token}>" for token in range(len(_TIKTOKEN_SPECIALS), reserved))]
+        self._model = tiktoken.Encoding(
+            "megatron",
+            pat_str=_TIKTOKEN_PATTERNS[config.tiktoken_pattern] + r"|\s+(?!\S)|\s+",
+            mergeable_ranks={piece: token for token, piece in enumerate(pieces, reserved)},
+            special_tokens={name: token for token, name in enumerate(names)},
+        )
+        self.unk, self.bos, self.eod, self.pad = map(names.index, ("<unk>", "<s>", "</s>", "<pad>"))
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        # Passing the thousand special tokens costs more than encoding a short text, and all of them hold a "<".
+        model = self._model
+        return [model.encode(t, allowed_special="all") if "<" in t else model.encode_ordinary(t) for t in texts]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._model.decode(ids)
+
+
+_TYPES: dict[str, type[Tokenizer]] = {
+    "GPT2BPETokenizer": _Gpt2,
+    "SentencePieceTokenizer": _SentencePiece,
+    "GPTSentencePieceTokenizer": _SentencePiece,
+    "Llama2Tokenizer": _SentencePiece,
+    "HuggingFaceTokenizer": _HuggingFace,
+    "PretrainedFromHF": _HuggingFace,
+    "HFTokenizer": _HuggingFace,
+    "TikTokenizer": _Tiktoken,
+    "NullTokenizer": _Null,
+}
+
+
+def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    """The tokenizer that the flags name."""
+    kind = _TYPES[config.tokenizer_type]
+    paths = {name: getattr(config, field) for name, field in kind.sources}
+    flags = {"--" + field.replace("_", "-"): getattr(config, field) for _, field in kind.sources}
+    if not all(paths.values()):
+        raise UserError(
+            f"--tokenizer-type {config.tokenizer_type} needs {' and '.join(flags)}. "
+            "Give what is missing, or choose the --tokenizer-type that fits your tokenizer."
+        )
+    origin = " ".join(f"{name} {path}" for name, path in flags.items())
+    return _make(config, paths, origin, fetch=kind is _HuggingFace)
+
+
+def stored_tokenizer(config: TokenizerConfig, folder: Path) -> Tokenizer:
+    """Rebuild a tokenizer from a folder of its `files()`, whatever paths `config` names."""
+    paths = {name: str(folder / name) for name, _ in _TYPES[config.tokenizer_type].sources}
+    return _make(config, paths, str(folder), fetch=False)
+
+
+def _make(config: TokenizerConfig, paths: dict[str, str], origin: str, fetch: bool) -> Tokenizer:
+    try:
+        if fetch:
+            files = huggingface.gather(paths["tokenizer.json"])
+        else:
+            files = {name: Path(path).read_bytes() for name, path in paths.items()}
+        return _TYPES[config.tokenizer_type](config, files)
+    except UserError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot read the tokenizer file {error.filename}: {error.strerror}. Check {origin}.") from None
+    except Exception as error:  # The tokenizers library reports a malformed file as a bare Exception.
+        raise UserError(
+            f"{origin} does not hold a {config.tokenizer_type}: {error}. Check the file and --tokenizer-type."
+        ) from None
+
+
+def _optional(token: int) -> int | None:
+    return token if token >= 0 else None

@@ -1,0 +1,35 @@
+"""Checks of the weights themselves. Each reads the device, so neither runs at every step."""
+
+import math
+import zlib
+from collections import Counter
+
+import torch
+
+from megafp8.engine import Engine
+
+CHUNK_BYTES = 1 << 26
+
+
+def weights_are_finite(engine: Engine) -> bool:
+    """The same answer on all ranks."""
+    return math.isfinite(engine.grid.world.all_reduce(engine.optimizer.diagnostics()).wait()[0].item())
+
+
+def diverged_ranks(engine: Engine) -> list[int]:
+    """The ranks whose weights differ from most of their data-parallel replicas'. In a tie, all the replicas."""
+    engine.optimizer.drain()
+    checksum, grid = 0, engine.grid
+    for bucket in engine.optimizer.buckets:
+        whole = [bucket.weights, bucket.scales, None if bucket.sharded else bucket.extra]
+        for tensor in (tensor for tensor in whole if tensor is not None):
+            for chunk in tensor.view(torch.uint8).split(CHUNK_BYTES):
+                checksum = zlib.crc32(chunk.cpu().numpy().data, checksum)
+    replicas: dict[int, dict[int, int]] = {}
+    for rank, (first, theirs) in enumerate(grid.control.gather((grid.data.ranks[0], checksum))):
+        replicas.setdefault(first, {})[rank] = theirs
+    diverged = []
+    for checksums in replicas.values():
+        counts = Counter(checksums.values())
+        diverged += [rank for rank, value in checksums.items() if 2 * counts[value] <= len(checksums)]
+    return sorted(diverged)

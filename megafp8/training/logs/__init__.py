@@ -1,0 +1,1 @@
+"""What a run says: log lines, metrics, its pace, the start-up summary and traces."""

@@ -1,0 +1,63 @@
+"""`--profile`: a Chrome trace of a few steps, and their range marked for Nsight Systems."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from megafp8.config import Config
+from megafp8.console import warn_alone
+
+
+class Profiler:
+    def __init__(self, config: Config, rank: int, device: torch.device) -> None:
+        self._config = log = config.log
+        self._rank, self._on_gpu = rank, device.type == "cuda"
+        self._wanted = log.profile and rank in (log.profile_ranks or (0,))
+        self._folder = Path(log.profile_dir or log.tensorboard_dir or config.checkpoint.save or ".").expanduser()
+        self._open: contextlib.ExitStack | None = None
+
+    @contextlib.contextmanager
+    def step(self, iteration: int) -> Iterator[None]:
+        config = self._config
+        if not (self._wanted and config.profile_step_start < iteration <= config.profile_step_end):
+            self.close()
+            yield
+            return
+        self._open = self._open or self._start(iteration)
+        with record_function(f"step {iteration}"):
+            yield
+        if iteration == config.profile_step_end:
+            self.close()
+
+    def close(self) -> None:
+        if self._open:
+            self._open.close()
+            self._open, self._wanted = None, False
+
+    def _start(self, iteration: int) -> contextlib.ExitStack:
+        stack, config = contextlib.ExitStack(), self._config
+        if self._on_gpu:
+            stack.enter_context(torch.cuda.profiler.profile())
+        # Only one profiler at a time can listen to the GPU.
+        if config.use_pytorch_profiler or "NSYS_PROFILING_SESSION_ID" not in os.environ:
+            trace = profile(
+                activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu],
+                record_shapes=config.pytorch_profiler_collect_shapes,
+                with_stack=config.pytorch_profiler_collect_callstack,
+                acc_events=True,
+            )
+            stack.callback(self._write, trace, self._folder / f"trace_step{iteration}_rank{self._rank}.json")
+            stack.enter_context(trace)
+        return stack
+
+    def _write(self, trace: profile, path: Path) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()  # The profiler itself does not raise.
+            trace.export_chrome_trace(str(path))
+        except OSError as error:
+            warn_alone(f"Cannot write the trace {path}: {error.strerror}. Give another --profile-dir.")

@@ -1,0 +1,90 @@
+"""The few lines that say, at start-up, what is about to run."""
+
+import math
+
+from megafp8.config import Config
+from megafp8.fp8.state import fp8_layers
+from megafp8.model.sizes import logical_shapes
+from megafp8.optim.layout import fp8_gather_obstacle
+from megafp8.training.run import Run
+
+SMALL_GEMM = 1024  # Below this size on any side, the casts cost about what FP8 tensor cores save.
+
+
+def summary(run: Run) -> str:
+    config, runtime = run.config, run.engine.runtime
+    batches, sizes = run.batches, " to ".join(map(str, dict.fromkeys((run.batches.sizes[0], run.batches.final_size))))
+    length = f"{batches.iterations:,} steps of {sizes} x {config.data.seq_length} tokens"
+    rows = [
+        ("model", _model(config)),
+        ("layout", _layout(config)),
+        ("precision", _precision(config, runtime.kernels.has_fp8_gemm)),
+        ("kernels", f"{runtime.kernels.summary}; attention: {runtime.attention.name}"),
+        *(("data", line) for line in run.streams.summary()),
+        ("run", f"{'evaluation only' if config.eval.skip_train else length}; {run.source}"),
+        *(("note", note) for note in (*_notes(run), *config.notes)),
+    ]
+    return "\n".join(["megafp8", *(f"  {label:10} {text}" for label, text in rows)])
+
+
+def _model(config: Config) -> str:
+    model = config.model
+    count = sum(map(math.prod, logical_shapes(model).values()))
+    return (
+        f"{count:,} parameters: {model.num_layers} layers, hidden {model.hidden_size}, "
+        f"{model.num_attention_heads} heads ({model.kv_heads} K/V), {model.activation} {model.ffn_size}, "
+        f"{model.normalization}, positions {model.position_embedding_type}, "
+        f"vocabulary {model.vocabulary:,} {'tied' if model.tied else 'untied'}"
+    )
+
+
+def _layout(config: Config) -> str:
+    parallel = config.parallel
+    sizes = f"TP {parallel.tp}, CP {parallel.cp}, PP {parallel.pp}, DP {parallel.dp}"
+    parts = [f"{parallel.world_size} x {config.compute.device}: {sizes}"]
+    if parallel.pp > 1:
+        parts.append(f"layers by stage {[len(layers) for layers in parallel.stage_layers(config.model.num_layers)]}")
+    parts += ["sequence parallel"] * parallel.splits_tokens
+    if parallel.overlaps_tp:
+        parts.append("TP traffic overlapped")
+    parts += ["distributed optimizer"] * parallel.use_distributed_optimizer
+    if kind := config.compute.recompute_granularity:
+        parts.append(" ".join([f"{kind} recomputation", *config.compute.recomputed]))
+    return "; ".join(parts)
+
+
+def _precision(config: Config, has_fp8_gemm: bool) -> str:
+    precision, optimizer = config.precision, config.optimizer
+    parts = [precision.dtype_name.upper()]
+    if precision.fp8_format and has_fp8_gemm:
+        format = "e4m3" if precision.recipe == "blockwise" else precision.fp8_format
+        emulated = ", emulated" * (config.compute.device == "cpu")
+        parts.append(f"FP8 GEMMs in {len(fp8_layers(config))} layers ({format}, {precision.recipe}{emulated})")
+        if precision.fp8_weight_cache:
+            count = precision.fp8_weight_cache_layers
+            parts.append(f"weight casts cached in {'all layers' if count is None else f'up to {count} layers a rank'}")
+    parts += ["activations saved in FP8"] * precision.saves_fp8
+    parts += ["weights held in FP8"] * (has_fp8_gemm and fp8_gather_obstacle(config) is None)
+    parts.append(f"gradients {'BF16' if config.bf16_gradients else 'FP32'}")
+    parts.append(f"moments {optimizer.exp_avg_dtype.upper()} and {optimizer.exp_avg_sq_dtype.upper()}")
+    return "; ".join(parts)
+
+
+def _notes(run: Run) -> list[str]:
+    config, precision, model = run.config, run.config.precision, run.config.model
+    notes = []
+    if model.vocabulary % (config.parallel.make_vocab_size_divisible_by * config.parallel.tp):
+        notes.append("the vocabulary's padding rows stay out of the softmax; Megatron trains them")
+    if precision.fp8_format and not run.engine.runtime.kernels.has_fp8_gemm:
+        notes.append(f"this GPU has no FP8 GEMMs, so they run in {precision.dtype_name.upper()}")
+    elif precision.fp8_format:
+        tokens = config.batch.micro_batch_size * config.data.seq_length // config.parallel.cp
+        if min(tokens, model.hidden_size, model.ffn_size // config.parallel.tp) < SMALL_GEMM:
+            notes.append(f"GEMMs this small (a side under {SMALL_GEMM}) gain no speed from FP8")
+        if run.pretrained and precision.recipe != "blockwise":
+            notes.append("for pretrained weights, --fp8-recipe blockwise is the more accurate")
+    if precision.fp8_param_gather and (obstacle := fp8_gather_obstacle(config)):
+        notes.append(f"--fp8-param-gather has no effect here: {obstacle}")
+    if config.batch.train_iters and len(run.batches.sizes) > 1:
+        notes.append("the rate schedule's lengths in steps follow the growing batch; Megatron's end too early")
+    return notes

@@ -1,0 +1,172 @@
+"""Files as people have them give the same documents, or a message that names the cause."""
+
+import bz2
+import functools
+import gzip
+import json
+import lzma
+import os
+import threading
+
+import pytest
+
+from megafp8.errors import UserError
+from megafp8.preprocess.documents import InputConfig, Reader, texts
+
+TEXTS = ["", "Café 東京 😀", 'two\nlines, "quoted" ] } \u2028 \\', "x" * 70_000, " last "]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+PROSE = "First café.\nSecond 東京 line.\n\n \nThird.\n"
+
+
+def zstd(data):
+    return pytest.importorskip("zstandard").compress(data)
+
+
+def in_two(compress):
+    return lambda text: compress(text.encode()[:20]) + compress(text.encode()[20:])
+
+
+RESAVED = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    **{name: lambda text, name=name: text.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "gzip": in_two(gzip.compress),
+    "zstd": in_two(zstd),
+    "bzip2": in_two(bz2.compress),
+    "xz": in_two(lzma.compress),
+    "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
+}
+
+
+def documents(*inputs, **settings):
+    config = InputConfig(input=tuple(map(str, inputs)), **settings)
+    return ["|".join(texts(record, config)[0]) for record in Reader(config)]
+
+
+def saved(path, data):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+@pytest.mark.parametrize("variant", RESAVED)
+def test_resaved_files_give_the_same_documents(tmp_path, variant):
+    assert documents(saved(tmp_path / "a.jsonl", RESAVED[variant](JSONL))) == TEXTS
+    assert documents(saved(tmp_path / "a.json", RESAVED[variant](json.dumps(ROWS, indent=1)))) == TEXTS
+    assert documents(saved(tmp_path / "a.txt", RESAVED[variant](PROSE))) == [PROSE]
+
+
+@pytest.mark.parametrize("name", ["a.json", "A.JSONL", "a.txt", "data"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        JSONL.rstrip(),
+        "\n" + JSONL.replace("}\n", "} \n\n\t\n"),
+        JSONL.replace("}\n", "}\n\ufeff"),
+        json.dumps(ROWS),
+        json.dumps(ROWS[:2]) + "\n" + json.dumps(ROWS[2:]),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    ],
+    ids=["no last newline", "blank lines", "joined with marks", "array", "arrays", "indented objects"],
+)
+def test_json_is_recognised_in_any_layout_under_any_name(tmp_path, name, content):
+    assert documents(saved(tmp_path / name, content)) == TEXTS
+
+
+def test_an_array_is_read_wherever_its_buffer_ends(tmp_path, monkeypatch):
+    rows = [{"text": "é😀\n" * count, "score": -1.5e-7, "kept": [True, None]} for count in range(9)]
+    path = saved(tmp_path / "a.json", json.dumps(rows))
+    for size in range(1, 60):
+        monkeypatch.setattr("megafp8.preprocess.documents.HEAD_BYTES", 1000 if size == 1 else size)
+        assert documents(path, input_format="json") == [row["text"] for row in rows]
+
+
+def test_parquet_columns_are_keys(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = {"text": TEXTS, "raw": [text.encode() for text in TEXTS], "parts": [["a", "b"]] * 4 + [None]}
+    path = tmp_path / "a.parquet"
+    parquet.write_table(arrow.table(table), path, row_group_size=2)
+    assert documents(path) == documents(path, json_keys=("raw",)) == TEXTS
+    with pytest.raises(UserError, match=r"row 5: 'parts' must be a string .* null"):
+        documents(path, json_keys=("parts",))
+    with pytest.raises(UserError, match="Columns found: text, raw, parts"):
+        documents(path, json_keys=("body",))
+    with pytest.raises(UserError, match="as Parquet"):
+        documents(saved(path, path.read_bytes()[:-20]))
+
+
+def test_plain_text_is_cut_as_asked(tmp_path):
+    path = saved(tmp_path / "a.txt", PROSE)
+    assert documents(path, text_unit="paragraph") == ["First café.\nSecond 東京 line.", "Third."]
+    assert documents(path, text_unit="line") == ["First café.", "Second 東京 line.", "Third."]
+    assert documents(saved(path, "[1] A note {x}")) == ["[1] A note {x}\n"]
+    assert documents(saved(path, PROSE.rstrip())) == documents(saved(path, PROSE + "\n\n")) == [PROSE]
+    assert documents(saved(path, JSONL), input_format="text") == [JSONL]
+    assert documents(saved(path, "café".encode("cp1252")), encoding="cp1252") == ["café\n"]
+
+
+def test_files_globs_and_folders_are_read_once_each_in_order(tmp_path):
+    for name in ("b.txt", "a.txt", "sub/c.md", "README.md", "x.py", ".hidden/d.txt", "[odd].txt"):
+        saved(tmp_path / name, name)
+    names = functools.partial(documents, text_unit="line")
+    assert names(tmp_path) == ["[odd].txt", "a.txt", "b.txt", "sub/c.md"]
+    assert names(tmp_path / "b.txt", tmp_path / "?.*") == ["b.txt", "a.txt", "x.py"]
+    assert names(tmp_path / "[odd].txt", tmp_path / "**" / "c.*") == ["[odd].txt", "sub/c.md"]
+    assert [path.name for path in Reader(InputConfig(input=(str(tmp_path),))).passed_over] == ["README.md", "x.py"]
+    with pytest.raises(UserError, match="matches no file"):
+        documents(tmp_path / "*.jsonl")
+
+
+def test_a_pipe_is_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    writer = threading.Thread(target=saved, args=(tmp_path / "pipe", gzip.compress(JSONL.encode())))
+    writer.start()
+    assert documents(tmp_path / "pipe") == TEXTS
+    writer.join()
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd, bz2.compress, lzma.compress])
+def test_a_compressed_file_that_was_cut_short_is_refused(tmp_path, compress):
+    with pytest.raises(UserError, match="cut short"):
+        documents(saved(tmp_path / "a.jsonl", compress(JSONL.encode())[:-3]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[\n{"text": "a"},\n{"text": b}\n]', "line 3: not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
+        ("a.json", '["a", "b"]', "line 1: expected an object"),
+        ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: the JSON cannot be read"),
+        ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "line 3: the text is not valid UTF-8"),
+        ("a.txt", "one two".encode("utf-16")[:-1], "cut short"),
+        ("a.csv", "id,text\n1,a\n", "is a table"),
+        ("a.zip", b"PK\x03\x04rest", "is an archive"),
+        ("a.bin", bytes(range(8)) * 100 + bytes(999), "is not text"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=range(11),
+)
+def test_bad_files_name_their_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        documents(saved(tmp_path / name, content))
+
+
+@pytest.mark.parametrize(
+    ("start", "unit"), [('{"text": "', "file"), ('[{"text": "', "file"), ("", "file"), ("", "line"), ("", "paragraph")]
+)
+def test_an_oversized_document_is_refused_before_it_is_all_read(tmp_path, start, unit):
+    # Reading to the end would meet the missing trailer first.
+    path = saved(tmp_path / "a", gzip.compress((start + "word " * 400_000).encode())[:-8])
+    with pytest.raises(UserError, match="line 1: the document is longer than --max-document-chars 1000"):
+        documents(path, max_document_chars=1000, text_unit=unit)
+
+
+def test_reading_goes_on_after_an_oversized_paragraph(tmp_path):
+    path = saved(tmp_path / "a.txt", "12345\n\n123\n456\n7\n\n" + "x" * 50 + "\ny\n\nend")
+    records = Reader(InputConfig(input=(str(path),), text_unit="paragraph", max_document_chars=5))
+    assert [(record.number, record.value) for record in records] == [(1, "12345"), (3, None), (7, None), (10, "end")]
