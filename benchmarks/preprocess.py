@@ -26,7 +26,7 @@ import sentencepiece
 import tokenizers
 
 from megafp8.config import TokenizerConfig
-from megafp8.preprocess.documents import InputConfig, Reader
+from megafp8.preprocess.documents import DocumentReader, InputConfig
 from megafp8.preprocess.encode import OutputConfig, preprocess
 from megafp8.tokenizer.tokenizers import build_tokenizer
 from megafp8.tokenizer.train import sample_text, train_sentencepiece
@@ -67,7 +67,9 @@ def bare_seconds(config: TokenizerConfig, texts: list[str], workers: int) -> np.
 def our_seconds(config: TokenizerConfig, source: Path, workers: int) -> np.ndarray:
     tokenizer, inputs = build_tokenizer(config), InputConfig(input=(str(source),))
     start = clocks()
-    preprocess(Reader(inputs), tokenizer, inputs, OutputConfig(f"{source}.timed", True, workers), lambda _: None)
+    preprocess(
+        DocumentReader(inputs), tokenizer, inputs, OutputConfig(f"{source}.timed", True, workers), lambda _: None
+    )
     return clocks() - start
 
 

@@ -8,7 +8,7 @@ import torch
 from megafp8.checkpoint.restore import restore_weights
 from megafp8.kernels.definitions.state import join_master
 from megafp8.model.sizes import logical_shapes
-from megafp8.parallel.launch import joined
+from megafp8.parallel.launch import connected
 from megafp8.training.run import build_run
 from megafp8.training.start import find_origin
 from tests.runs import config
@@ -17,7 +17,7 @@ from tests.runs import config
 def build(*flags):
     """A run, on this process alone or on the ranks of `run_ranks`."""
     settings, device = config(*flags), torch.device("cpu")
-    with joined(settings.parallel, device) as control:
+    with connected(settings.parallel, device) as control:
         return build_run(settings, find_origin(settings, control), device, control)
 
 

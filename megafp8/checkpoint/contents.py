@@ -17,7 +17,7 @@ from megafp8.optim.optimizer import owns
 from megafp8.parallel import Box, Grid
 
 
-class Part(NamedTuple):
+class OwnedBox(NamedTuple):
     name: str
     shape: tuple[int, ...]  # Of the whole tensor.
     box: Box
@@ -25,7 +25,7 @@ class Part(NamedTuple):
     pieces: list[Any] | None = None  # For one-byte moments: how the flat codes map to logical tensors.
 
 
-def rank_parts(model: GPT, optimizer: Optimizer, grid: Grid, moments: bool, values: bool) -> Iterator[Part]:
+def owned_boxes(model: GPT, optimizer: Optimizer, grid: Grid, moments: bool, values: bool) -> Iterator[OwnedBox]:
     """Views of the live state, or short-lived copies. Without `values`, only shapes and types are meant."""
     for segment in optimizer.segments(whole=False, longest=CHUNK):
         masters = _masters(segment) if values else torch.empty(len(segment.weights), device="meta")
@@ -37,7 +37,7 @@ def rank_parts(model: GPT, optimizer: Optimizer, grid: Grid, moments: bool, valu
                 yield from _codes(f"{kind}/{segment.parameter.name}", grid.tp.rank, segment, moment)
     if (history := model.fp8.history) and grid.stage.rank == 0:
         for site, row in zip(history.sites, history.past, strict=True):
-            yield Part(f"amax_history/{site}", tuple(row.shape), Box.whole(tuple(row.shape)), row)
+            yield OwnedBox(f"amax_history/{site}", tuple(row.shape), Box.whole(tuple(row.shape)), row)
 
 
 def code_names(name: str, tp_rank: int) -> tuple[str, str]:
@@ -53,23 +53,25 @@ def _masters(segment: Segment) -> Tensor:
     return masters
 
 
-def _boxes(prefix: str, segment: Segment, flat: Tensor) -> Iterator[Part]:
+def _boxes(prefix: str, segment: Segment, flat: Tensor) -> Iterator[OwnedBox]:
     for piece in segment.parameter.pieces:
         if owns(segment.parameter, piece):
             for box, view in piece.views(flat, segment.offset):
-                yield Part(prefix + piece.name, piece.shape, box, view)
+                yield OwnedBox(prefix + piece.name, piece.shape, box, view)
 
 
-def _codes(name: str, tp_rank: int, segment: Segment, moment: Moment) -> Iterator[Part]:
+def _codes(name: str, tp_rank: int, segment: Segment, moment: Moment) -> Iterator[OwnedBox]:
     """Groups of codes follow the local parameter, so they are stored flat, up to where only padding remains."""
     length = aligned(segment.parameter.pieces[-1].span.stop)
     count = min(len(moment.values), length - segment.offset)
     if count > 0:
         assert moment.scales is not None
         codes, scales = code_names(name, tp_rank)
-        yield Part(codes, (length,), Box((segment.offset,), (count,)), moment.values[:count], _map(segment.parameter))
+        yield OwnedBox(
+            codes, (length,), Box((segment.offset,), (count,)), moment.values[:count], _map(segment.parameter)
+        )
         groups = Box((segment.offset // GROUP, 0), (count // GROUP, 2))
-        yield Part(scales, (length // GROUP, 2), groups, moment.scales[: count // GROUP])
+        yield OwnedBox(scales, (length // GROUP, 2), groups, moment.scales[: count // GROUP])
 
 
 def _map(parameter: Parameter) -> list[Any]:

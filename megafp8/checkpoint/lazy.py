@@ -66,7 +66,7 @@ def assemble(box: Box, tiles: Iterable[tuple[Box, Read]]) -> Tensor:
     return out
 
 
-def joined(parts: Sequence[Lazy], axis: int) -> Lazy:
+def concatenated(parts: Sequence[Lazy], axis: int) -> Lazy:
     """As `torch.cat`."""
     first = parts[0]
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)

@@ -13,7 +13,7 @@ from megafp8.checkpoint.contents import code_names
 from megafp8.checkpoint.interface import Checkpoint, Progress
 from megafp8.checkpoint.lazy import Read, assemble, new_chunk
 from megafp8.checkpoint.reading import crc32, parsing, raw_bytes, read_runs
-from megafp8.checkpoint.tensor_file import DTYPES
+from megafp8.checkpoint.tensor_file import DTYPES_BY_NAME
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import DamagedCheckpoint
 from megafp8.kernels import GROUP
@@ -41,7 +41,7 @@ class NativeCheckpoint(Checkpoint):
         return self._decode(name, box) if name in self._coded else assemble(box, self._tiles(name, box))
 
     def dtype(self, name: str) -> torch.dtype:
-        return DTYPES[self._tensors[self._coded[name][0][0] if name in self._coded else name]["dtype"]]
+        return DTYPES_BY_NAME[self._tensors[self._coded[name][0][0] if name in self._coded else name]["dtype"]]
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer]:
         config = TokenizerConfig(**self.manifest["tokenizer"])
@@ -111,7 +111,7 @@ class NativeCheckpoint(Checkpoint):
     def _read_stored(self, name: str, index: int) -> Tensor:
         tensor = self._tensors[name]
         stored = manifest.Stored(*tensor["boxes"][index])
-        out, path = new_chunk(stored.size, DTYPES[tensor["dtype"]]), self.path / stored.file
+        out, path = new_chunk(stored.size, DTYPES_BY_NAME[tensor["dtype"]]), self.path / stored.file
         read_runs(path, [(stored.offset, raw_bytes(out))])
         if crc32(raw_bytes(out)) != stored.crc32:
             raise DamagedCheckpoint(f"{path} is altered: {name} fails its checksum.")

@@ -66,7 +66,7 @@ def read_runs(path: Path, runs: Iterable[tuple[int, memoryview]]) -> None:
 
 
 @dataclass
-class Record:
+class Extent:
     """A stretch of a foreign file that holds tensor data."""
 
     path: Path

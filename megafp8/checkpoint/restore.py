@@ -12,7 +12,7 @@ from megafp8.config import ModelConfig
 from megafp8.fp8.history import AmaxHistory
 from megafp8.kernels.definitions.random import make_key
 from megafp8.kernels.definitions.state import Moment, encode_first_moment, encode_second_moment, split_master
-from megafp8.model.parameter import Reader
+from megafp8.model.parameter import BoxReader
 from megafp8.optim import Optimizer
 from megafp8.optim.bucket import Segment
 from megafp8.parallel import Box, Group
@@ -20,7 +20,7 @@ from megafp8.parallel import Box, Group
 READERS = 2  # Threads, so that one waits for the disk while the other checks and converts.
 
 
-def weight_reader(checkpoint: Checkpoint, model: ModelConfig, masters: bool = False) -> Reader:
+def weight_reader(checkpoint: Checkpoint, model: ModelConfig, masters: bool = False) -> BoxReader:
     """The checkpoint's weights as `model` stores them: gains differ by 1 under `--apply-layernorm-1p`."""
     shift = checkpoint.model.apply_layernorm_1p - model.apply_layernorm_1p
     prefix = f"{MASTER}/" if masters and checkpoint.has_masters else ""
@@ -32,7 +32,7 @@ def weight_reader(checkpoint: Checkpoint, model: ModelConfig, masters: bool = Fa
     return read
 
 
-def restore_weights(optimizer: Optimizer, reader: Reader, threads: int = 1) -> None:
+def restore_weights(optimizer: Optimizer, reader: BoxReader, threads: int = 1) -> None:
     """More `threads` need a `reader` that keeps no state."""
 
     def restore(segment: Segment) -> None:
@@ -96,7 +96,7 @@ def _restore_moment(checkpoint: Checkpoint, kind: str, segment: Segment, moment:
                 encode_second_moment(values[at], moment.part(at), make_key("restore", name), segment.offset + at.start)
 
 
-def _gathered(segment: Segment, reader: Reader) -> Tensor:
+def _gathered(segment: Segment, reader: BoxReader) -> Tensor:
     flat = new_chunk(segment.weights.shape, torch.float32, segment.weights.device)
     segment.parameter.fill(flat, segment.offset, reader)
     return flat

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from megafp8.checkpoint import manifest
-from megafp8.checkpoint.contents import Part, rank_parts
+from megafp8.checkpoint.contents import OwnedBox, owned_boxes
 from megafp8.checkpoint.folder import SCRATCH, TRACKER, step_folder, sync_folder, write_synced
 from megafp8.checkpoint.interface import Progress
 from megafp8.checkpoint.tensor_file import DTYPE_NAMES, write_tensors
@@ -69,8 +69,8 @@ class Saver:
             "layout": {"tp": grid.tp.size, "cp": grid.cp.size, "pp": grid.pp.size, "dp": grid.dp.size},
             "has_moments": moments,
         }
-        parts = list(rank_parts(model, optimizer, grid, moments, values=False))
-        tensors: Iterable[Tensor] = (part.tensor for part in rank_parts(model, optimizer, grid, moments, values=True))
+        parts = list(owned_boxes(model, optimizer, grid, moments, values=False))
+        tensors: Iterable[Tensor] = (part.tensor for part in owned_boxes(model, optimizer, grid, moments, values=True))
         path = scratch / f"rank_{grid.world.rank:05d}.safetensors"
         if background:
             written = self._writer.submit(_write, path, parts, _drained([t.to("cpu", copy=True) for t in tensors]))
@@ -159,7 +159,7 @@ def _drained(tensors: list[Tensor]) -> Iterator[Tensor]:
         yield tensors.pop()
 
 
-def _write(path: Path, parts: list[Part], tensors: Iterable[Tensor]) -> _Written:
+def _write(path: Path, parts: list[OwnedBox], tensors: Iterable[Tensor]) -> _Written:
     path.parent.mkdir(exist_ok=True)
     layout = [(f"{part.name}@{','.join(map(str, part.box.start))}", part.tensor.dtype, part.box.size) for part in parts]
     described: dict[str, dict[str, Any]] = {}

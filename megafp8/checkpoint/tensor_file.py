@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megafp8.checkpoint.lazy import Lazy
-from megafp8.checkpoint.reading import Record, crc32, parsing, raw_bytes
+from megafp8.checkpoint.reading import Extent, crc32, parsing, raw_bytes
 
 DTYPE_NAMES = {
     torch.float32: "F32",
@@ -20,7 +20,7 @@ DTYPE_NAMES = {
     torch.uint8: "U8",
     torch.float64: "F64",
 }
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def write_tensors(
@@ -67,6 +67,6 @@ def read_tensors(path: Path) -> dict[str, Lazy]:
         for key, entry in header.items():
             begin, end = entry["data_offsets"]
             # A type that is unknown here is no weight's. As bytes, it is refused where a weight is wanted.
-            dtype = DTYPES.get(entry["dtype"], torch.uint8)
-            tensors[key] = Record(path, start + begin, end - begin).tensor(dtype, entry["shape"])
+            dtype = DTYPES_BY_NAME.get(entry["dtype"], torch.uint8)
+            tensors[key] = Extent(path, start + begin, end - begin).tensor(dtype, entry["shape"])
         return tensors

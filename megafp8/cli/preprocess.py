@@ -14,7 +14,7 @@ from megafp8.config.flags import build
 from megafp8.config.idle import idle_among, tokenizer_cases
 from megafp8.config.megatron import MegatronParser, idle_line
 from megafp8.errors import UserError
-from megafp8.preprocess.documents import InputConfig, Reader
+from megafp8.preprocess.documents import DocumentReader, InputConfig
 from megafp8.preprocess.encode import OutputConfig, Tally, preprocess
 from megafp8.tokenizer.tokenizers import build_tokenizer
 
@@ -22,7 +22,7 @@ from megafp8.tokenizer.tokenizers import build_tokenizer
 def main(argv: Sequence[str]) -> None:
     values = _read_flags(argv)
     config, output = build(InputConfig, values), build(OutputConfig, values)
-    reader, tokenizer = Reader(config), build_tokenizer(build(TokenizerConfig, values))
+    reader, tokenizer = DocumentReader(config), build_tokenizer(build(TokenizerConfig, values))
     console, began, logged = Console(stderr=True), time.monotonic(), 0
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
@@ -61,7 +61,7 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _summarise(tally: Tally, reader: Reader, seconds: float, append_eod: bool) -> None:
+def _summarise(tally: Tally, reader: DocumentReader, seconds: float, append_eod: bool) -> None:
     files = f"{len(reader.files):,} file{'s' * (len(reader.files) != 1)}"
     print(f"Read {tally.documents:,} documents from {files} ({reader.total_bytes / 1e6:,.1f} MB) in {seconds:.1f} s.")
     if reader.passed_over:

@@ -7,7 +7,7 @@ from pathlib import Path
 from megafp8.config.flags import Parser, build, flag
 from megafp8.errors import UserError
 from megafp8.files import staged
-from megafp8.preprocess.documents import InputConfig, Reader, texts
+from megafp8.preprocess.documents import DocumentReader, InputConfig, texts
 from megafp8.tokenizer.train import sample_text, train_sentencepiece
 
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
     config, training = build(InputConfig, values), build(TrainingConfig, values)
     if not training.output:
         raise UserError("Give --output: the tokenizer file to write, such as tokenizer.model.")
-    reader, output, skipped = Reader(config), Path(training.output), 0
+    reader, output, skipped = DocumentReader(config), Path(training.output), 0
     if output.resolve() in [path.resolve() for path in reader.files]:
         raise UserError(f"--output {output} is one of the input files. Name another.")
 

@@ -4,15 +4,15 @@ import numpy as np
 
 from megafp8.config import DataConfig
 from megafp8.data.indexed import IndexedDataset
-from megafp8.data.splits import Corpus, Recipe
+from megafp8.data.splits import Corpus, SplitData
 from megafp8.data.stream import SampleRules
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 
-def check_size(split: str, recipe: Recipe, config: DataConfig, whole_pass: bool) -> tuple[bool, list[str]]:
+def check_size(split: str, split_data: SplitData, config: DataConfig, whole_pass: bool) -> tuple[bool, list[str]]:
     """Whether the split can be used, and any warnings. Only one that the user never asked for may be dropped."""
-    small = [corpus for corpus in recipe.corpora if corpus.tokens <= config.seq_length]
+    small = [corpus for corpus in split_data.corpora if corpus.tokens <= config.seq_length]
     if not small:
         return True, []
     corpus = min(small, key=lambda corpus: corpus.tokens)
@@ -21,8 +21,8 @@ def check_size(split: str, recipe: Recipe, config: DataConfig, whole_pass: bool)
         f"{len(corpus.dataset.lengths):,} sequences, and one sample takes {config.seq_length + 1:,}"
     )
     # Megatron fills a sample by repeating a small corpus, unless it is to be read in one pass.
-    one_pass = whole_pass or (recipe.weights is None and len(recipe.corpora) > 1)
-    if corpus.tokens and not (len(small) == len(recipe.corpora) and (one_pass or split == "train")):
+    one_pass = whole_pass or (split_data.weights is None and len(split_data.corpora) > 1)
+    if corpus.tokens and not (len(small) == len(split_data.corpora) and (one_pass or split == "train")):
         return True, [fact]
     if split != "train" and config.split is None and (config.data_path or config.data_args_path):
         return False, [f"{fact}, so that split is left out: set --split to have one"]

@@ -10,7 +10,7 @@ from megafp8.data.checks import check_size, check_tokens
 from megafp8.data.indexed import IndexedDataset
 from megafp8.data.mixture import Mixture, WholePass
 from megafp8.data.order import pass_length
-from megafp8.data.splits import Catalog, Recipe
+from megafp8.data.splits import Catalog, SplitData
 from megafp8.data.stream import Microbatch, SampleRules, Stream
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import Tokenizer
@@ -72,49 +72,49 @@ def build_streams(
         raise UserError(f"The checkpoint's data state has version {state.get('version')}. Upgrade megafp8.")
     saved, requests = state or {}, requested_samples(config)
     catalog, cache, rules = Catalog(tokenizer), IndexCache(config.data.data_cache_path), SampleRules(config, tokenizer)
-    recipes = {split: recipe for split, recipe in catalog.recipes(config.data).items() if split in requests}
-    if "train" in requests and "train" not in recipes:
+    splits = {split: split_data for split, split_data in catalog.splits(config.data).items() if split in requests}
+    if "train" in requests and "train" not in splits:
         raise UserError("There is no training data. Give --train-data-path or a first share in --split.")
     warnings: list[str] = []
     for dataset in catalog.datasets.values():
         if isinstance(dataset, IndexedDataset):
             warnings += check_tokens(dataset, tokenizer, rules, config.data)
     streams, parts = {}, []
-    for split, recipe in recipes.items():
+    for split, split_data in splits.items():
         whole_pass = split == "valid" and config.eval.full_validation
-        usable, notes = check_size(split, recipe, config.data, whole_pass)
+        usable, notes = check_size(split, split_data, config.data, whole_pass)
         warnings += notes
         if not usable:
             continue
-        one_pass = sum(pass_length(corpus, config.data.seq_length) for corpus in recipe.corpora)
+        one_pass = sum(pass_length(corpus, config.data.seq_length) for corpus in split_data.corpora)
         samples: Mixture | WholePass
         if whole_pass:
-            samples = WholePass(recipe, config, cache)
+            samples = WholePass(split_data, config, cache)
         else:
             samples = Mixture(config, catalog, cache, saved.get(split), consumed.get(split, 0))
-            samples.follow(recipe, requests[split])
+            samples.follow(split_data, requests[split])
             warnings += [f"{split}: {note}" for note in samples.notes]
-            warnings += _overrun(split, recipe, requests[split], one_pass)
+            warnings += _overrun(split, split_data, requests[split], one_pass)
         streams[split] = Stream(samples, one_pass, rules, config)
-        parts.append(_describe(split, recipe, one_pass if whole_pass else requests[split], config.data.seq_length))
+        parts.append(_describe(split, split_data, one_pass if whole_pass else requests[split], config.data.seq_length))
     warnings += [f"the index cache is not in use. {cache.problem}"] if cache.problem else []
     lines = [f"{_name(list(catalog.datasets))}: {'; '.join(parts) or 'no split is read'}", *_warning_line(warnings)]
     return Streams(streams.get("train"), streams.get("valid"), streams.get("test"), lines, saved)
 
 
-def _overrun(split: str, recipe: Recipe, request: int, one_pass: int) -> list[str]:
-    if recipe.weights is not None or len(recipe.corpora) == 1 or request <= one_pass:
+def _overrun(split: str, split_data: SplitData, request: int, one_pass: int) -> list[str]:
+    if split_data.weights is not None or len(split_data.corpora) == 1 or request <= one_pass:
         return []
     return [f"{split} needs {request:,} samples of a blend with {one_pass:,}: it repeats, where Megatron would run out"]
 
 
-def _describe(split: str, recipe: Recipe, request: int, seq_length: int) -> str:
-    sizes = [corpus.tokens for corpus in recipe.corpora]
-    weights = recipe.weights or sizes
+def _describe(split: str, split_data: SplitData, request: int, seq_length: int) -> str:
+    sizes = [corpus.tokens for corpus in split_data.corpora]
+    weights = split_data.weights or sizes
     passes = max(
         request * seq_length * weight / sum(weights) / size for weight, size in zip(weights, sizes, strict=True)
     )
-    uneven = "up to " * (recipe.weights is not None and len(sizes) > 1)
+    uneven = "up to " * (split_data.weights is not None and len(sizes) > 1)
     return f"{split} {sum(sizes):,} tokens, {uneven}{passes:{',.0f' if passes >= 10 else '.2g'}} passes"
 
 

@@ -20,7 +20,7 @@ from megafp8.data.blend import Blend
 from megafp8.data.cache import IndexCache
 from megafp8.data.cyclic import Cycle
 from megafp8.data.order import Order, pass_length
-from megafp8.data.splits import MOCK, Catalog, Corpus, Recipe, normalised
+from megafp8.data.splits import MOCK, Catalog, Corpus, SplitData, normalised
 from megafp8.errors import UserError
 
 # Megatron's Llama 3 example asks the mock data for 16T tokens, whose indices would take 40 GB.
@@ -28,7 +28,7 @@ _MOCK_SAMPLES, _MOCK_EPOCHS = 1 << 24, 1000
 
 
 @dataclass(frozen=True)
-class Source:
+class OrderSpec:
     """All that fixes the order of one corpus."""
 
     prefix: str
@@ -58,7 +58,7 @@ class Mixture:
         """Take up the history in `saved`. `follow` must then say what the stream draws from `consumed` on."""
         self._config, self._catalog, self._cache, self._consumed = config, catalog, cache, consumed
         saved = saved or {"sources": {}, "phases": [], "cycle": None, "counts": None}
-        self._sources = {key: Source(**source) for key, source in saved["sources"].items()}
+        self._sources = {key: OrderSpec(**source) for key, source in saved["sources"].items()}
         self._phases = [Phase(**phase) for phase in saved["phases"]]
         self._blends = [Blend(p.weights, saved["counts"] if p is self._phases[-1] else None) for p in self._phases]
         self._cycle = Cycle(**saved["cycle"]) if saved["cycle"] else None  # Only the first phase can be cyclic.
@@ -66,14 +66,14 @@ class Mixture:
         self.notes: list[str] = []
         self.length = 0  # Where Megatron's stream for these flags would end.
 
-    def follow(self, recipe: Recipe, request: int) -> None:
-        """Draw from `recipe` from here on, in a run that takes `request` samples in all."""
+    def follow(self, split_data: SplitData, request: int) -> None:
+        """Draw from `split_data` from here on, in a run that takes `request` samples in all."""
         data, seed = self._config.data, self._config.random.seed
-        keys = _keys(recipe.corpora, data.seq_length, seed)
+        keys = _keys(split_data.corpora, data.seq_length, seed)
         left = max(request - self._consumed, 0) if self._phases else request
-        weights, requests, length = _shares(recipe, left, data.seq_length, data.mid_level_dataset_surplus)
+        weights, requests, length = _shares(split_data, left, data.seq_length, data.mid_level_dataset_surplus)
         used = {self._sources[key].prefix for key in self._phases[-1].keys} if self._phases else set()
-        for key, corpus, asked in zip(keys, recipe.corpora, requests, strict=True):
+        for key, corpus, asked in zip(keys, split_data.corpora, requests, strict=True):
             prefix = corpus.dataset.prefix
             if key in self._sources:
                 asked = self._sources[key].request
@@ -85,7 +85,7 @@ class Mixture:
             if prefix == MOCK and asked and asked > (most := _mock_limit(corpus, data.seq_length)):
                 asked = most
                 self.notes.append(f"the mock data is shuffled {most:,} samples at a time, not in Megatron's order")
-            self._sources[key] = Source(prefix, corpus.first, corpus.end, data.seq_length, seed, asked)
+            self._sources[key] = OrderSpec(prefix, corpus.first, corpus.end, data.seq_length, seed, asked)
             self._orders[key] = Order(corpus, data.seq_length, seed, asked, self._cache)
         self.length = self._orders[keys[0]].length if length is None else length
         self._open_phase(keys, weights, request)
@@ -207,16 +207,16 @@ def _keys(corpora: tuple[Corpus, ...], seq_length: int, seed: int) -> list[str]:
 
 
 def _shares(
-    recipe: Recipe, request: int, seq_length: int, surplus: float
+    split_data: SplitData, request: int, seq_length: int, surplus: float
 ) -> tuple[list[float], list[int | None], int | None]:
     """Megatron's weights, its request to each corpus, and its length of the blend if there is one."""
-    if recipe.weights is not None:
-        weights = normalised(recipe.weights)
+    if split_data.weights is not None:
+        weights = normalised(split_data.weights)
         targets = [math.ceil(request * weight) for weight in weights]
         return normalised(weights), [math.ceil(target * (1 + surplus)) for target in targets], sum(targets)
-    if len(recipe.corpora) == 1:
+    if len(split_data.corpora) == 1:
         return [1.0], [request], None
-    lengths = [pass_length(corpus, seq_length) for corpus in recipe.corpora]
+    lengths = [pass_length(corpus, seq_length) for corpus in split_data.corpora]
     return normalised(lengths), [None] * len(lengths), min(request, sum(lengths))
 
 
@@ -227,9 +227,9 @@ def _mock_limit(corpus: Corpus, seq_length: int) -> int:
 class WholePass:
     """Every sample of every corpus once, whatever the weights, and then the same again."""
 
-    def __init__(self, recipe: Recipe, config: Config, cache: IndexCache) -> None:
+    def __init__(self, split_data: SplitData, config: Config, cache: IndexCache) -> None:
         seq_length, seed = config.data.seq_length, config.random.seed
-        self._orders = [Order(corpus, seq_length, seed, None, cache) for corpus in recipe.corpora]
+        self._orders = [Order(corpus, seq_length, seed, None, cache) for corpus in split_data.corpora]
         self._starts = np.cumsum([0, *(order.length for order in self._orders)]).tolist()
         self.length = self._starts[-1]
 

@@ -68,7 +68,7 @@ class Corpus:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SplitData:
     """What one split draws from. Without weights, each corpus counts by its size."""
 
     corpora: tuple[Corpus, ...]
@@ -87,29 +87,31 @@ class Catalog:
             self.datasets[prefix] = MockDataset(self._tokenizer) if prefix == MOCK else IndexedDataset(prefix)
         return self.datasets[prefix]
 
-    def recipes(self, config: DataConfig) -> dict[str, Recipe]:
+    def splits(self, config: DataConfig) -> dict[str, SplitData]:
         """The splits that the flags give any data."""
         shared, own = _words(config)
         if own:
             blends = {split: _blend(words) for split, words in own.items()}
             # Megatron drops the weight of a lone prefix here, and keeps it in --data-path.
             return {
-                split: self._recipe(prefixes, weights if len(prefixes) > 1 else None, 0.0, 1.0)
+                split: self._split_data(prefixes, weights if len(prefixes) > 1 else None, 0.0, 1.0)
                 for split, (prefixes, weights) in blends.items()
             }
         prefixes, weights = _blend(shared)
         shares = _shares("1,1,1" if config.mock_data else "969,30,1" if config.split is None else config.split)
         cuts = [0.0, *itertools.accumulate(shares)]
         return {
-            split: self._recipe(prefixes, weights, cuts[index], cuts[index + 1])
+            split: self._split_data(prefixes, weights, cuts[index], cuts[index + 1])
             for index, split in enumerate(SPLITS)
             if shares[index]
         }
 
-    def _recipe(self, prefixes: Sequence[str], weights: tuple[float, ...] | None, low: float, high: float) -> Recipe:
+    def _split_data(
+        self, prefixes: Sequence[str], weights: tuple[float, ...] | None, low: float, high: float
+    ) -> SplitData:
         datasets = [self.open(prefix) for prefix in prefixes]
         corpora = (Corpus(data, round(low * len(data.lengths)), round(high * len(data.lengths))) for data in datasets)
-        return Recipe(tuple(corpora), weights)
+        return SplitData(tuple(corpora), weights)
 
 
 def normalised(weights: Sequence[float]) -> list[float]:

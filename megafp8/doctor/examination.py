@@ -10,7 +10,7 @@ from megafp8.config import ParallelConfig
 from megafp8.doctor.health import Finding, examine
 from megafp8.doctor.network import RollCall, by_ranks, collectives, ranks_text
 from megafp8.parallel import Grid
-from megafp8.parallel.launch import joined, pick_device
+from megafp8.parallel.launch import connected, pick_device
 
 
 def examine_job(roll: RollCall, device_choice: str, config: ParallelConfig, size_bytes: int) -> Iterator[Finding]:
@@ -24,7 +24,7 @@ def examine_job(roll: RollCall, device_choice: str, config: ParallelConfig, size
             yield finding if everywhere else finding._replace(text=f"{finding.text} ({ranks})")
 
     def connect() -> list[Finding]:
-        control = connection.enter_context(joined(config, device))
+        control = connection.enter_context(connected(config, device))
         grids.append(Grid.build(config, 1, control.rank, control))
         return [Finding("network", f"{control.size} ranks over {dist.get_backend()}")]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from megafp8.engine.step import Engine
-from megafp8.kernels.attention.definition import Backward
+from megafp8.kernels.attention.definition import AttentionBackward
 
 
 @dataclass
@@ -53,7 +53,7 @@ def measured(engine: Engine, tracker: "Tracker | None" = None) -> Iterator[Memor
 
 def cache_bytes(engine: Engine) -> int:
     casts = (parameter.memo.cached for parameter in engine.model.parameters)
-    return sum(cast.codes.nbytes for cast in casts if cast)
+    return sum(cast.data.nbytes for cast in casts if cast)
 
 
 def _resident(engine: Engine) -> MemoryUse:
@@ -86,7 +86,7 @@ def _live_tensors(engine: Engine, tracker: "Tracker") -> Iterator[Gauges]:
     runtime = engine.runtime
     attention, bodies = runtime.attention, dict(vars(runtime.kernels))
 
-    def attend(*args: Any) -> tuple[Tensor, Backward]:
+    def attend(*args: Any) -> tuple[Tensor, AttentionBackward]:
         out, backward = _unwatched(attention)(*args)
         tracker.add(out)
         held = [*args[:3], out]  # What a GPU's backends hold, whichever this one is.

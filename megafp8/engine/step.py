@@ -64,7 +64,7 @@ class Engine:
         self.optimizer.begin_step(len(microbatches), iteration)
         if history:
             history.begin()
-        self.pipeline.run(len(microbatches), inputs, sums[:1], training=True)
+        self.pipeline.execute(len(microbatches), inputs, sums[:1], training=True)
         self.optimizer.finish_gradients(sums[1:2])
         if history:
             sums[2:] = history.reduce(self.grid.stage)
@@ -83,7 +83,9 @@ class Engine:
         """The summed loss and the count of unmasked tokens in a global batch. No state changes."""
         self.optimizer.drain()
         sums = torch.zeros(1, dtype=torch.float64, device=self.runtime.device)
-        self.pipeline.run(len(microbatches), lambda index: self._inputs(microbatches[index], 0.0, False), sums, False)
+        self.pipeline.execute(
+            len(microbatches), lambda index: self._inputs(microbatches[index], 0.0, False), sums, False
+        )
         loss, tokens = self._total(sums, microbatches, ())
         return loss, round(tokens)
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from megafp8.checkpoint.lazy import Lazy, joined
+from megafp8.checkpoint.lazy import Lazy, concatenated
 from megafp8.checkpoint.reading import parsing, read_json
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import UserError
@@ -115,4 +115,4 @@ class MetaCheckpoint(ForeignCheckpoint):
         narrow = part == "embedding" and self._ranks[0].take(key).shape[1] < shape[1]
         axis = int(narrow or part in ("attention_out", "down"))
         share = tuple(length // len(self._ranks) if at == axis else length for at, length in enumerate(shape))
-        return joined([rank.take(key, share) for rank in self._ranks], axis)
+        return concatenated([rank.take(key, share) for rank in self._ranks], axis)

@@ -16,7 +16,7 @@ from typing import IO, Any
 import torch
 
 from megafp8.checkpoint.lazy import Lazy
-from megafp8.checkpoint.reading import Record, parsing
+from megafp8.checkpoint.reading import Extent, parsing
 
 _STORAGE_TYPES = {
     "DoubleStorage": torch.float64,
@@ -53,7 +53,7 @@ class Inert:
         """For subclasses of `list`."""
 
 
-def _tensor(storage: tuple[Record, torch.dtype], first: int, shape: Any, strides: Any, *rest: Any) -> Lazy:
+def _tensor(storage: tuple[Extent, torch.dtype], first: int, shape: Any, strides: Any, *rest: Any) -> Lazy:
     dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage[1])
     return storage[0].tensor(dtype, shape, strides, first)
 
@@ -76,7 +76,7 @@ _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], find_record: Callable[[str, int], Record] | None = None) -> None:
+    def __init__(self, file: IO[bytes], find_record: Callable[[str, int], Extent] | None = None) -> None:
         super().__init__(file, encoding="utf-8")
         self._find_record = find_record
 
@@ -90,7 +90,7 @@ class _Unpickler(pickle.Unpickler):
                 return dtype
         return type(name, (Inert,), {})
 
-    def persistent_load(self, identity: Any) -> tuple[Record, torch.dtype]:
+    def persistent_load(self, identity: Any) -> tuple[Extent, torch.dtype]:
         _, dtype, key, _, count, *_ = identity
         assert self._find_record, "it refers to tensors outside itself"
         return self._find_record(key, count * dtype.itemsize), dtype
@@ -140,16 +140,16 @@ def _load_archive(path: Path, file: IO[bytes], end: int) -> Any:
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         pickled = archive.read(entries["data.pkl"])
-    records: dict[str, Record] = {}
+    records: dict[str, Extent] = {}
 
-    def find_record(key: str, size: int) -> Record:
+    def find_record(key: str, size: int) -> Extent:
         if key not in records:
             entry = entries[f"data/{key}"]
             if entry.compress_type != zipfile.ZIP_STORED or entry.file_size != size:
                 raise ValueError("a tensor in it is compressed, or has the wrong size")
             file.seek(entry.header_offset + 26)  # To the lengths of the name and the padding before the data.
             start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-            records[key] = Record(path, start, size, entry.CRC)
+            records[key] = Extent(path, start, size, entry.CRC)
         return records[key]
 
     return _Unpickler(io.BytesIO(pickled), find_record).load()
@@ -157,10 +157,10 @@ def _load_archive(path: Path, file: IO[bytes], end: int) -> Any:
 
 def _load_stream(path: Path, file: IO[bytes]) -> Any:
     """Five pickles, the last of which lists the storages. Each of those follows as a count and its bytes."""
-    records: dict[str, Record] = {}
+    records: dict[str, Extent] = {}
 
     def load() -> Any:
-        return _Unpickler(file, lambda key, size: records.setdefault(key, Record(path, 0, size))).load()
+        return _Unpickler(file, lambda key, size: records.setdefault(key, Extent(path, 0, size))).load()
 
     if load() != _OLD_MAGIC:
         raise ValueError("torch.save did not write it")

@@ -20,7 +20,7 @@ def multiply(
     assert isinstance(b, Fp8Tensor)
     fast = fast and not a.block_rows
     rows, columns = out.shape
-    aligned = not (rows % ALIGNMENT or columns % ALIGNMENT or a.codes.shape[1] % ALIGNMENT)
+    aligned = not (rows % ALIGNMENT or columns % ALIGNMENT or a.data.shape[1] % ALIGNMENT)
     if aligned and (bias is None or out.dtype != torch.float32):  # cuBLASLt takes only a 16-bit bias.
         kernels.gemm_fp8(a, b, out, bias, accumulate, fast)
         return
@@ -37,14 +37,14 @@ def _round_up(size: int) -> int:
 
 
 def _padded(x: Fp8Tensor) -> Fp8Tensor:
-    rows, columns = x.codes.shape
+    rows, columns = x.data.shape
     shape = _round_up(rows), _round_up(columns)
     if shape == (rows, columns):
         return x
     if x.block_rows:
-        padded = Fp8Tensor.empty(*shape, x.block_rows, x.codes.device)
+        padded = Fp8Tensor.empty(*shape, x.block_rows, x.data.device)
         padded.scales.fill_(1)[: len(x.scales)] = x.scales
     else:
-        padded = Fp8Tensor(x.codes.new_empty(shape), x.scales)
-    padded.codes.view(torch.uint8).zero_()[:rows, :columns] = x.codes.view(torch.uint8)
+        padded = Fp8Tensor(x.data.new_empty(shape), x.scales)
+    padded.data.view(torch.uint8).zero_()[:rows, :columns] = x.data.view(torch.uint8)
     return padded

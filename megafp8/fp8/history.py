@@ -13,7 +13,7 @@ from megafp8.parallel import Group
 class Slot(NamedTuple):
     """One tensor's two numbers, each FP32 `[1]`."""
 
-    limit: Tensor  # To cast with, once the history is primed.
+    amax: Tensor  # To cast with, once the history is primed.
     current: Tensor  # Where its casts record this step's amax.
 
 
@@ -23,13 +23,13 @@ class AmaxHistory:
     def __init__(self, sites: Sequence[str], config: PrecisionConfig, device: torch.device) -> None:
         self.sites = {site: index for index, site in enumerate(sites)}
         self.past = torch.zeros(len(sites), config.fp8_amax_history_len or 1, device=device)  # Newest first.
-        self.current, self.limits = torch.zeros(2, len(sites), device=device)
+        self.current, self.amaxes = torch.zeros(2, len(sites), device=device)
         self.primed = False  # Until every tensor has a past, each is scaled by its own magnitude.
         self._use_max, self._headroom = config.fp8_amax_compute_algo == "max", 2.0**config.fp8_margin
 
     def slot(self, site: str) -> Slot:
         at = slice(self.sites[site], self.sites[site] + 1)
-        return Slot(self.limits[at], self.current[at])
+        return Slot(self.amaxes[at], self.current[at])
 
     def begin(self) -> None:
         self.current.zero_()
@@ -38,7 +38,7 @@ class AmaxHistory:
         """Agree on this step's magnitudes. Returns the counts of non-finite ones and of tensors still unseen."""
         if self.sites:
             group.all_reduce_amax(self.current).wait()
-        return torch.stack([(~self.current.isfinite()).sum(), ((self.current == 0) & (self.limits == 0)).sum()])
+        return torch.stack([(~self.current.isfinite()).sum(), ((self.current == 0) & (self.amaxes == 0)).sum()])
 
     def commit(self, primed: bool) -> None:
         """Take in a step that was applied. A tensor that was all zeros keeps its past."""
@@ -48,5 +48,5 @@ class AmaxHistory:
 
     def refresh(self, primed: bool) -> None:
         remembered = self.past.amax(dim=1) if self._use_max else self.past[:, 0]
-        self.limits.copy_((remembered * self._headroom).clamp(max=torch.finfo(torch.float32).max))
+        self.amaxes.copy_((remembered * self._headroom).clamp(max=torch.finfo(torch.float32).max))
         self.primed = primed

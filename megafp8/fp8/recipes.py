@@ -32,7 +32,7 @@ Forms = tuple[Matrix | None, Matrix | None]  # The rows and the columns, each No
 class WeightMemo:
     """What is known about one value of a weight. Whoever changes the weight replaces its memo."""
 
-    limit: Tensor | None = None
+    amax: Tensor | None = None
     cached: Fp8Tensor | None = None  # Only with the weight cache.
     transposed_scales: Tensor | None = None  # Of the cached cast.
 
@@ -47,15 +47,15 @@ class Recipe:
         """True if an operand's amax must be known before it is cast."""
         return False
 
-    def limit(self, role: Role, source: Source, amaxes: Amaxes) -> Tensor | None:
+    def amax(self, role: Role, source: Source, amaxes: Amaxes) -> Tensor | None:
         """The magnitude that sets an operand's one scale. Casting with it again gives the same bits."""
         return None
 
-    def cast(self, role: Role, source: Source, limit: Tensor | None, rows: bool, columns: bool) -> Forms:
+    def cast(self, role: Role, source: Source, amax: Tensor | None, rows: bool, columns: bool) -> Forms:
         x = source.stored()
         return x if rows else None, x.t() if columns else None
 
-    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, limit: Tensor | None) -> tuple[Sink, Matrix]:
+    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, amax: Tensor | None) -> tuple[Sink, Matrix]:
         """For a kernel that writes the input again in passing: its sink, and the columns that this will hold."""
         out = like.new_empty(*shape)
         return Sink(out), out.t()
@@ -93,7 +93,7 @@ class Fp8Recipe(Recipe):
         return cast
 
     def _transpose_of_held(self, weight: Fp8Tensor, memo: WeightMemo) -> Fp8Tensor:
-        cast = memo.cached or Fp8Tensor(self._transpose(weight.codes), weight.scales)
+        cast = memo.cached or Fp8Tensor(self._transpose(weight.data), weight.scales)
         if self.cache:
             memo.cached = cast
         return cast
@@ -105,12 +105,12 @@ class Fp8Recipe(Recipe):
             return memo.cached
         if memo.transposed_scales is None:
             memo.transposed_scales = self._transposed_scales(memo.cached)
-        return Fp8Tensor(self._transpose(memo.cached.codes), memo.transposed_scales, memo.cached.block_rows)
+        return Fp8Tensor(self._transpose(memo.cached.data), memo.transposed_scales, memo.cached.block_rows)
 
-    def _transpose(self, codes: Tensor) -> Tensor:
-        rows, columns = codes.shape
-        out = codes.new_empty(columns, rows)
-        self.kernels.transpose(codes, out)
+    def _transpose(self, data: Tensor) -> Tensor:
+        rows, columns = data.shape
+        out = data.new_empty(columns, rows)
+        self.kernels.transpose(data, out)
         return out
 
     def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
@@ -151,57 +151,57 @@ class PerTensor(Fp8Recipe):
     def measures(self) -> bool:
         return self.history is None or not self.history.primed
 
-    def limit(self, role: Role, source: Source, amaxes: Amaxes) -> Tensor:
+    def amax(self, role: Role, source: Source, amaxes: Amaxes) -> Tensor:
         if self.history and self.history.primed:
-            return self._slots[role].limit
-        if source.largest is not None:
-            return source.largest
-        largest = amaxes.take()
+            return self._slots[role].amax
+        if source.amax is not None:
+            return source.amax
+        amax = amaxes.take()
         if source.x is None:
-            source.write(Sink(None, largest))
+            source.write(Sink(None, amax))
         else:
-            self.kernels.amax(source.x, largest)
-        return largest
+            self.kernels.amax(source.x, amax)
+        return amax
 
-    def cast(self, role: Role, source: Source, limit: Tensor | None, rows: bool, columns: bool) -> Forms:
-        assert limit is not None
-        (tokens, features), (data, scale) = source.shape, self._gradient if role == "gradient" else self._input
-        codes = data.new_empty(tokens, features) if rows else None
-        turned = data.new_empty(features, tokens) if columns else None
-        cast = None if codes is None else Fp8Tensor(codes, scale)
+    def cast(self, role: Role, source: Source, amax: Tensor | None, rows: bool, columns: bool) -> Forms:
+        assert amax is not None
+        (tokens, features), (like, scale) = source.shape, self._gradient if role == "gradient" else self._input
+        data = like.new_empty(tokens, features) if rows else None
+        turned = like.new_empty(features, tokens) if columns else None
+        cast = None if data is None else Fp8Tensor(data, scale)
         transposed = None if turned is None else Fp8Tensor(turned, scale)
         current = self._slots[role].current if role in self._slots else None
         observed = self.statistics.active and rows and role != "input again"
         if source.x is None:
             source.keeps |= observed
-            source.write(Sink(None, current, limit, cast, transposed))
+            source.write(Sink(None, current, amax, cast, transposed))
         else:
-            self.kernels.quantize(source.x, limit, scale, codes, turned, current)
+            self.kernels.quantize(source.x, amax, scale, data, turned, current)
         if observed and cast:
             self.statistics.record(self.name, role, source.x, cast)
         return cast, transposed
 
-    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, limit: Tensor | None) -> tuple[Sink, Matrix]:
-        data, scale = self._input
-        columns = Fp8Tensor(data.new_empty(shape[1], shape[0]), scale)
-        return Sink(None, None, limit, None, columns), columns
+    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, amax: Tensor | None) -> tuple[Sink, Matrix]:
+        prototype, scale = self._input
+        columns = Fp8Tensor(prototype.new_empty(shape[1], shape[0]), scale)
+        return Sink(None, None, amax, None, columns), columns
 
     def transposed(self, rows: Matrix) -> Matrix:
         assert isinstance(rows, Fp8Tensor)
-        return Fp8Tensor(self._transpose(rows.codes), rows.scales)
+        return Fp8Tensor(self._transpose(rows.data), rows.scales)
 
     def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
-        if memo.limit is None:
-            memo.limit = weight.new_zeros(1, dtype=torch.float32)
-            self.kernels.amax(weight, memo.limit)
+        if memo.amax is None:
+            memo.amax = weight.new_zeros(1, dtype=torch.float32)
+            self.kernels.amax(weight, memo.amax)
         (rows, columns), scale = weight.shape, self._weight_scale
         if transposed:
-            codes = self._e4m3.new_empty(columns, rows)
-            self.kernels.quantize(weight, memo.limit, scale, None, codes, None)
+            data = self._e4m3.new_empty(columns, rows)
+            self.kernels.quantize(weight, memo.amax, scale, None, data, None)
         else:
-            codes = self._e4m3.new_empty(rows, columns)
-            self.kernels.quantize(weight, memo.limit, scale, codes, None, None)
-        return Fp8Tensor(codes, scale)
+            data = self._e4m3.new_empty(rows, columns)
+            self.kernels.quantize(weight, memo.amax, scale, data, None, None)
+        return Fp8Tensor(data, scale)
 
     def _transposed_scales(self, cast: Fp8Tensor) -> Tensor:
         return cast.scales
@@ -213,7 +213,7 @@ class Blockwise(Fp8Recipe):
     Groups run along the summed axis, so both forms of an activation or gradient are cast from the original.
     """
 
-    def cast(self, role: Role, source: Source, limit: Tensor | None, rows: bool, columns: bool) -> Forms:
+    def cast(self, role: Role, source: Source, amax: Tensor | None, rows: bool, columns: bool) -> Forms:
         tokens, features = source.shape
         cast = Fp8Tensor.empty(tokens, features, 1, self.device) if rows else None
         transposed = Fp8Tensor.empty(features, tokens, 1, self.device) if columns else None
@@ -227,7 +227,7 @@ class Blockwise(Fp8Recipe):
             self.statistics.record(self.name, role, source.x, cast)
         return cast, transposed
 
-    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, limit: Tensor | None) -> tuple[Sink, Matrix]:
+    def room_for_columns(self, shape: tuple[int, ...], like: Tensor, amax: Tensor | None) -> tuple[Sink, Matrix]:
         columns = Fp8Tensor.empty(shape[1], shape[0], 1, self.device)
         return Sink(transposed=columns), columns
 

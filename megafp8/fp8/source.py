@@ -23,14 +23,14 @@ class Source:
     producer: Producer | None = None
     repeater: Producer | None = None  # For later runs, if the first has side effects.
     x: Tensor | None = None
-    largest: Tensor | None = None  # The amax of `x`, if the kernel that wrote it has measured that.
+    amax: Tensor | None = None  # The amax of `x`, if the kernel that wrote it has measured that.
     room: Tensor | None = None  # An input of the producer's that `x` may overwrite.
     casts_groups: bool = True  # False if the producer cannot give each 128 values of a row a scale.
     keeps: bool = False  # Set this, and the producer's next run also stores `x`.
 
     @classmethod
-    def of(cls, x: Tensor, largest: Tensor | None = None) -> "Source":
-        return cls(x.shape, x, x=x, largest=largest)
+    def of(cls, x: Tensor, amax: Tensor | None = None) -> "Source":
+        return cls(x.shape, x, x=x, amax=amax)
 
     def write(self, sink: Sink) -> None:
         """Run the producer. Once it has stored `x` it is dropped, with the inputs that it holds."""

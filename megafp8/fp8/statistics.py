@@ -21,10 +21,10 @@ class Statistics:
     def record(self, layer: str, role: str, original: Tensor | None, cast: Fp8Tensor) -> None:
         """Compare a matrix with its cast. Without the `original`, as for weights held in FP8, nothing underflows."""
         sums = self._sums.setdefault((layer, role), cast.scales.new_zeros(5, dtype=torch.float64))
-        scale, columns = cast.scales.max(), slice(0, cast.codes.shape[1])
+        scale, columns = cast.scales.max(), slice(0, cast.data.shape[1])
         # A value saturates if it would have rounded past the largest code, which is half a step beyond it.
-        ceiling = scale * torch.finfo(cast.codes.dtype).max * (1 + 1 / 28)
-        for rows in row_slices(len(cast.codes), columns.stop, multiple=GROUP):
+        ceiling = scale * torch.finfo(cast.data.dtype).max * (1 + 1 / 28)
+        for rows in row_slices(len(cast.data), columns.stop, multiple=GROUP):
             rounded = decoded(cast, rows, columns)
             magnitude = (rounded if original is None else original[rows].float()).abs()
             sums[:2] = torch.maximum(sums[:2], torch.stack([magnitude.max(), scale]))

@@ -11,25 +11,25 @@ GROUP = 128  # Values that share a scale, wherever a tensor has more than one.
 
 
 class Fp8Tensor(NamedTuple):
-    """A matrix whose values are `codes * scales`.
+    """A matrix whose values are `data * scales`.
 
     `block_rows` says what one FP32 scale covers: 0 for the whole matrix, with `scales` of shape `[1]`; 1 or 128
     for that many rows by 128 columns, with `scales` of shape `[row blocks, column blocks]`.
     """
 
-    codes: Tensor  # [rows, columns], E4M3 or E5M2
+    data: Tensor  # [rows, columns], E4M3 or E5M2
     scales: Tensor
     block_rows: int = 0
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        return self.data.shape
 
     @classmethod
     def empty(cls, rows: int, columns: int, block_rows: int, device: torch.device) -> "Fp8Tensor":
         """Room for a block-scaled E4M3 matrix."""
-        codes = torch.empty(rows, columns, dtype=E4M3, device=device)
-        return cls(codes, block_scales(rows, columns, block_rows, device), block_rows)
+        data = torch.empty(rows, columns, dtype=E4M3, device=device)
+        return cls(data, block_scales(rows, columns, block_rows, device), block_rows)
 
     def tile(self, rows: slice, columns: slice) -> "Fp8Tensor":
         """A view of part of the matrix, which starts on a block's corner."""
@@ -38,7 +38,7 @@ class Fp8Tensor(NamedTuple):
             scales = scales[
                 rows.start // height : -(-rows.stop // height), columns.start // GROUP : -(-columns.stop // GROUP)
             ]
-        return Fp8Tensor(self.codes[rows, columns], scales, height)
+        return Fp8Tensor(self.data[rows, columns], scales, height)
 
     def chunks(self, count: int) -> list["Fp8Tensor"]:
         """Equal runs of rows, each laid out as a product needs. That takes one copy of the scales of 1 x 128 blocks."""
@@ -46,7 +46,7 @@ class Fp8Tensor(NamedTuple):
         if self.block_rows:
             assert self.block_rows == 1
             scales = list(self.scales.unflatten(0, (count, -1)).mT.contiguous().mT.unbind())
-        return [Fp8Tensor(*pair, self.block_rows) for pair in zip(self.codes.chunk(count), scales, strict=True)]
+        return [Fp8Tensor(*pair, self.block_rows) for pair in zip(self.data.chunk(count), scales, strict=True)]
 
 
 def block_scales(rows: int, columns: int, block_rows: int, device: torch.device) -> Tensor:

@@ -36,9 +36,9 @@ class Activation:
     def _write(self, x: Tensor, saved: Fp8Tensor | None, sink: Sink) -> None:
         self.kernels.activation_forward(x, self.kind, sink, saved)
 
-    def _backward(self, x: Input, grad: Tensor, after: Linear, limit: Tensor | None) -> tuple[Source, Operand]:
+    def _backward(self, x: Input, grad: Tensor, after: Linear, amax: Tensor | None) -> tuple[Source, Operand]:
         kernel, kind = self.kernels.activation_backward, self.kind
-        activated, operand = after.room_for_input(grad, limit)
+        activated, operand = after.room_for_input(grad, amax)
 
         def write(sink: Sink) -> None:
             # A pass that only measures has few bytes to hide arithmetic behind, so the activation waits for the next.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megafp8.config import Config
 from megafp8.fp8 import Source
-from megafp8.kernels.attention.definition import Backward
+from megafp8.kernels.attention.definition import AttentionBackward
 from megafp8.kernels.definitions.random import make_key
 from megafp8.model.core import CoreBackward
 from megafp8.model.inputs import Inputs
@@ -60,19 +60,19 @@ class AttentionCore:
 
     def _backward(
         self,
-        attend_backward: Backward,
+        attend_backward: AttentionBackward,
         shape: torch.Size,
         context: Source,
         table: Tensor | None,
         originals: Sequence[Tensor],
         grad: Tensor,
         after: Linear,
-        limit: Tensor | None,
+        amax: Tensor | None,
     ) -> tuple[Source, Operand]:
         x_grad = self._joined(attend_backward(grad.view(*shape)), (context.shape[0], self._width), table)
         if self.norms:
             x_grad = self._through_norms(x_grad.stored(), originals)
-        return x_grad, after.input_again(context, limit)
+        return x_grad, after.input_again(context, amax)
 
     def _joined(self, gradients: Sequence[Tensor], shape: tuple[int, int], table: Tensor | None) -> Source:
         """The gradients of Q, K and V side by side, from before RoPE."""
@@ -95,14 +95,16 @@ class AttentionCore:
     def _heads_as_rows(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format).view(-1, self._head_size)
 
-    def _attend(self, qkv: Tensor, counts: list[int], inputs: Inputs, recorded: bool) -> tuple[Tensor, Backward]:
+    def _attend(
+        self, qkv: Tensor, counts: list[int], inputs: Inputs, recorded: bool
+    ) -> tuple[Tensor, AttentionBackward]:
         """`qkv` is `[batch, seq, heads, d]`, with these `counts` of Q, K and V heads."""
         dropout = self.dropout if inputs.training else 0.0
         key = make_key(*self._stream, inputs.first_sample) if dropout else 0
         q, k, v = qkv.split_with_sizes(counts, 2)
         return self.runtime.attention(q, k, v, inputs.mask, dropout, key, recorded)
 
-    def _attend_across_ranks(self, qkv: Tensor, inputs: Inputs, recorded: bool) -> tuple[Tensor, Backward]:
+    def _attend_across_ranks(self, qkv: Tensor, inputs: Inputs, recorded: bool) -> tuple[Tensor, AttentionBackward]:
         """Context parallelism: trade a stretch of every head for the whole sequence of some heads, and back."""
         ranks = self.runtime.grid.cp.size
         copies = ranks // math.gcd(ranks, self.kv_heads)  # Of each K and V head, so that they divide among the ranks.

@@ -11,7 +11,7 @@ from megafp8.model.linear import Linear
 from megafp8.model.operands import Operand
 from megafp8.model.parameter import Parameter
 
-# It takes the gradient of the core's output, the linear layer after it, and the limit that this layer cast with. It
+# It takes the gradient of the core's output, the linear layer after it, and the amax that this layer cast with. It
 # returns the gradient of the core's input, and its output again as that layer's operand. One kernel may write both, so
 # the operand is valid only once the gradient has been used.
 CoreBackward = Callable[[Tensor, Linear, Tensor | None], tuple[Source, Operand]]

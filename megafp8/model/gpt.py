@@ -15,7 +15,7 @@ from megafp8.model.loss import Head
 from megafp8.model.parameter import Parameter
 from megafp8.model.rope import rope_table
 from megafp8.model.runtime import Gradient, Runtime, Tape, unwind
-from megafp8.model.sublayer import Stream, Sublayer
+from megafp8.model.sublayer import Residual, Sublayer
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Stage:
         for sublayers, recomputed in self.segments:
             if recomputed and tape is not None:
                 tape.append(functools.partial(_recompute, sublayers, x, inputs))
-            x = _run(sublayers, x, inputs, None if recomputed else tape, replay=False)
+            x = _through(sublayers, x, inputs, None if recomputed else tape, replay=False)
         return x
 
 
-def _run(sublayers: Sequence[Sublayer], x: Tensor, inputs: Inputs, tape: Tape | None, replay: bool) -> Tensor:
-    stream, amaxes = Stream(x), Amaxes(2 * len(sublayers), x.device)  # One for each linear layer, in each pass.
+def _through(sublayers: Sequence[Sublayer], x: Tensor, inputs: Inputs, tape: Tape | None, replay: bool) -> Tensor:
+    stream, amaxes = Residual(x), Amaxes(2 * len(sublayers), x.device)  # One for each linear layer, in each pass.
     for sublayer in sublayers:
         stream = sublayer.forward(stream, inputs, amaxes, tape, replay)
     return stream.summed()
@@ -51,7 +51,7 @@ def _run(sublayers: Sequence[Sublayer], x: Tensor, inputs: Inputs, tape: Tape | 
 
 def _recompute(sublayers: Sequence[Sublayer], x: Tensor, inputs: Inputs, grad: Gradient) -> Gradient:
     tape: Tape = []
-    _run(sublayers, x, inputs, tape, replay=True)
+    _through(sublayers, x, inputs, tape, replay=True)
     return unwind(tape, grad)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megafp8.kernels.definitions.random import make_key
-from megafp8.model.parameter import Parameter, Reader
+from megafp8.model.parameter import BoxReader, Parameter
 from megafp8.parallel import Box
 
 # Each tile of a matrix has its own seed, so a rank draws little more than it keeps. In a larger one, CUDA's numbers
@@ -15,7 +15,7 @@ from megafp8.parallel import Box
 TILE = (128, 512)
 
 
-def initial_weights(parameters: Sequence[Parameter], seed: int, device: torch.device) -> Reader:
+def initial_weights(parameters: Sequence[Parameter], seed: int, device: torch.device) -> BoxReader:
     described = {piece.name: (piece.shape, p.init) for p in parameters for piece in p.pieces}
 
     def read(name: str, box: Box) -> Tensor:

@@ -27,7 +27,7 @@ def reduce_tokens(partial: Tensor, grid: Grid) -> Pending:
 class Linear:
     """Column-parallel: the outputs are split over the ranks. Row-parallel: the inputs are, and the results summed.
 
-    It keeps nothing between its passes. The caller forms the input again, and hands back the limit of its cast.
+    It keeps nothing between its passes. The caller forms the input again, and hands back the amax of its cast.
     """
 
     def __init__(
@@ -48,30 +48,30 @@ class Linear:
         self._input_group, self._output_group = (self.grid.sp, SOLO) if column else (SOLO, self.grid.sp)
         self._like = torch.empty(0, dtype=runtime.dtype, device=runtime.device)
 
-    def forward(self, source: Source, amaxes: Amaxes, limit: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The output, and the limit of the input's cast. Given that limit, it repeats an earlier call exactly."""
+    def forward(self, source: Source, amaxes: Amaxes, amax: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The output, and the amax of the input's cast. Given that amax, it repeats an earlier call exactly."""
         group, recipe = self._input_group, self.recipe
         if self.overlaps and self.column:
-            return self._forward_in_rounds(source, amaxes, "input" if limit is None else "input again")
-        if limit is None:
+            return self._forward_in_rounds(source, amaxes, "input" if amax is None else "input again")
+        if amax is None:
             role: Role = "input"
-            limit, weight = self._limit_and_weight(role, source, group, amaxes)
+            amax, weight = self._amax_and_weight(role, source, group, amaxes)
         else:
             role, weight = "input again", self._weight(transposed=False)
-        operand = self._operand(recipe, role, source, limit, group, rows=True, columns=False)
+        operand = self._operand(recipe, role, source, amax, group, rows=True, columns=False)
         if self.overlaps:
-            return self._scatter_in_rounds(operand.rows(), weight), limit
+            return self._scatter_in_rounds(operand.rows(), weight), amax
         out = self._like.new_empty(source.shape[0] * group.size, self.weight.shape[0])
         operand.multiply(self.kernels, weight, out, self.bias.read() if self.bias else None, fast=True)
-        return out if self.column or self.grid.tp.size == 1 else reduce_tokens(out, self.grid).wait(), limit
+        return out if self.column or self.grid.tp.size == 1 else reduce_tokens(out, self.grid).wait(), amax
 
-    def input_again(self, source: Source, limit: Tensor | None) -> Operand:
+    def input_again(self, source: Source, amax: Tensor | None) -> Operand:
         """The input as the weight gradient takes it. Its gather starts now."""
-        return self._operand(self._weight_recipe, "input again", source, limit, self._input_group, False, True)
+        return self._operand(self._weight_recipe, "input again", source, amax, self._input_group, False, True)
 
-    def room_for_input(self, like: Tensor, limit: Tensor | None) -> tuple[Sink, Operand]:
+    def room_for_input(self, like: Tensor, amax: Tensor | None) -> tuple[Sink, Operand]:
         """The same in a row-parallel layer, for a kernel that writes it in passing. `like` has its shape and type."""
-        sink, columns = self._weight_recipe.room_for_columns(like.shape, like, limit)
+        sink, columns = self._weight_recipe.room_for_columns(like.shape, like, amax)
         return sink, Operand(None, columns)
 
     def backward(self, grad: Source, amaxes: Amaxes) -> "BackwardPass":
@@ -80,13 +80,13 @@ class Linear:
         shared = self._weight_recipe is recipe
         if self.bias or not shared:
             grad.keeps = True
-        limit, weight = self._limit_and_weight("gradient", grad, group, amaxes)
+        amax, weight = self._amax_and_weight("gradient", grad, group, amaxes)
         if self.overlaps and not self.column:
-            own = recipe.cast("gradient", grad, limit, True, False)[0] if recipe.one_scale else grad.stored()
+            own = recipe.cast("gradient", grad, amax, True, False)[0] if recipe.one_scale else grad.stored()
             assert own is not None
             rows: Operand = GradientInRounds(recipe, own, group)
         else:
-            rows = self._operand(recipe, "gradient", grad, limit, group, rows=True, columns=shared)
+            rows = self._operand(recipe, "gradient", grad, amax, group, rows=True, columns=shared)
         columns = rows if shared else self._operand(self._weight_recipe, "gradient", grad, None, group, False, True)
         if self.bias:
             self.kernels.column_sums(grad.stored(), self.bias.grad_total())
@@ -94,27 +94,27 @@ class Linear:
         x_grad = self._like.new_empty(grad.shape[0] * group.size, self.weight.shape[1])
         return BackwardPass(self, rows, columns, weight, x_grad)
 
-    def _limit_and_weight(
+    def _amax_and_weight(
         self, role: Role, source: Source, group: Group, amaxes: Amaxes
     ) -> tuple[Tensor | None, Matrix]:
         """FP8 data that is gathered must share a scale. The ranks agree on it while they ready the weight."""
-        limit = self.recipe.limit(role, source, amaxes)
+        amax = self.recipe.amax(role, source, amaxes)
         agreement = None
-        if group.size > 1 and limit is not None and self.recipe.measures:
-            agreement = group.all_reduce_amax(limit)
+        if group.size > 1 and amax is not None and self.recipe.measures:
+            agreement = group.all_reduce_amax(amax)
         weight = self._weight(role == "gradient")
         if agreement:
             agreement.wait()
-        return limit, weight
+        return amax, weight
 
     def _operand(
-        self, recipe: Recipe, role: Role, source: Source, limit: Tensor | None, group: Group, rows: bool, columns: bool
+        self, recipe: Recipe, role: Role, source: Source, amax: Tensor | None, group: Group, rows: bool, columns: bool
     ) -> Operand:
         if group.size == 1:
-            return Operand(*recipe.cast(role, source, limit, rows, columns))
+            return Operand(*recipe.cast(role, source, amax, rows, columns))
         if not recipe.one_scale:
             return GatheredOriginal(recipe, role, source.stored(), group, rows, columns)
-        shard = recipe.cast(role, source, limit, True, False)[0]
+        shard = recipe.cast(role, source, amax, True, False)[0]
         assert isinstance(shard, Fp8Tensor)
         return GatheredCast(recipe, shard, group)
 
@@ -122,20 +122,20 @@ class Linear:
         """Each shard has a product of its own, and so may have a scale of its own.
 
         Only the weight gradient needs one scale for all of them. So the ranks agree on that behind the products. That
-        replaces the shard's own limit, which a repeated call therefore finds again.
+        replaces the shard's own amax, which a repeated call therefore finds again.
         """
         group, recipe = self._input_group, self.recipe
-        limit = recipe.limit("input", source, amaxes)
-        operand = InputInRounds(Operand(*recipe.cast(role, source, limit, True, False)).rows(), group)
+        amax = recipe.amax("input", source, amaxes)
+        operand = InputInRounds(Operand(*recipe.cast(role, source, amax, True, False)).rows(), group)
         agreement = None
-        if limit is not None and recipe.measures and role == "input":
-            agreement = group.all_reduce_amax(limit)
+        if amax is not None and recipe.measures and role == "input":
+            agreement = group.all_reduce_amax(amax)
         out = self._like.new_empty(source.shape[0] * group.size, self.weight.shape[0])
         weight, bias = self._weight(transposed=False), self.bias.read() if self.bias else None
         operand.multiply(self.kernels, weight, out, bias, fast=True)
         if agreement:
             agreement.wait()
-        return out, limit
+        return out, amax
 
     def _scatter_in_rounds(self, rows: Matrix, weight: Matrix) -> Tensor:
         """The ranks' terms are added in FP32 and rounded once, where a ring would round at every hop."""

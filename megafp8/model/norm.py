@@ -35,12 +35,12 @@ class Norm:
         return Source(x.shape, gain, functools.partial(self._normalise, x, branch, saved, gain, bias), again)
 
     def backward(
-        self, grad: Tensor, x: Input, residual_grad: Tensor | None = None, largest: Tensor | None = None
+        self, grad: Tensor, x: Input, residual_grad: Tensor | None = None, amax_out: Tensor | None = None
     ) -> Tensor:
-        """The gradient of `x`, which takes the place of `grad`. It raises `largest` to its amax."""
+        """The gradient of `x`, which takes the place of `grad`. Its amax goes into `amax_out`."""
         gain_grad, bias_grad = self.gain.grad_total(), self.bias.grad_total() if self.bias else None
         self.kernels.norm_backward(
-            grad, x, self.gain.read(), self.offset, self.eps, residual_grad, grad, gain_grad, bias_grad, largest
+            grad, x, self.gain.read(), self.offset, self.eps, residual_grad, grad, gain_grad, bias_grad, amax_out
         )
         for parameter in self.parameters:
             parameter.grad_ready()

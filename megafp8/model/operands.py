@@ -47,7 +47,7 @@ class GatheredCast(Operand):
     """FP8 data in one collective. All ranks have cast it with the same scale."""
 
     def __init__(self, recipe: Recipe, shard: Fp8Tensor, group: Group) -> None:
-        self._recipe, self._scale, self._gather = recipe, shard.scales, group.all_gather(shard.codes)
+        self._recipe, self._scale, self._gather = recipe, shard.scales, group.all_gather(shard.data)
 
     def rows(self) -> Matrix:
         return Fp8Tensor(self._gather.wait(), self._scale)
@@ -98,7 +98,7 @@ class InputInRounds(InRounds):
     def __init__(self, own: Matrix, group: Group) -> None:
         shards = [own if rank == group.rank else _empty_like(own) for rank in range(group.size)]
         # A shard's block scales are contiguous once they are transposed.
-        places = [[shard] if isinstance(shard, Tensor) else [shard.codes, shard.scales.t()] for shard in shards]
+        places = [[shard] if isinstance(shard, Tensor) else [shard.data, shard.scales.t()] for shard in shards]
         super().__init__(shards, places, group)
 
 
@@ -107,7 +107,7 @@ class GradientInRounds(InRounds):
 
     def __init__(self, recipe: Recipe, own: Matrix, group: Group) -> None:
         """`own` is FP8 with a scale that all ranks share, or else the original."""
-        data = own if isinstance(own, Tensor) else own.codes
+        data = own if isinstance(own, Tensor) else own.data
         whole = data.new_empty(group.size * len(data), data.shape[1])
         parts = list(whole.chunk(group.size))
         parts[group.rank].copy_(data)
@@ -133,5 +133,5 @@ def _empty_like(x: Matrix) -> Matrix:
     if isinstance(x, Tensor):
         return torch.empty_like(x)
     rows, columns = x.shape
-    scales = block_scales(rows, columns, x.block_rows, x.codes.device) if x.block_rows else torch.empty_like(x.scales)
-    return Fp8Tensor(torch.empty_like(x.codes), scales, x.block_rows)
+    scales = block_scales(rows, columns, x.block_rows, x.data.device) if x.block_rows else torch.empty_like(x.scales)
+    return Fp8Tensor(torch.empty_like(x.data), scales, x.block_rows)

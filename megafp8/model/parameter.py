@@ -13,7 +13,7 @@ from megafp8.kernels.definitions.random import make_key
 from megafp8.parallel import SOLO, Box, Group, Piece
 
 Role = Literal["matrix", "vector", "words", "positions"]
-Reader = Callable[[str, Box], Tensor]  # Gives this box of this logical tensor.
+BoxReader = Callable[[str, Box], Tensor]  # Gives this box of this logical tensor.
 
 
 class Init(NamedTuple):
@@ -44,7 +44,7 @@ class Parameter:
         self.tied: Group = SOLO  # The pipeline ranks that each hold a copy, and a share of the gradient.
         self.uses = 1  # Gradient contributions in a microbatch.
         self.in_fp8_gemm = False
-        self.scale: Tensor | None = None  # Set if `data` holds FP8 codes.
+        self.scale: Tensor | None = None  # Set if `data` holds FP8 data.
         self.memo = WeightMemo()
         self.wait: Callable[[], object] = lambda: None  # Returns once `data` has arrived.
         self.on_complete: Callable[[], None] = lambda: None  # Called once the step's gradient is whole.
@@ -82,7 +82,7 @@ class Parameter:
         if not self._remaining:
             self.on_complete()
 
-    def fill(self, flat: Tensor, offset: int, reader: Reader) -> None:
+    def fill(self, flat: Tensor, offset: int, reader: BoxReader) -> None:
         """Fill `flat`, which stands for this parameter's elements from `offset` on, with zeros in the padding."""
         flat[max(0, self.pieces[-1].span.stop - offset) :].zero_()
         for piece in self.pieces:

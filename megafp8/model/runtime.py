@@ -18,7 +18,7 @@ class Gradient(NamedTuple):
     """The gradient of the residual stream, as one step of the backward pass hands it to the next."""
 
     x: Tensor
-    largest: Tensor | None = None  # Its amax, if the kernel that wrote it has measured that.
+    amax: Tensor | None = None  # Its amax, if the kernel that wrote it has measured that.
     postponed: Callable[[], None] | None = None  # Work that the next step must do, best while it waits for a transfer.
 
 

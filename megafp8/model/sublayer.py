@@ -18,7 +18,7 @@ from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Gradient, Tape
 
 
-class Stream(NamedTuple):
+class Residual(NamedTuple):
     """The residual stream, `x + branch`. The addition waits for the next norm, which does it in passing."""
 
     x: Tensor
@@ -36,13 +36,13 @@ class Dropout:
     key: int
     kernels: Kernels
 
-    def forward(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, inputs: Inputs) -> Stream:
+    def forward(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, inputs: Inputs) -> Residual:
         """`residual + dropout(x + bias)`, in place."""
         rate = self.rate if inputs.training else 0.0
         if not rate and bias is None:
-            return Stream(x) if residual is None else Stream(residual, x)
+            return Residual(x) if residual is None else Residual(residual, x)
         self.kernels.dropout(x, bias, residual, rate, self.key, inputs.identities, x)
-        return Stream(x)
+        return Residual(x)
 
     def backward(self, grad: Tensor, inputs: Inputs) -> Tensor:
         if not (self.rate and inputs.training):
@@ -58,8 +58,8 @@ class Saved:
 
     x: Input  # The norm's input.
     core: CoreBackward | None  # It holds the inner tensors. None if they are to be rebuilt.
-    first_limit: Tensor | None
-    second_limit: Tensor | None
+    first_amax: Tensor | None
+    second_amax: Tensor | None
     inputs: Inputs
     amaxes: Amaxes
 
@@ -87,18 +87,18 @@ class Sublayer:
         parts = self.norm, self.first, self.core, self.second
         return [*(parameter for part in parts for parameter in part.parameters), *([self.bias] if self.bias else [])]
 
-    def forward(self, stream: Stream, inputs: Inputs, amaxes: Amaxes, tape: Tape | None, replay: bool) -> Stream:
+    def forward(self, stream: Residual, inputs: Inputs, amaxes: Amaxes, tape: Tape | None, replay: bool) -> Residual:
         """In a `replay` the backward pass follows at once, so there is nothing to gain from saving less."""
         keeps_core = tape is not None and (replay or not self.recomputes)
         compress = self.saves_fp8 and keeps_core and not replay
         x = stream.x if stream.branch is None else stream.branch  # The norm leaves the sum there.
         saved_x = Fp8Tensor.empty(x.shape[0], x.shape[1], 1, x.device) if compress else None
-        inner, first_limit = self.first.forward(self.norm.forward(stream.x, stream.branch, saved_x), amaxes)
+        inner, first_amax = self.first.forward(self.norm.forward(stream.x, stream.branch, saved_x), amaxes)
         middle, core_backward = self.core.forward(inner, inputs, keeps_core, compress)
-        branch, second_limit = self.second.forward(middle, amaxes)
+        branch, second_amax = self.second.forward(middle, amaxes)
         if tape is not None:
             core = core_backward if keeps_core else None
-            tape.append(partial(self._backward, Saved(saved_x or x, core, first_limit, second_limit, inputs, amaxes)))
+            tape.append(partial(self._backward, Saved(saved_x or x, core, first_amax, second_amax, inputs, amaxes)))
         return self.dropout.forward(branch, self.bias.read() if self.bias else None, x, inputs)
 
     def _backward(self, saved: Saved, gradient: Gradient) -> Gradient:
@@ -112,10 +112,10 @@ class Sublayer:
         if saved.core is None:
             saved.core = self._rebuilt_core(saved)
         second = self.second.backward(self._branch_gradient(gradient, saved.inputs), amaxes)
-        normed = self.first.input_again(self.norm.forward(saved.x), saved.first_limit)
+        normed = self.first.input_again(self.norm.forward(saved.x), saved.first_amax)
         if gradient.postponed:
             gradient.postponed()
-        inner_grad, middle = saved.take_core()(second.input_gradient().wait(), self.second, saved.second_limit)
+        inner_grad, middle = saved.take_core()(second.input_gradient().wait(), self.second, saved.second_amax)
         first = self.first.backward(inner_grad, amaxes)
         del inner_grad
         normed_grad = first.input_gradient()
@@ -123,17 +123,17 @@ class Sublayer:
         if not self.postpones:
             first.add_weight_gradient(normed)
         # The sublayer before this one casts the result as it is, unless dropout comes between.
-        largest = amaxes.take() if self.second.recipe.measures and not self.dropout.rate else None
-        x_grad = self.norm.backward(normed_grad.wait(), saved.x, gradient.x, largest)
-        return Gradient(x_grad, largest, partial(first.add_weight_gradient, normed) if self.postpones else None)
+        amax = amaxes.take() if self.second.recipe.measures and not self.dropout.rate else None
+        x_grad = self.norm.backward(normed_grad.wait(), saved.x, gradient.x, amax)
+        return Gradient(x_grad, amax, partial(first.add_weight_gradient, normed) if self.postpones else None)
 
     def _branch_gradient(self, gradient: Gradient, inputs: Inputs) -> Source:
         grad = self.dropout.backward(gradient.x, inputs)
         if self.bias:
             self.first.kernels.column_sums(grad, self.bias.grad_total())
             self.bias.grad_ready()
-        return Source.of(grad, gradient.largest if grad is gradient.x else None)
+        return Source.of(grad, gradient.amax if grad is gradient.x else None)
 
     def _rebuilt_core(self, saved: Saved) -> CoreBackward:
-        inner, _ = self.first.forward(self.norm.forward(saved.x), saved.amaxes, saved.first_limit)
+        inner, _ = self.first.forward(self.norm.forward(saved.x), saved.amaxes, saved.first_amax)
         return self.core.forward(inner, saved.inputs, recorded=True, compress=False)[1]

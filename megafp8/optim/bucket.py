@@ -23,7 +23,7 @@ class Storage(NamedTuple):
     grads: torch.dtype
     first: torch.dtype
     second: torch.dtype
-    fp8_weights: bool = False  # The whole weights are FP8 codes, and only this rank's shard has more bits.
+    fp8_weights: bool = False  # The whole weights are FP8 data, and only this rank's shard has more bits.
 
 
 class Segment(NamedTuple):
@@ -96,7 +96,7 @@ class Bucket:
                 state = self.first.part(at), self.second.part(at)
                 yield Segment(parameter, low - start, self.held_weights[at], extra, self.grads[low:high], *state)
 
-    def runs(self, key: Callable[[Parameter, Piece], Key | None], span: slice) -> list[tuple[Key, slice]]:
+    def stretches(self, key: Callable[[Parameter, Piece], Key | None], span: slice) -> list[tuple[Key, slice]]:
         """The longest runs of pieces with one key other than None, cut to `span`. Padding inside them is zero."""
         keyed = [
             (key(parameter, piece), start + piece.span.start, start + piece.span.stop)
@@ -130,13 +130,13 @@ class Bucket:
 
     def _cast_shard(self, scales: Tensor) -> None:
         """The same bytes as casting each whole weight would give."""
-        limits = scales.new_zeros(len(scales))
+        amaxes = scales.new_zeros(len(scales))
         parts = [(self.parameters.index(segment.parameter), segment) for segment in self.segments(self.shard)]
         for index, segment in parts:
-            self.kernels.amax(segment.weights.view(-1, GROUP), limits[index : index + 1])
-        self.group.all_reduce_amax(limits).wait()
+            self.kernels.amax(segment.weights.view(-1, GROUP), amaxes[index : index + 1])
+        self.group.all_reduce_amax(amaxes).wait()
         for index, segment in parts:
-            codes = self.weights[self.starts[index] + segment.offset :][: len(segment.weights)].view(-1, GROUP)
+            data = self.weights[self.starts[index] + segment.offset :][: len(segment.weights)].view(-1, GROUP)
             at = slice(index, index + 1)
-            self.kernels.quantize(segment.weights.view(-1, GROUP), limits[at], scales[at], codes, None, None)
-        scales.copy_(multiplier_for(limits, E4M3).reciprocal())  # Also of the weights outside this shard.
+            self.kernels.quantize(segment.weights.view(-1, GROUP), amaxes[at], scales[at], data, None, None)
+        scales.copy_(multiplier_for(amaxes, E4M3).reciprocal())  # Also of the weights outside this shard.

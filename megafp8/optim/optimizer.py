@@ -28,7 +28,7 @@ class Optimizer:
         self.buckets = make_buckets(model, config, runtime)
         self._sync = GradientSync(self.buckets, config.parallel)
         self._held = [list(bucket.segments(bucket.held)) for bucket in self.buckets]
-        self._counted = [(bucket, span) for bucket in self.buckets for _, span in bucket.runs(owns, bucket.shard)]
+        self._counted = [(bucket, span) for bucket in self.buckets for _, span in bucket.stretches(owns, bucket.shard)]
 
     def begin_step(self, microbatches: int, iteration: int) -> None:
         rounding = (self._seed, "gradient", iteration, self._runtime.grid.data.rank)

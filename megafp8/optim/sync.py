@@ -20,7 +20,7 @@ class GradientSync:
         self._missing: dict[Bucket, int] = {}
         self._reducing: list[Pending] = []
         self._exchanging: deque[tuple[Bucket, Pending]] = deque()
-        self._shared = [(bucket, *run) for bucket in buckets for run in bucket.runs(_sharers, bucket.held)]
+        self._shared = [(bucket, *run) for bucket in buckets for run in bucket.stretches(_sharers, bucket.held)]
         for bucket in buckets:
             for parameter in bucket.parameters:
                 parameter.on_complete = functools.partial(self._complete, bucket)

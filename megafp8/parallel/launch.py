@@ -43,7 +43,7 @@ def pick_device(choice: str) -> torch.device:
 
 
 @contextmanager
-def joined(config: ParallelConfig, device: torch.device) -> Iterator[Control]:
+def connected(config: ParallelConfig, device: torch.device) -> Iterator[Control]:
     """Connect to the other ranks, if there are any. A process group that the caller made is used and left open."""
     timeout = timedelta(minutes=config.distributed_timeout_minutes)
     size = int(os.environ.get("WORLD_SIZE", "1"))

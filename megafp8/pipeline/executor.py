@@ -22,7 +22,7 @@ class Pipeline:
         self._tapes: dict[tuple[int, int], Tape] = {}
         self.after_forward: Callable[[], None] = lambda: None
 
-    def run(self, microbatches: int, inputs: Callable[[int], Inputs], loss: Tensor, training: bool) -> None:
+    def execute(self, microbatches: int, inputs: Callable[[int], Inputs], loss: Tensor, training: bool) -> None:
         """Pass every microbatch through, and back if `training`. The last stage adds its tokens' losses to `loss`."""
         in_flight: deque[tuple[int, Pending]] = deque()
         table = build_table(self._group.size, len(self._stages), microbatches, training)

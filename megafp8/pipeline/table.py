@@ -21,7 +21,7 @@ class Transfer(NamedTuple):
     consumer: Action  # The pass whose input this is.
 
 
-class Row(NamedTuple):
+class Tick(NamedTuple):
     """Post `transfers` in order, wait for those of all rows up to `wait_through`, then run `action`."""
 
     transfers: tuple[Transfer, ...]
@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def build_table(ranks: int, virtual: int, microbatches: int, training: bool) -> list[list[Row]]:
+def build_table(ranks: int, virtual: int, microbatches: int, training: bool) -> list[list[Tick]]:
     orders = [rank_order(rank, ranks, virtual, microbatches, training) for rank in range(ranks)]
     times = simulate(orders, ranks * virtual)
     events: list[list[tuple[int, bool, Action, Transfer | None]]] = [[] for _ in orders]
@@ -71,8 +71,8 @@ def simulate(orders: Sequence[Sequence[Action]], stages: int) -> dict[Action, tu
     return times
 
 
-def _rows(events: Sequence[Transfer | Action]) -> list[Row]:
-    rows: list[Row] = []
+def _rows(events: Sequence[Transfer | Action]) -> list[Tick]:
+    rows: list[Tick] = []
     batch: list[Transfer] = []
     arrives_in: dict[Action, int] = {}
     for event in events:
@@ -80,6 +80,6 @@ def _rows(events: Sequence[Transfer | Action]) -> list[Row]:
             batch.append(event)
             arrives_in[event.consumer] = len(rows)
         else:
-            rows.append(Row(tuple(batch), max(arrives_in.get(event, -1), len(rows) - SEND_PATIENCE), event))
+            rows.append(Tick(tuple(batch), max(arrives_in.get(event, -1), len(rows) - SEND_PATIENCE), event))
             batch = []
-    return [*rows, Row(tuple(batch), len(rows), None)]
+    return [*rows, Tick(tuple(batch), len(rows), None)]

@@ -95,7 +95,7 @@ def _shown(value: object) -> str:
     return json.dumps(value, default=repr)[:40]
 
 
-class Reader:
+class DocumentReader:
     """The records of all input files, in order."""
 
     def __init__(self, config: InputConfig) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from megafp8.errors import UserError
 
-Row = dict[str, Any]
+MetricsRow = dict[str, Any]
 Point = tuple[float, float | None]  # None breaks a line.
 KINDS = ("train", "valid", "test", "memory", "fp8")
 
@@ -23,15 +23,15 @@ class Event:
 @dataclass
 class History:
     name: str
-    rows: dict[str, list[Row]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
-    undone: list[list[Row]] = field(default_factory=list)  # Stretches of training that the run went back over.
+    rows: dict[str, list[MetricsRow]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+    undone: list[list[MetricsRow]] = field(default_factory=list)  # Stretches of training that the run went back over.
     events: list[Event] = field(default_factory=list)
     unreadable_lines: int = 0
 
     def series(self, kind: str, name: str) -> list[Point]:
         return points(self.rows[kind], name)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: MetricsRow) -> None:
         kind, step, train = row["kind"], row["iteration"], self.rows["train"]
         if kind == "train" and train and train[-1]["iteration"] >= step:
             self.undone.append(self._drop("train", step))
@@ -47,7 +47,7 @@ class History:
             else:
                 self.events.append(Event(name, step, step, reason))
 
-    def _drop(self, kind: str, step: int) -> list[Row]:
+    def _drop(self, kind: str, step: int) -> list[MetricsRow]:
         rows, dropped = self.rows[kind], []
         while rows and rows[-1]["iteration"] >= step:
             dropped.append(rows.pop())
@@ -58,11 +58,11 @@ def _gist(reason: str) -> str:
     return reason.partition(",")[0].partition("(")[0]
 
 
-def points(rows: list[Row], name: str) -> list[Point]:
+def points(rows: list[MetricsRow], name: str) -> list[Point]:
     return [(row["iteration"], number(row, name)) for row in rows]
 
 
-def number(row: Row, name: str) -> float | None:
+def number(row: MetricsRow, name: str) -> float | None:
     value = row.get(name)
     return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else None
 
@@ -85,7 +85,7 @@ def read_history(path: Path, name: str) -> History:
     return history
 
 
-def _row(line: str) -> Row | None:
+def _row(line: str) -> MetricsRow | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):

@@ -8,7 +8,7 @@ from megafp8.checkpoint.lock import claimed
 from megafp8.config import Config
 from megafp8.console import say, warn
 from megafp8.errors import RunFailed
-from megafp8.parallel.launch import joined, pick_device, restore_connections
+from megafp8.parallel.launch import connected, pick_device, restore_connections
 from megafp8.planner.fit import Tuner
 from megafp8.training.evaluation import evaluate
 from megafp8.training.guards.rollback import STREAK, Rollbacks
@@ -33,7 +33,7 @@ def run_job(config: Config, signals: Signals, before_allocating: Tuner | None = 
     device, save = pick_device(config.compute.device), config.checkpoint.save
     if connections and device.type == "cuda":
         config = config.replace(notes=(*config.notes, connections))
-    with joined(config.parallel, device) as control, contextlib.ExitStack() as stack:
+    with connected(config.parallel, device) as control, contextlib.ExitStack() as stack:
         requests = Requests(config, signals, control)
         if requests.all_stop():
             advice = f" Remove it from {save} to go on." * requests.present("STOP")

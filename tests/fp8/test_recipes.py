@@ -61,10 +61,10 @@ def linear_errors(recipe, tokens, inputs, outputs, *flags):
     recipe_of_layer, amaxes = engine.model.fp8.recipe(0, "qkv"), Amaxes(2, x.device)
     layer = Linear(weight, None, True, recipe_of_layer, engine.runtime, fp8_wgrad=recipe != "no wgrad")
 
-    out, limit = layer.forward(Source.of(own_x), amaxes)
+    out, amax = layer.forward(Source.of(own_x), amaxes)
     backward = layer.backward(Source.of(grad), amaxes)
     x_grad = backward.input_gradient().wait()
-    backward.add_weight_gradient(layer.input_again(Source.of(own_x), limit))
+    backward.add_weight_gradient(layer.input_again(Source.of(own_x), amax))
     expected = list(products(recipe, x, weight.data, grad))
     expected[1] = grid.tp.reduce_scatter(expected[1]).wait()
     return [relative_error(*pair) for pair in zip((out, x_grad, weight.grad), expected, strict=True)]
@@ -137,7 +137,7 @@ def test_delayed_scaling_casts_with_the_past_and_its_margin(algorithm, remembere
     for magnitude in (8, 2, 4, 0, 1, 16):  # A tensor of zeros says nothing about the next.
         history.begin()
         x = Source.of(torch.full((16, 16), -1.0 * magnitude))
-        rows, _ = recipe.cast("input", x, recipe.limit("input", x, Amaxes(1, x.like.device)), True, False)
+        rows, _ = recipe.cast("input", x, recipe.amax("input", x, Amaxes(1, x.like.device)), True, False)
         scales.append(rows.scales.item())
         history.commit(primed=True)
     assert scales == pytest.approx([8 / 448] + [2 * each / 448 for each in remembered])

@@ -73,7 +73,7 @@ def test_a_rank_with_no_tokens_changes_no_total(backend, operation):
 
 
 def single_scales(operation, call):
-    sinks = [sink for sink in call if isinstance(sink, Sink) and sink.limit is not None]
+    sinks = [sink for sink in call if isinstance(sink, Sink) and sink.amax is not None]
     forms = [form for sink in sinks for form in (sink.cast, sink.transposed) if form]
     return [call[2]] if operation == "quantize" else [form.scales for form in forms]
 

@@ -72,7 +72,7 @@ def cast(kernels, x, block_rows, format=E4M3):
     else:
         result, limit = Fp8Tensor(torch.empty_like(x, dtype=format), torch.empty(1)), torch.zeros(1)
         kernels.amax(x, limit)
-        kernels.quantize(x, limit, result.scales, result.codes, None, None)
+        kernels.quantize(x, limit, result.scales, result.data, None, None)
     decoded = torch.empty(x.shape)
     kernels.dequantize(result, decoded)
     return result, decoded
@@ -129,5 +129,5 @@ def test_the_transposed_cast_is_the_cast_of_the_transpose(kernels, block_rows):
     x = x if block_rows == 1 else x.nan_to_num(0, 0, 0)  # One tile holds it all.
     kernels.quantize_blocks(x, None, turned)
     wanted = cast(DEFINITIONS, x.t(), block_rows)[0]
-    found, wanted = ((each.codes.float(), each.scales) for each in (turned, wanted))
+    found, wanted = ((each.data.float(), each.scales) for each in (turned, wanted))
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)

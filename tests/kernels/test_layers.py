@@ -141,12 +141,12 @@ def test_fusing_the_casts_into_a_kernel_changes_no_bit(kernels, format):
         fused, apart = (Sink(None, torch.zeros(1), limit, room(136, width), room(width, 136)) for _ in range(2))
         produce(fused)
         produce(Sink(out))
-        kernels.amax(out, apart.largest)
+        kernels.amax(out, apart.amax_out)
         if limit is None:
             kernels.quantize_blocks(out, apart.cast, apart.transposed)
         else:
-            kernels.quantize(out, limit, apart.cast.scales, apart.cast.codes, None, None)
-            kernels.quantize(out, limit, apart.transposed.scales, None, apart.transposed.codes, None)
+            kernels.quantize(out, limit, apart.cast.scales, apart.cast.data, None, None)
+            kernels.quantize(out, limit, apart.transposed.scales, None, apart.transposed.data, None)
         assert same_bytes(fused, apart)
 
 

@@ -107,10 +107,10 @@ def linear_errors(recipe, column, tokens):
     layer = Linear(weight, None, column, engine.model.fp8.recipe(0, "qkv"), engine.runtime, recipe != "no wgrad", True)
     own_x, own_grad, amaxes = own(x, int(not column)), own(grad, int(column)), Amaxes(2, x.device)
     with strict_transfers() as open_transfers:
-        out, limit = layer.forward(Source.of(own_x), amaxes)
+        out, amax = layer.forward(Source.of(own_x), amaxes)
         backward = layer.backward(Source.of(own_grad), amaxes)
         x_grad = backward.input_gradient().wait()
-        backward.add_weight_gradient(layer.input_again(Source.of(own_x), limit))
+        backward.add_weight_gradient(layer.input_again(Source.of(own_x), amax))
     assert not open_transfers
     if column:
         _, x_term, weight_grad = products(recipe, x, weight.data, own_grad)

@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from megafp8.pipeline.schedules import rank_order
-from megafp8.pipeline.table import SEND_PATIENCE, Row, Transfer, build_table, simulate
+from megafp8.pipeline.table import SEND_PATIENCE, Tick, Transfer, build_table, simulate
 
 
 def finishes(table, stages):
@@ -81,11 +81,11 @@ def in_program_order(ranks, microbatches):
         for action in rank_order(rank, ranks, 1, microbatches, True):
             step = -1 if action.backward else 1
             receives = (Transfer(False, rank - step, action),) if 0 <= rank - step < ranks else ()
-            rows.append(Row(receives, len(rows), action))
+            rows.append(Tick(receives, len(rows), action))
             if 0 <= rank + step < ranks:
                 sends = (Transfer(True, rank + step, action._replace(stage=rank + step)),)
-                rows.append(Row(sends, -1, None))
-        table.append([*rows, Row((), len(rows), None)])
+                rows.append(Tick(sends, -1, None))
+        table.append([*rows, Tick((), len(rows), None)])
     return table
 
 

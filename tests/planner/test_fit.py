@@ -9,7 +9,7 @@ import torch
 import megafp8.cli
 import megafp8.training.run
 from megafp8.errors import RunFailed
-from megafp8.parallel.launch import CONNECTIONS, joined, restore_connections
+from megafp8.parallel.launch import CONNECTIONS, connected, restore_connections
 from megafp8.planner import fit
 from megafp8.planner.fit import Tuning, fit_checked
 from megafp8.training.logs.summary import summary
@@ -53,7 +53,7 @@ def summary_and_cached_layers(*flags):
     """Only rank 0 has looked at the card."""
     tuning = Tuning(1, ("a note",)) if torch.distributed.get_rank() == 0 else Tuning(None)
     settings, device = config(*flags), torch.device("cpu")
-    with joined(settings.parallel, device) as control:
+    with connected(settings.parallel, device) as control:
         run = build_run(settings, find_origin(settings, control), device, control, lambda config: tuning)
     return summary(run), run.engine.model.fp8.cached_layers
 

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from megafp8.errors import UserError
-from megafp8.preprocess.documents import InputConfig, Reader, texts
+from megafp8.preprocess.documents import DocumentReader, InputConfig, texts
 
 TEXTS = ["", "Café 東京 😀", 'two\nlines, "quoted" ] } \u2028 \\', "x" * 70_000, " last "]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -43,7 +43,7 @@ RESAVED = {
 
 def documents(*inputs, **settings):
     config = InputConfig(input=tuple(map(str, inputs)), **settings)
-    return ["|".join(texts(record, config)[0]) for record in Reader(config)]
+    return ["|".join(texts(record, config)[0]) for record in DocumentReader(config)]
 
 
 def saved(path, data):
@@ -115,7 +115,10 @@ def test_files_globs_and_folders_are_read_once_each_in_order(tmp_path):
     assert names(tmp_path) == ["[odd].txt", "a.txt", "b.txt", "sub/c.md"]
     assert names(tmp_path / "b.txt", tmp_path / "?.*") == ["b.txt", "a.txt", "x.py"]
     assert names(tmp_path / "[odd].txt", tmp_path / "**" / "c.*") == ["[odd].txt", "sub/c.md"]
-    assert [path.name for path in Reader(InputConfig(input=(str(tmp_path),))).passed_over] == ["README.md", "x.py"]
+    assert [path.name for path in DocumentReader(InputConfig(input=(str(tmp_path),))).passed_over] == [
+        "README.md",
+        "x.py",
+    ]
     with pytest.raises(UserError, match="matches no file"):
         documents(tmp_path / "*.jsonl")
 
@@ -168,5 +171,5 @@ def test_an_oversized_document_is_refused_before_it_is_all_read(tmp_path, start,
 
 def test_reading_goes_on_after_an_oversized_paragraph(tmp_path):
     path = saved(tmp_path / "a.txt", "12345\n\n123\n456\n7\n\n" + "x" * 50 + "\ny\n\nend")
-    records = Reader(InputConfig(input=(str(path),), text_unit="paragraph", max_document_chars=5))
+    records = DocumentReader(InputConfig(input=(str(path),), text_unit="paragraph", max_document_chars=5))
     assert [(record.number, record.value) for record in records] == [(1, "12345"), (3, None), (7, None), (10, "end")]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megafp8.checkpoint.folder import SCRATCH, sync_folder, write_synced
 from megafp8.checkpoint.interface import Checkpoint
-from megafp8.checkpoint.lazy import Lazy, joined, new_chunk, row_chunks, stripes, transposed
+from megafp8.checkpoint.lazy import Lazy, concatenated, new_chunk, row_chunks, stripes, transposed
 from megafp8.checkpoint.restore import weight_reader
 from megafp8.checkpoint.tensor_file import write_tensors
 from megafp8.errors import UserError
@@ -80,7 +80,7 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
         elif model.rotary_interleaved and part in ("q", "k", "q_norm", "k_norm"):
             tensor = _paired_by_halves(tensor, model.head_size)
         parts.setdefault(tensor_name(model, name), []).append(tensor)
-    return {key: joined(tensors, len(tensors[0].shape) - 1) for key, tensors in parts.items()}
+    return {key: concatenated(tensors, len(tensors[0].shape) - 1) for key, tensors in parts.items()}
 
 
 def _zeros(box: Box) -> Tensor:
@@ -98,7 +98,7 @@ def _paired_by_halves(tensor: Lazy, head_size: int) -> Lazy:
         return dataclasses.replace(head, read=read)
 
     rows = tensor.shape[0]
-    return joined([reordered(stripes(tensor, at, head_size, rows)) for at in range(0, rows, head_size)], 0)
+    return concatenated([reordered(stripes(tensor, at, head_size, rows)) for at in range(0, rows, head_size)], 0)
 
 
 def _shards(tensors: dict[str, Lazy], limit: int) -> dict[str, dict[str, Lazy]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megafp8.checkpoint.interface import MASTER, MOMENTS
-from megafp8.checkpoint.lazy import Lazy, joined
+from megafp8.checkpoint.lazy import Lazy, concatenated
 from megafp8.checkpoint.reading import parsing
 from megafp8.errors import UserError
 from megafp8.formats.megatron.reader import MegatronCheckpoint, State, canonical, saved_args
@@ -103,5 +103,5 @@ def _joined(path: Path, key: str, shares: list[Lazy | None]) -> Lazy:
     if len(found) < len(shares) or len({share.shape for share in found}) > 1:
         raise UserError(f"The ranks' files in {path} disagree on {key}. Check that they are from one checkpoint.")
     if _SPLIT_BY_COLUMNS.search(key):
-        return joined(found, 1)
-    return joined(found, 0) if _SPLIT_BY_ROWS.search(key) else found[0]
+        return concatenated(found, 1)
+    return concatenated(found, 0) if _SPLIT_BY_ROWS.search(key) else found[0]

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from megafp8.kernels.arguments import Body
-from megafp8.kernels.attention.definition import Attention, Backward, Mask, empty_gradients
+from megafp8.kernels.attention.definition import Attention, AttentionBackward, Mask, empty_gradients
 
 
 class CpuAttention:
@@ -16,7 +16,7 @@ class CpuAttention:
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
-    ) -> tuple[Tensor, Backward]:
+    ) -> tuple[Tensor, AttentionBackward]:
         batch, length, _, head_size = q.shape
         settings = mask.starts, length, head_size, length if mask.window is None else mask.window, dropout, key
 

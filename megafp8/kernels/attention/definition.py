@@ -9,7 +9,8 @@ from torch import Tensor
 from megafp8.kernels.table import Kernels
 
 QUERY_BLOCK = 128
-Backward = Callable[[Tensor], Sequence[Tensor]]  # From the output's gradient to new tensors with those of q, k and v.
+# From the output's gradient to new tensors with those of q, k and v.
+AttentionBackward = Callable[[Tensor], Sequence[Tensor]]
 
 
 class Mask(NamedTuple):
@@ -25,7 +26,7 @@ class Attention(Protocol):
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
-    ) -> tuple[Tensor, Backward]:
+    ) -> tuple[Tensor, AttentionBackward]:
         """Attend with `q`, `[batch, seq, heads, d]`, over `k` and `v`, which may have fewer heads. All are views.
 
         Returns the contiguous output and, if `training`, a backward pass to call once. That holds only the four
@@ -40,7 +41,7 @@ class DryAttention:
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
-    ) -> tuple[Tensor, Backward]:
+    ) -> tuple[Tensor, AttentionBackward]:
         held = [q, k, v, q.new_empty(*q.shape)]
 
         def backward(grad: Tensor) -> list[Tensor]:
@@ -61,7 +62,7 @@ class BlockedAttention:
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
-    ) -> tuple[Tensor, Backward]:
+    ) -> tuple[Tensor, AttentionBackward]:
         groups, scale = k.shape[2], q.shape[3] ** -0.5
         out = q.new_empty(q.shape)
         keys, values = _stacked(k, groups), _stacked(v, groups)

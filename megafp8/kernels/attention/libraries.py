@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megafp8.kernels.attention.definition import Backward, Mask
+from megafp8.kernels.attention.definition import AttentionBackward, Mask
 
 HEAD_MULTIPLE = 8  # Every library wants heads of whole 16-byte vectors.
 
@@ -54,7 +54,7 @@ class LibraryAttention:
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
-    ) -> tuple[Tensor, Backward]:
+    ) -> tuple[Tensor, AttentionBackward]:
         library, size = self._library, q.shape[3]
         masked = mask.window is not None or mask.starts is not None
         if (masked and not library.masks) or not library.takes_rate(dropout):

@@ -31,7 +31,7 @@ class GpuGemm:
         self, a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool
     ) -> None:
         """`gemm_fp8` in BF16, for scales that the card's tensor cores do not take."""
-        left, right = (torch.empty_like(x.codes, dtype=BF16) for x in (a, b))
+        left, right = (torch.empty_like(x.data, dtype=BF16) for x in (a, b))
         self.dequantize(a, left)
         self.dequantize(b, right)
         self.gemm(left, right, out, bias, accumulate)
@@ -46,7 +46,7 @@ def keep_sums_in_fp32() -> None:
 def scaled_mm(a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool) -> None:
     """`gemm_fp8` with one scale each. PyTorch cannot accumulate, so that takes an FP32 temporary."""
     scale_a, scale_b = (x.scales.clone() if misalignment(x.scales) else x.scales for x in (a, b))
-    operands = a.codes, b.codes.t(), scale_a, scale_b
+    operands = a.data, b.data.t(), scale_a, scale_b
     if accumulate:
         _finish(torch._scaled_mm(*operands, out_dtype=FP32, use_fast_accum=fast), out, bias, accumulate)
     else:
@@ -57,7 +57,7 @@ def scaled_mm_blocks(
     a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool
 ) -> None:
     """`gemm_fp8` with block scales. `torch._scaled_mm` would misread them unless K is a multiple of 512."""
-    operands = a.codes, b.codes.t(), *_block_scales(a), *_block_scales(b)
+    operands = a.data, b.data.t(), *_block_scales(a), *_block_scales(b)
     if accumulate:
         _finish(F.scaled_mm(*operands, output_dtype=FP32), out, bias, accumulate)
     else:

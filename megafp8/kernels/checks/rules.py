@@ -54,13 +54,13 @@ def quantize_blocks(call: Call, x: Tensor, out: Fp8Tensor | None, transposed: Fp
     for target, target_shape in (out, shape), (transposed, shape[::-1]):
         if target is not None:
             call.require(target.block_rows, "an output must have blocks")
-            call.writes(target.codes, E4M3, target_shape)
+            call.writes(target.data, E4M3, target_shape)
             _scales(call, target)
             call.require_apart(target.scales)
 
 
 def dequantize(call: Call, x: Fp8Tensor, out: Tensor) -> None:
-    call.writes(out, FLOATS, call.reads(x.codes, FORMATS, MATRIX))
+    call.writes(out, FLOATS, call.reads(x.data, FORMATS, MATRIX))
     _scales(call, x)
 
 
@@ -72,16 +72,16 @@ def gemm(call: Call, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, acc
 def gemm_fp8(
     call: Call, a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool
 ) -> None:
-    call.strided(b.codes, FORMATS, (..., call.strided(a.codes, FORMATS, MATRIX)[1]))
-    _product(call, a.codes, b.codes, out, bias, FLOATS)
-    call.require(E4M3 in (a.codes.dtype, b.codes.dtype), "the operands cannot both be E5M2")
+    call.strided(b.data, FORMATS, (..., call.strided(a.data, FORMATS, MATRIX)[1]))
+    _product(call, a.data, b.data, out, bias, FLOATS)
+    call.require(E4M3 in (a.data.dtype, b.data.dtype), "the operands cannot both be E5M2")
     call.require(bias is None or out.dtype != FP32, "an FP32 `out` takes no bias")
     call.require(
         (a.block_rows, b.block_rows) in ((0, 0), (1, 1), (1, GROUP), (GROUP, 1)),
         "both operands must have one scale, or both blocks, and then at most one has blocks of 128 rows",
     )
     call.require(not (fast and a.block_rows), "blocks rule out `fast`")
-    for x in a.codes, b.codes, out, bias:
+    for x in a.data, b.data, out, bias:
         if x is not None:
             aligned = x.is_contiguous() and not misalignment(x) and all(size % 16 == 0 for size in x.shape)
             call.require_of(x, aligned, "must be contiguous, with its address and sizes multiples of 16")
@@ -254,7 +254,7 @@ def adam(
 
 def _scales(call: Call, x: Fp8Tensor) -> None:
     call.require(x.block_rows in (0, 1, GROUP), f"`block_rows` must be 0, 1 or {GROUP}, but is {x.block_rows}")
-    rows, columns = x.codes.shape
+    rows, columns = x.data.shape
     call.strided(x.scales, FP32, (-(-rows // x.block_rows), -(-columns // GROUP)) if x.block_rows else (1,))
 
 
@@ -271,24 +271,24 @@ def _input(call: Call, x: Input, dtype: torch.dtype, shape: Shape) -> tuple[int,
     if not isinstance(x, Fp8Tensor):
         return call.reads(x, dtype, shape)
     call.require(x.block_rows == 1, "a saved input must have blocks of one row")
-    found = call.reads(x.codes, E4M3, shape)
+    found = call.reads(x.data, E4M3, shape)
     _scales(call, x)
     return found
 
 
 def _sink(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     call.may_write(sink.out, dtype, shape)
-    call.may_write(sink.largest, FP32, (1,))
-    call.may_read(sink.limit, FP32, (1,))
-    call.require(sink.limit is None or sink.cast or sink.transposed, "a limit needs a cast")
-    formats: tuple[torch.dtype, ...] = (E4M3,) if sink.limit is None else FORMATS
+    call.may_write(sink.amax_out, FP32, (1,))
+    call.may_read(sink.amax, FP32, (1,))
+    call.require(sink.amax is None or sink.cast or sink.transposed, "a limit needs a cast")
+    formats: tuple[torch.dtype, ...] = (E4M3,) if sink.amax is None else FORMATS
     for form, form_shape in (sink.cast, shape), (sink.transposed, shape[::-1]):
         if form is not None:
-            call.require(form.block_rows == (sink.limit is None), "a cast needs either a limit or blocks of one row")
-            call.writes(form.codes, formats, form_shape)
+            call.require(form.block_rows == (sink.amax is None), "a cast needs either a limit or blocks of one row")
+            call.writes(form.data, formats, form_shape)
             _scales(call, form)
             call.require_apart(form.scales)
-            formats = (form.codes.dtype,)
+            formats = (form.data.dtype,)
 
 
 def _sink_in_halves(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...], halves: int) -> None:

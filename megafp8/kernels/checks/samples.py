@@ -49,7 +49,7 @@ class Samples:
             casts.quantize_blocks(x, cast, None)
             return cast
         cast = Fp8Tensor(torch.empty(rows, columns, dtype=format), _number(0))
-        casts.quantize(x, _number(50), cast.scales, cast.codes, None, None)
+        casts.quantize(x, _number(50), cast.scales, cast.data, None, None)
         return cast
 
     def room(self, rows: int, columns: int, block_rows: int = 1) -> Fp8Tensor:
@@ -147,7 +147,7 @@ class Samples:
 
     def activation_input(self, kind: str, width: int, sink: Sink) -> Tensor:
         """Far in GELU's tail even the definition keeps no digit, and a short group there would scale that noise up."""
-        by_groups = sink.cast is not None and sink.limit is None
+        by_groups = sink.cast is not None and sink.amax is None
         return self.normal(self.rows, width * (2 if kind == "swiglu" else 1), spread=1 if by_groups else 2)
 
     def activation_cases(self) -> Iterator[tuple[str, int, int]]:
@@ -174,7 +174,7 @@ class Samples:
             if index == 0:
                 yield grad, x, kind, sink._replace(out=x), activated
             else:
-                activated = Sink(limit=activated.limit, transposed=activated.transposed) if index % 2 == 0 else Sink()
+                activated = Sink(amax=activated.amax, transposed=activated.transposed) if index % 2 == 0 else Sink()
                 yield grad, self.saved(x), kind, sink, activated
 
     def rope_settings(self, head_size: int) -> list[tuple[Tensor, int, bool]]:

@@ -83,11 +83,11 @@ def decoded(x: Fp8Tensor, rows: slice, columns: slice) -> Tensor:
 
 
 def _quantize_blocks(x: Tensor, out: Fp8Tensor) -> None:
-    height, format = out.block_rows, out.codes.dtype
+    height, format = out.block_rows, out.data.dtype
     for rows in row_slices(len(x), x.shape[1], height):
         count, columns = x[rows].shape
         padded = F.pad(x[rows].float(), (0, -columns % GROUP, 0, -count % height))
         blocks = padded.reshape(-1, height, padded.shape[1] // GROUP, GROUP)
         multiplier = multiplier_for(blocks.abs().amax(dim=(1, 3), keepdim=True), format)
-        out.codes[rows] = saturating_cast(blocks * multiplier, format).reshape(padded.shape)[:count, :columns]
+        out.data[rows] = saturating_cast(blocks * multiplier, format).reshape(padded.shape)[:count, :columns]
         out.scales[rows.start // height : -(-rows.stop // height)] = multiplier.reciprocal()[:, 0, :, 0]

@@ -27,7 +27,7 @@ def gemm_fp8(a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accum
     Both operands have one scale, or both have blocks, and then at most one has blocks of 128 rows. `fast` lets a
     GPU skip its periodic promotion of partial sums, which suits only the forward pass with one scale.
     """
-    tiled_product(lambda *at: decoded(a, *at), lambda *at: decoded(b, *at), a.codes.shape[1], out, bias, accumulate)
+    tiled_product(lambda *at: decoded(a, *at), lambda *at: decoded(b, *at), a.data.shape[1], out, bias, accumulate)
 
 
 def tiled_product(a: Tiles, b: Tiles, depth: int, out: Tensor, bias: Tensor | None, accumulate: bool) -> None:

@@ -17,14 +17,14 @@ Input = Tensor | Fp8Tensor
 class Sink(NamedTuple):
     """Where an operation puts its result: any of the matrix, its amax, its cast and its transposed cast.
 
-    With a `limit` the casts have one scale, as in `quantize`. Without one they have a scale for each 128 values of
+    With an `amax` the casts have one scale, as in `quantize`. Without one they have a scale for each 128 values of
     their rows, as in `quantize_blocks`. The result is first rounded to the operation's type, so fusing a cast changes
     no bit.
     """
 
     out: Tensor | None = None
-    largest: Tensor | None = None  # Raised as in `amax`.
-    limit: Tensor | None = None
+    amax_out: Tensor | None = None  # Raised as in `amax`.
+    amax: Tensor | None = None
     cast: Fp8Tensor | None = None
     transposed: Fp8Tensor | None = None
 
@@ -47,15 +47,15 @@ def emit(y: Tensor, rows: slice, sink: Sink) -> None:
     """Put `y`, which is one of the result's `bands`, into every part of the sink."""
     if sink.out is not None:
         sink.out[rows] = y
-    if sink.largest is not None:
-        amax(y, sink.largest)
+    if sink.amax_out is not None:
+        amax(y, sink.amax_out)
     columns = slice(0, y.shape[1])
     cast = sink.cast.tile(rows, columns) if sink.cast else None
     transposed = sink.transposed.tile(columns, rows) if sink.transposed else None
-    if sink.limit is None:
+    if sink.amax is None:
         quantize_blocks(y, cast, transposed)
         return
     if cast:
-        quantize(y, sink.limit, cast.scales, cast.codes, None, None)
+        quantize(y, sink.amax, cast.scales, cast.data, None, None)
     if transposed:
-        quantize(y, sink.limit, transposed.scales, None, transposed.codes, None)
+        quantize(y, sink.amax, transposed.scales, None, transposed.data, None)

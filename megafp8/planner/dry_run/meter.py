@@ -12,7 +12,7 @@ from torch import Tensor
 from megafp8.hardware import Gpu
 from megafp8.kernels import Fp8Tensor, Kernels
 from megafp8.kernels.arguments import Body, tensors_in
-from megafp8.kernels.attention.definition import Backward, DryAttention, Mask
+from megafp8.kernels.attention.definition import AttentionBackward, DryAttention, Mask
 from megafp8.parallel import Traffic
 from megafp8.planner.dry_run.waits import Event, Route
 
@@ -73,7 +73,7 @@ class Meter:
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
-    ) -> tuple[Tensor, Backward]:
+    ) -> tuple[Tensor, AttentionBackward]:
         out, gradients_of = DryAttention()(q, k, v, mask, dropout, key, training)
         batch, length, heads, size = q.shape
         seen = length if mask.window is None else min(length, mask.window + 1)
@@ -102,9 +102,9 @@ class Meter:
         def multiply(a: Any, b: Any, out: Tensor, bias: Tensor | None, accumulate: bool, *fast: bool) -> None:
             dtype, operand_bytes = next(tensors_in(a)).dtype, _bytes((a, b))
             if isinstance(a, Fp8Tensor) and a.block_rows and not self._gpu.block_scales:
-                dtype, operand_bytes = torch.bfloat16, 2 * (a.codes.nbytes + b.codes.nbytes)
+                dtype, operand_bytes = torch.bfloat16, 2 * (a.data.nbytes + b.data.nbytes)
                 for operand in a, b:  # Each is decoded first.
-                    self._add(0, 1.0, _bytes(operand) + 2 * operand.codes.nbytes)
+                    self._add(0, 1.0, _bytes(operand) + 2 * operand.data.nbytes)
             rate = self._rate(dtype) * (FP8_GEMM_SHARE if dtype.itemsize == 1 else GEMM_SHARE)
             moved = operand_bytes + _bytes((out, bias)) + accumulate * out.nbytes
             self._add(2 * math.prod(out.shape) * a.shape[1], rate, moved)

@@ -97,23 +97,23 @@ def _cheapest(config: Config, starts: Sequence[Changes], levers: Sequence[Lever]
 def _relaxed(config: Config, start: Changes, levers: Sequence[Lever], parts: Parts, room: int) -> Changes | None:
     """Pull every lever all the way, then let each back in turn as far as `room` allows."""
 
-    def joined(settings: Sequence[Changes]) -> Changes:
+    def merged(settings: Sequence[Changes]) -> Changes:
         changes = start | {name: value for setting in settings for name, value in setting.items()}
         if not config.batch.global_batch_size and (start or "micro_batch_size" in changes):
             changes["global_batch_size"] = BatchSchedule.of(config).final_size  # Or it would change with them.
         return changes
 
     def fits(settings: Sequence[Changes]) -> bool:
-        changed = applied(config, joined(settings))
+        changed = applied(config, merged(settings))
         return bool(changed and estimate(changed, parts).rough_bytes <= room)
 
     pulled = [lever[-1] if lever else {} for lever in levers]
-    if not applied(config, joined(pulled)):  # Sequence parallelism, for one, does not suit every length.
+    if not applied(config, merged(pulled)):  # Sequence parallelism, for one, does not suit every length.
         smallest = [setting if "micro_batch_size" in setting else {} for setting in pulled]
-        pulled = [setting if applied(config, joined([*smallest, setting])) else {} for setting in pulled]
+        pulled = [setting if applied(config, merged([*smallest, setting])) else {} for setting in pulled]
     if not fits(pulled):
         return None
     for index, lever in enumerate(levers):
         milder = (setting for setting in [{}, *lever[:-1]] if fits([*pulled[:index], setting, *pulled[index + 1 :]]))
         pulled[index] = next(milder, pulled[index])
-    return joined(pulled)
+    return merged(pulled)

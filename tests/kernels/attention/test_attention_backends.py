@@ -16,7 +16,7 @@ from megafp8.kernels.attention.definition import Mask
 from megafp8.kernels.attention.libraries import LIBRARIES, LibraryAttention
 from megafp8.kernels.attention.selection import generation, obstacle, select_attention, survey
 from tests import engines, reference
-from tests.kernels import attention_stand_ins as stand_ins
+from tests.kernels.attention import attention_stand_ins as stand_ins
 from tests.runs import LLAMA, config, relative_error
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16

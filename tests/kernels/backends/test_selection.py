@@ -71,7 +71,7 @@ def test_the_comparison_notices_truncation_and_a_write_beside_a_view():
         wide = sink._replace(out=sink.out.float())
         DEFINITIONS.norm_forward(x.float(), None, gain.float(), bias, offset, eps, wide, saved)
         sink.out.copy_((wide.out.view(torch.int32) & -0x10000).view(torch.float32))
-        DEFINITIONS.amax(wide.out.bfloat16(), sink.largest.zero_())
+        DEFINITIONS.amax(wide.out.bfloat16(), sink.amax_out.zero_())
 
     def strays(x, total):
         DEFINITIONS.column_sums(x, total)

@@ -37,7 +37,7 @@ AGAINST_HOPPERS_RULES = {
     "`a` must be contiguous, with.*multiples of 16": product(a=fp8(17, 256), out=torch.empty(17, 48)),
     r"multiples of 16.*\[32, 24\]": product(a=fp8(32, 24), b=fp8(48, 24)),
     "`a`.*its address": product(a=Fp8Tensor(SHIFTED, torch.empty(1))),
-    "`b` must be contiguous": product(b=Fp8Tensor(fp8(256, 48).codes.t(), torch.empty(1))),
+    "`b` must be contiguous": product(b=Fp8Tensor(fp8(256, 48).data.t(), torch.empty(1))),
     "takes no bias": product(bias=torch.empty(48)),
     "or both blocks": product(a=BLOCKED["a"]),
     "at most one has blocks of 128": product(a=fp8(32, 256, block_rows=GROUP), b=BLOCKED["b"]),
