@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import round_up
 from megafp8.checkpoint.interface import MOMENTS
 from megafp8.checkpoint.lazy import CHUNK, cached_spans, new_chunk
 from megafp8.kernels import GROUP
 from megafp8.kernels.definitions.state import Moment, join_master
 from megafp8.model import GPT, Parameter
 from megafp8.optim import Optimizer
-from megafp8.optim.bucket import Segment, aligned
+from megafp8.optim.bucket import Segment
 from megafp8.optim.optimizer import owns
 from megafp8.parallel import Box, Grid
 
@@ -62,7 +63,7 @@ def _boxes(prefix: str, segment: Segment, flat: Tensor) -> Iterator[OwnedBox]:
 
 def _codes(name: str, tp_rank: int, segment: Segment, moment: Moment) -> Iterator[OwnedBox]:
     """Groups of codes follow the local parameter, so they are stored flat, up to where only padding remains."""
-    length = aligned(segment.parameter.pieces[-1].span.stop)
+    length = round_up(segment.parameter.pieces[-1].span.stop, GROUP)
     count = min(len(moment.values), length - segment.offset)
     if count > 0:
         assert moment.scales is not None

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div
 from megafp8.parallel import Box
 
 # Elements. Saving, loading and converting hold a few such chunks at a time, whatever the model's size.
@@ -84,7 +85,7 @@ def stripes(source: Lazy, first: int, run: int, period: int) -> Lazy:
         return place, lambda box: source.read(Box(_with(box.start, 0, shift + box.start[0]), box.size))
 
     def read(box: Box) -> Tensor:
-        return assemble(box, map(stripe, range(box.start[0] // run, -(-box.stop[0] // run))))
+        return assemble(box, map(stripe, range(box.start[0] // run, ceil_div(box.stop[0], run))))
 
     return replace(source, shape=_with(source.shape, 0, source.shape[0] // period * run), read=read)
 

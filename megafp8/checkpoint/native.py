@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import round_up
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import code_names
 from megafp8.checkpoint.interface import Checkpoint, Progress
@@ -102,7 +103,7 @@ class NativeCheckpoint(Checkpoint):
                 rows = Box((common.start[0], piece.start[1]), (common.size[0], piece.size[1]))
                 first = offset + (rows.start[0] - piece.start[0]) * piece.size[1]
                 lead = first % GROUP
-                values = decode_moment(self._moment(codes, first - lead, -(-(lead + rows.numel) // GROUP) * GROUP))
+                values = decode_moment(self._moment(codes, first - lead, round_up(lead + rows.numel, GROUP)))
                 out[common.slices(box)] = values[lead : lead + rows.numel].view(rows.size)[common.slices(rows)]
                 covered += common.numel
         assert covered == box.numel, f"{name} is not stored at {box}"

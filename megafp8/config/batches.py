@@ -4,6 +4,7 @@ import bisect
 import re
 from dataclasses import dataclass
 
+from megafp8.arithmetic import ceil_div
 from megafp8.config.config import Config
 from megafp8.errors import UserError
 
@@ -64,7 +65,7 @@ def _walk(steps: list[tuple[int, int]], iterations: int | None, samples: int | N
         if samples is not None:
             limits.append(max(0, samples - consumed) // size)
         if index + 1 < len(steps):
-            limits.append(max(0, -(-(steps[index + 1][0] - consumed) // size)))
+            limits.append(max(0, ceil_div(steps[index + 1][0] - consumed, size)))
         taken, consumed = taken + min(limits), consumed + min(limits) * size
     return taken, consumed
 
@@ -80,7 +81,7 @@ def _ramp(config: Config, unit: int) -> list[tuple[int, int]]:
         )
     start, increment, samples = ramp
     count = (final - start) // increment
-    return [(-(-index * samples // max(count, 1)), start + index * increment) for index in range(count + 1)]
+    return [(ceil_div(index * samples, max(count, 1)), start + index * increment) for index in range(count + 1)]
 
 
 def _named_steps(config: Config) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from megafp8.arithmetic import round_up
 from megafp8.config.config import Config
 
 TP, CP, PP = "--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size"
@@ -40,7 +41,7 @@ def layout_problems(config: Config) -> Iterator[str]:
         unit = parallel.tp * parallel.cp
         yield (
             f"--sequence-parallel cannot split a rank's {tokens} tokens {parallel.tp} ways. "
-            f"Use --seq-length {-(-length // unit) * unit}, or drop the flag."
+            f"Use --seq-length {round_up(length, unit)}, or drop the flag."
         )
     one_byte = "fp8" in (config.optimizer.exp_avg_dtype, config.optimizer.exp_avg_sq_dtype)
     if one_byte and parallel.tp > model.kv_heads and heads // parallel.tp * model.head_size * model.hidden_size % 128:

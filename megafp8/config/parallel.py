@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megafp8.arithmetic import ceil_div
 from megafp8.config.flags import flag
 
 
@@ -65,7 +66,7 @@ class ParallelConfig:
             return 1
         if self.num_layers_per_virtual_pipeline_stage:
             slots = num_layers + self.account_for_embedding_in_pipeline_split + self.account_for_loss_in_pipeline_split
-            return -(-slots // (self.pp * self.num_layers_per_virtual_pipeline_stage))
+            return ceil_div(slots, self.pp * self.num_layers_per_virtual_pipeline_stage)
         return self.num_virtual_stages_per_pipeline_rank or 1
 
     def stage_layers(self, num_layers: int) -> list[range]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megafp8.arithmetic import ceil_div
 from megafp8.data.cache import IndexCache
 from megafp8.data.indices import legacy_bits, shuffle
 from megafp8.data.splits import Corpus
@@ -58,7 +59,7 @@ class Order:
         return pieces
 
     def _epochs_for(self, samples: int) -> int:
-        return -(-(samples * self._seq_length + 1) // self.corpus.tokens)
+        return ceil_div(samples * self._seq_length + 1, self.corpus.tokens)
 
     def _shuffle(self, seed: int | list[int], stages: list[int]) -> Shuffle:
         """Shuffle sequences, then samples. Epochs mix only within a stage, which ends after `stages[i]` of them."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import round_up
 from megafp8.kernels import Fp8Tensor, Kernels
 
 ALIGNMENT = 16
@@ -24,7 +25,7 @@ def multiply(
     if aligned and (bias is None or out.dtype != torch.float32):  # cuBLASLt takes only a 16-bit bias.
         kernels.gemm_fp8(a, b, out, bias, accumulate, fast)
         return
-    padded = out.new_empty((_round_up(rows), _round_up(columns)), dtype=torch.float32)
+    padded = out.new_empty((round_up(rows, ALIGNMENT), round_up(columns, ALIGNMENT)), dtype=torch.float32)
     kernels.gemm_fp8(_padded(a), _padded(b), padded, None, False, fast)
     result = padded[:rows, :columns]
     if bias is not None:
@@ -32,13 +33,9 @@ def multiply(
     out.copy_(result.add_(out) if accumulate else result)
 
 
-def _round_up(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
 def _padded(x: Fp8Tensor) -> Fp8Tensor:
     rows, columns = x.data.shape
-    shape = _round_up(rows), _round_up(columns)
+    shape = round_up(rows, ALIGNMENT), round_up(columns, ALIGNMENT)
     if shape == (rows, columns):
         return x
     if x.block_rows:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div, round_up
+
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
 GROUP = 128  # Values that share a scale, wherever a tensor has more than one.
@@ -35,9 +37,9 @@ class Fp8Tensor(NamedTuple):
         """A view of part of the matrix, which starts on a block's corner."""
         scales, height = self.scales, self.block_rows
         if height:
-            scales = scales[
-                rows.start // height : -(-rows.stop // height), columns.start // GROUP : -(-columns.stop // GROUP)
-            ]
+            row_blocks = slice(rows.start // height, ceil_div(rows.stop, height))
+            column_blocks = slice(columns.start // GROUP, ceil_div(columns.stop, GROUP))
+            scales = scales[row_blocks, column_blocks]
         return Fp8Tensor(self.data[rows, columns], scales, height)
 
     def chunks(self, count: int) -> list["Fp8Tensor"]:
@@ -51,10 +53,10 @@ class Fp8Tensor(NamedTuple):
 
 def block_scales(rows: int, columns: int, block_rows: int, device: torch.device) -> Tensor:
     """Room for the scales of a matrix's blocks, strided as cuBLASLt reads them."""
-    row_blocks, column_blocks = -(-rows // block_rows), -(-columns // GROUP)
+    row_blocks, column_blocks = ceil_div(rows, block_rows), ceil_div(columns, GROUP)
     if block_rows == 1:
         return torch.empty_strided((rows, column_blocks), (1, rows), dtype=torch.float32, device=device)
-    padded = -(-column_blocks // 4) * 4
+    padded = round_up(column_blocks, 4)
     if padded == column_blocks:
         return torch.empty(row_blocks, padded, dtype=torch.float32, device=device)
     return torch.zeros(row_blocks, padded, dtype=torch.float32, device=device)[:, :column_blocks]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div, round_up
 from megafp8.config import Config
 from megafp8.kernels.definitions.random import make_key
 from megafp8.model.inputs import Inputs
@@ -17,7 +18,7 @@ def vocabulary_matrix(name: str, config: Config, grid: Grid) -> Parameter:
     """An even share of the rows, padded with zero rows so that the GEMMs on it are aligned."""
     model, random, multiple = config.model, config.random, config.parallel.make_vocab_size_divisible_by
     piece = split(name, (model.vocabulary, model.hidden_size), 0, grid.tp)
-    rows = -(-model.vocabulary // (grid.tp.size * multiple)) * multiple
+    rows = round_up(ceil_div(model.vocabulary, grid.tp.size), multiple)
     init = _table_init(config) if name == "embedding.weight" else Init(random.init_method_std, "normal")
     parameter = Parameter(name, [piece], "words", init, rows)
     if model.tied:

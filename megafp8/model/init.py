@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div
 from megafp8.kernels.definitions.random import make_key
 from megafp8.model.parameter import BoxReader, Parameter
 from megafp8.parallel import Box
@@ -24,13 +25,13 @@ def initial_weights(parameters: Sequence[Parameter], seed: int, device: torch.de
             return torch.full(box.size, init.value, device=device)
         out, key, generator = torch.empty(box.size, device=device), make_key(seed, name), torch.Generator(device)
         spans = [
-            range(low // step, -(-high // step)) for low, high, step in zip(box.start, box.stop, TILE, strict=True)
+            range(low // step, ceil_div(high, step)) for low, high, step in zip(box.start, box.stop, TILE, strict=True)
         ]
         for row, column in itertools.product(*spans):
             tile = Box((row * TILE[0], column * TILE[1]), TILE).overlap(Box.whole(shape))
             part = tile and tile.overlap(box)
             assert tile and part
-            generator.manual_seed(key + row * -(-shape[1] // TILE[1]) + column)
+            generator.manual_seed(key + row * ceil_div(shape[1], TILE[1]) + column)
             values = torch.empty(tile.size, device=device)
             if init.kind == "normal":
                 values.normal_(0, init.value, generator=generator)

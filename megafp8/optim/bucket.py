@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import round_up
 from megafp8.fp8 import WeightMemo
 from megafp8.kernels import E4M3, GROUP
 from megafp8.kernels.definitions.casts import multiplier_for
@@ -38,10 +39,6 @@ class Segment(NamedTuple):
     second: Moment
 
 
-def aligned(count: int, multiple: int = GROUP) -> int:
-    return -(-count // multiple) * multiple
-
-
 def overlap(a: slice, b: slice) -> slice | None:
     start, stop = max(a.start, b.start), min(a.stop, b.stop)
     return slice(start, stop) if start < stop else None
@@ -53,8 +50,8 @@ class Bucket:
     def __init__(self, parameters: Sequence[Parameter], storage: Storage, sharded: bool, runtime: Runtime) -> None:
         self.parameters, self.storage, self.sharded = parameters, storage, sharded
         self.kernels, self.group = runtime.kernels, runtime.grid.data
-        *self.starts, used = itertools.accumulate((aligned(p.numel) for p in parameters), initial=0)
-        share = aligned(used, GROUP * self.group.size) // self.group.size
+        *self.starts, used = itertools.accumulate((round_up(p.numel, GROUP) for p in parameters), initial=0)
+        share = round_up(used, GROUP * self.group.size) // self.group.size
         self.shard = slice(self.group.rank * share, (self.group.rank + 1) * share)
         self.held = self.shard if sharded else slice(0, share * self.group.size)  # Where this rank has state.
         size, held = share * self.group.size, self.held.stop - self.held.start
@@ -86,7 +83,7 @@ class Bucket:
     def segments(self, span: slice, longest: int | None = None) -> Iterator[Segment]:
         """Cover the parameters within `span`, which is `held` or `shard`."""
         for parameter, start in zip(self.parameters, self.starts, strict=True):
-            part = overlap(span, slice(start, start + aligned(parameter.numel)))
+            part = overlap(span, slice(start, start + round_up(parameter.numel, GROUP)))
             if part is None:
                 continue
             for low in range(part.start, part.stop, longest or part.stop):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div
 from megafp8.parallel.group import Group
 
 MOST_ROUNDS = 4  # Each costs a collective's latency, and more would hide little more.
@@ -21,7 +22,7 @@ MOST_AHEAD = 4
 def rounds(ranks: int) -> list[range]:
     """The distances between the ranks that meet in each round. The last rounds are the shortest."""
     count = min(MOST_ROUNDS, ranks - 1)
-    ends = [1 + -(-(ranks - 1) * index // count) for index in range(count + 1)]
+    ends = [1 + ceil_div((ranks - 1) * index, count) for index in range(count + 1)]
     return [range(ends[index], ends[index + 1]) for index in range(count)]
 
 

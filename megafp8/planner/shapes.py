@@ -1,5 +1,6 @@
 """Sizes that suit tensor cores badly once they are sharded, and the nearest that suit them well."""
 
+from megafp8.arithmetic import ceil_div, round_up
 from megafp8.config import Config
 from megafp8.fp8.gemm import ALIGNMENT
 from megafp8.kernels import GROUP
@@ -28,7 +29,7 @@ def shape_advice(config: Config) -> list[str]:
         sizes = _nearest(model.head_size, HEAD_STEP)
         lines.append(f"Heads are {model.head_size} wide, {harm}. Choose the heads, or --kv-channels, for {sizes}.")
     multiple = parallel.make_vocab_size_divisible_by
-    if (rows := -(-model.vocabulary // (parallel.tp * multiple)) * multiple) % TILE:
+    if (rows := round_up(ceil_div(model.vocabulary, parallel.tp), multiple)) % TILE:
         harm = _harm(rows, TILE, fp8=False)
         lines.append(f"The vocabulary gives GEMMs a side of {rows}, {harm}. Use --make-vocab-size-divisible-by 128.")
     return lines

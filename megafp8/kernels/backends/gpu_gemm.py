@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megafp8.arithmetic import round_up
 from megafp8.kernels.arguments import Body, misalignment
 from megafp8.kernels.fp8_tensor import Fp8Tensor
 
@@ -69,7 +70,7 @@ def _block_scales(x: Fp8Tensor) -> tuple[Tensor, F.ScalingType]:
     rows, columns = x.scales.shape
     if x.block_rows == 1:
         return x.scales.as_strided((rows, columns), (1, rows)), F.ScalingType.BlockWise1x128
-    padded = -(-columns // 4) * 4
+    padded = round_up(columns, 4)
     return x.scales.as_strided((padded, rows), (1, padded)), F.ScalingType.BlockWise128x128
 
 

@@ -6,6 +6,7 @@ Each function has its definition's name and arguments. A native body that is giv
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div, round_up
 from megafp8.kernels.arguments import misalignment
 from megafp8.kernels.checks.validator import Call, Shape
 from megafp8.kernels.definitions.adam import AdamStep
@@ -89,7 +90,7 @@ def gemm_fp8(
         _scales(call, operand)
         if operand.block_rows:
             rows, columns = operand.scales.shape
-            wanted = (1, rows) if operand.block_rows == 1 else (-(-columns // 4) * 4, 1)
+            wanted = (1, rows) if operand.block_rows == 1 else (round_up(columns, 4), 1)
             axes = zip(operand.scales.shape, operand.scales.stride(), wanted, strict=True)
             laid_out = all(size <= 1 or stride == want for size, stride, want in axes)
             call.require_of(operand.scales, laid_out and not misalignment(operand.scales), "needs `Fp8Tensor.empty`")
@@ -255,7 +256,7 @@ def adam(
 def _scales(call: Call, x: Fp8Tensor) -> None:
     call.require(x.block_rows in (0, 1, GROUP), f"`block_rows` must be 0, 1 or {GROUP}, but is {x.block_rows}")
     rows, columns = x.data.shape
-    call.strided(x.scales, FP32, (-(-rows // x.block_rows), -(-columns // GROUP)) if x.block_rows else (1,))
+    call.strided(x.scales, FP32, (ceil_div(rows, x.block_rows), ceil_div(columns, GROUP)) if x.block_rows else (1,))
 
 
 def _product(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import round_up
 from megafp8.kernels.arguments import Arguments
 from megafp8.kernels.definitions import casts, state
 from megafp8.kernels.definitions.adam import AdamStep
@@ -107,7 +108,7 @@ class Samples:
             yield self.normal(k, m).t(), self.normal(k, n).t(), self.normal(m, n, dtype=dtype).contiguous(), None, True
 
     def gemm_fp8(self, blocks: bool = False) -> Calls:
-        m, k = -(-self.rows // 16) * 16, -(-self.columns // 16) * 16
+        m, k = round_up(self.rows, 16), round_up(self.columns, 16)
         n, narrow = m + GROUP, self.dtype != FP32
         a, b = self.fp8(m, k, E4M3, int(blocks)), self.fp8(n, k, E4M3, GROUP if blocks else 0)
         bias = self.normal(n, spread=300).clone() if narrow else None
@@ -152,7 +153,7 @@ class Samples:
 
     def activation_cases(self) -> Iterator[tuple[str, int, int]]:
         """A kind, the activation's width, and an index of `sinks`. SwiGLU meets every sink, and the rest share them."""
-        whole_groups = -(-self.columns // GROUP) * GROUP
+        whole_groups = round_up(self.columns, GROUP)
         for index in range(5):
             yield "swiglu", self.columns if index < 3 else whole_groups, index
         ungated = itertools.cycle(kind for kind in ACTIVATIONS if kind != "swiglu")
@@ -226,7 +227,7 @@ class Samples:
         yield self.normal(self.rows * self.columns, dtype=FP32), self.normal(self.rows * self.columns, dtype=BF16), KEY
 
     def adam(self) -> Calls:
-        count = -(-self.rows * self.columns // GROUP) * GROUP
+        count = round_up(self.rows * self.columns, GROUP)
         step = AdamStep(0.7, 0.9, 0.95, 1e-8, 0.01, 1.3, 0.999)
         for grad_type, *types in (FP32, FP32, FP32), (BF16, BF16, BF16), (BF16, E4M3, torch.uint8):
             weights = self.normal(count)

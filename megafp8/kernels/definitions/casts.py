@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div
 from megafp8.kernels.definitions.slicing import row_slices
 from megafp8.kernels.fp8_tensor import GROUP, Fp8Tensor
 
@@ -90,4 +91,4 @@ def _quantize_blocks(x: Tensor, out: Fp8Tensor) -> None:
         blocks = padded.reshape(-1, height, padded.shape[1] // GROUP, GROUP)
         multiplier = multiplier_for(blocks.abs().amax(dim=(1, 3), keepdim=True), format)
         out.data[rows] = saturating_cast(blocks * multiplier, format).reshape(padded.shape)[:count, :columns]
-        out.scales[rows.start // height : -(-rows.stop // height)] = multiplier.reciprocal()[:, 0, :, 0]
+        out.scales[rows.start // height : ceil_div(rows.stop, height)] = multiplier.reciprocal()[:, 0, :, 0]

@@ -5,6 +5,7 @@ import hashlib
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div
 from megafp8.kernels.fp8_tensor import GROUP
 
 _LOW = 0xFFFFFFFF
@@ -34,7 +35,7 @@ def flat_bits(key: int, offset: int, count: int, device: torch.device) -> Tensor
     A rounding needs only 16 random bits, so two neighbours share one draw. Those bits are the top half of each result,
     and its bottom half is the middle of the range that they leave open.
     """
-    groups = torch.arange(offset // GROUP, -(-(offset + count) // GROUP), device=device)
+    groups = torch.arange(offset // GROUP, ceil_div(offset + count, GROUP), device=device)
     draws = random_bits(key, groups, GROUP // 2)
     halves = torch.stack([draws & 0xFFFF, draws >> 16], dim=2)
     return (halves << 16 | 0x8000).flatten()[:count]
