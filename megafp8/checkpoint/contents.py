@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from megafp8.arithmetic import round_up
-from megafp8.checkpoint.interface import MOMENTS
 from megafp8.checkpoint.lazy import CHUNK, cached_spans, new_chunk
 from megafp8.kernels import GROUP
 from megafp8.kernels.definitions.state import Moment, join_master
 from megafp8.model import GPT, Parameter
 from megafp8.optim import Optimizer
-from megafp8.optim.bucket import Segment
 from megafp8.optim.optimizer import owns
+from megafp8.optim.rule import Segment
 from megafp8.parallel import Box, Grid
 
 
@@ -23,26 +22,28 @@ class OwnedBox(NamedTuple):
     shape: tuple[int, ...]  # Of the whole tensor.
     box: Box
     tensor: Tensor
-    pieces: list[Any] | None = None  # For one-byte moments: how the flat codes map to logical tensors.
+    pieces: list[Any] | None = None  # For FP8 moments: how the flat codes map to logical tensors.
 
 
-def owned_boxes(model: GPT, optimizer: Optimizer, grid: Grid, moments: bool, values: bool) -> Iterator[OwnedBox]:
+def owned_boxes(model: GPT, optimizer: Optimizer, grid: Grid, with_state: bool, values: bool) -> Iterator[OwnedBox]:
     """Views of the live state, or short-lived copies. Without `values`, only shapes and types are meant."""
     for segment in optimizer.segments(whole=False, longest=CHUNK):
         masters = _masters(segment) if values else torch.empty(len(segment.weights), device="meta")
         yield from _boxes("", segment, masters)
-        for kind, moment in zip(MOMENTS, (segment.first, segment.second), strict=True) if moments else ():
+        if not with_state:
+            continue
+        for slot, moment in segment.state.items():
             if moment.scales is None:
-                yield from _boxes(f"{kind}/", segment, moment.values)
+                yield from _boxes(f"{slot}/", segment, moment.values)
             elif segment.parameter.tied.rank == 0:
-                yield from _codes(f"{kind}/{segment.parameter.name}", grid.tp.rank, segment, moment)
+                yield from _codes(f"{slot}/{segment.parameter.name}", grid.tp.rank, segment, moment)
     if (history := model.fp8.history) and grid.stage.rank == 0:
         for site, row in zip(history.sites, history.past, strict=True):
             yield OwnedBox(f"amax_history/{site}", tuple(row.shape), Box.whole(tuple(row.shape)), row)
 
 
 def code_names(name: str, tp_rank: int) -> tuple[str, str]:
-    """The stored tensors of a local parameter's one-byte moment."""
+    """The stored tensors of a local parameter's FP8 moment."""
     return f"{name}/tp{tp_rank}/codes", f"{name}/tp{tp_rank}/scales"
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from megafp8.checkpoint.interface import MASTER, MOMENTS, Checkpoint
+from megafp8.checkpoint.interface import MASTER, Checkpoint
 from megafp8.checkpoint.lazy import CHUNK, cached_spans, new_chunk
 from megafp8.config import ModelConfig
 from megafp8.fp8.history import AmaxHistory
@@ -14,7 +14,8 @@ from megafp8.kernels.definitions.random import make_key
 from megafp8.kernels.definitions.state import Moment, encode_first_moment, encode_second_moment, split_master
 from megafp8.model.parameter import BoxReader
 from megafp8.optim import Optimizer
-from megafp8.optim.bucket import Segment
+from megafp8.optim.adamw import FIRST
+from megafp8.optim.rule import Segment
 from megafp8.parallel import Box, Group
 
 READERS = 2  # Threads, so that one waits for the disk while the other checks and converts.
@@ -43,13 +44,13 @@ def restore_weights(optimizer: Optimizer, reader: BoxReader, threads: int = 1) -
     _for_each_segment(optimizer, restore, threads)
 
 
-def restore_moments(optimizer: Optimizer, checkpoint: Checkpoint | None, tp: Group) -> None:
-    """Without a checkpoint they become zero."""
+def restore_state(optimizer: Optimizer, checkpoint: Checkpoint | None, tp: Group) -> None:
+    """Fill every slot of the optimizer's state. Without a checkpoint they become zero."""
 
     def restore(segment: Segment) -> None:
-        for kind, moment in zip(MOMENTS, (segment.first, segment.second), strict=True):
+        for slot, moment in segment.state.items():
             if checkpoint:
-                _restore_moment(checkpoint, kind, segment, moment, tp)
+                _restore_moment(checkpoint, slot, segment, moment, tp)
             else:
                 for tensor in moment:
                     if tensor is not None:
@@ -70,7 +71,7 @@ def restore_history(history: AmaxHistory, checkpoint: Checkpoint | None) -> bool
 
 def _for_each_segment(optimizer: Optimizer, restore: Callable[[Segment], None], threads: int) -> None:
     segments = optimizer.segments(whole=True, longest=CHUNK)
-    device = optimizer.buckets[0].weights.device
+    device = optimizer.device
 
     def start() -> None:  # A new thread is on the first GPU. Its stream is the default one, as the caller's is.
         if device.type == "cuda":
@@ -80,17 +81,17 @@ def _for_each_segment(optimizer: Optimizer, restore: Callable[[Segment], None], 
         list((pool.map if threads > 1 else map)(restore, segments))
 
 
-def _restore_moment(checkpoint: Checkpoint, kind: str, segment: Segment, moment: Moment, tp: Group) -> None:
+def _restore_moment(checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, tp: Group) -> None:
     def read(name: str, box: Box) -> Tensor:
-        return checkpoint.read(f"{kind}/{name}", box)
+        return checkpoint.read(f"{slot}/{name}", box)
 
-    name = f"{kind}/{segment.parameter.name}"
+    name = f"{slot}/{segment.parameter.name}"
     if moment.values.dtype == torch.float32:
         segment.parameter.fill(moment.values, segment.offset, read)
     elif not checkpoint.copy_codes(name, (tp.rank, tp.size), segment.offset, moment):
         values = _gathered(segment, read)
         for at in cached_spans(values):
-            if kind == MOMENTS[0]:
+            if slot == FIRST:
                 encode_first_moment(values[at], moment.part(at))
             else:
                 encode_second_moment(values[at], moment.part(at), make_key("restore", name), segment.offset + at.start)

@@ -62,7 +62,8 @@ def _resident(engine: Engine) -> MemoryUse:
         use.parameter_bytes += _bytes([bucket.weights, bucket.scales])
         use.gradient_bytes += bucket.grads.nbytes
         own_weights = bucket.held_weights if bucket.storage.fp8_weights else None
-        use.optimizer_bytes += _bytes([bucket.extra, own_weights, *bucket.first, *bucket.second])
+        use.optimizer_bytes += _bytes([bucket.extra, own_weights])
+        use.optimizer_bytes += sum(_bytes(moment) for moment in bucket.state.values())
     return use
 
 

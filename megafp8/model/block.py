@@ -12,7 +12,7 @@ from megafp8.model.attention import AttentionCore
 from megafp8.model.core import Core
 from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
-from megafp8.model.parameter import Init, Parameter, replicated, split
+from megafp8.model.parameter import Init, Parameter, split, vector
 from megafp8.model.runtime import Runtime
 from megafp8.model.sublayer import Dropout, Sublayer
 from megafp8.parallel import SOLO, Group
@@ -37,20 +37,20 @@ def build_block(
     def column(name: str, outputs: list[tuple[str, int, Group]], has_bias: bool) -> Linear:
         def stacked(suffix: str, columns: tuple[int, ...], init: Init) -> Parameter:
             pieces = [split(f"{prefix}{n}.{suffix}", (rows, *columns), 0, grid.tp, same) for n, rows, same in outputs]
-            return Parameter(f"{prefix}{name}.{suffix}", pieces, "matrix" if columns else "vector", init)
+            return Parameter(f"{prefix}{name}.{suffix}", pieces, "matrix" if columns else "vector", init, grid.data)
 
         weight = stacked("weight", (hidden,), _init(config, sum(rows for _, rows, _ in outputs), hidden, 1))
         return linear(name, weight, stacked("bias", (), Init()) if has_bias else None, column=True)
 
     def sublayer(norm: str, first: Linear, core: Core, name: str, width: int, module: str) -> Sublayer:
         piece = split(f"{prefix}{name}.weight", (hidden, width), 1, grid.tp)
-        weight = Parameter(piece.name, [piece], "matrix", _init(config, hidden, width, 2 * model.num_layers))
+        weight = Parameter(piece.name, [piece], "matrix", _init(config, hidden, width, 2 * model.num_layers), grid.data)
         return Sublayer(
             norm=Norm(prefix + norm, hidden, model, runtime, partial=grid.sp.size > 1),
             first=first,
             core=core,
             second=linear(name, weight, None, column=False),
-            bias=replicated(f"{prefix}{name}.bias", (hidden,), Init(), grid.tp, grid.sp.size > 1) if biased else None,
+            bias=vector(f"{prefix}{name}.bias", hidden, 0.0, grid, grid.sp.size > 1) if biased else None,
             dropout=Dropout(
                 config.random.hidden_dropout, make_key(config.random.seed, "dropout", layer, name), kernels
             ),

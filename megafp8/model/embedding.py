@@ -20,7 +20,7 @@ def vocabulary_matrix(name: str, config: Config, grid: Grid) -> Parameter:
     piece = split(name, (model.vocabulary, model.hidden_size), 0, grid.tp)
     rows = round_up(ceil_div(model.vocabulary, grid.tp.size), multiple)
     init = _table_init(config) if name == "embedding.weight" else Init(random.init_method_std, "normal")
-    parameter = Parameter(name, [piece], "words", init, rows)
+    parameter = Parameter(name, [piece], "words", init, grid.data, rows=rows)
     if model.tied:
         parameter.tied = grid.ends
     return parameter
@@ -37,8 +37,9 @@ class Embedding:
         self.words = vocabulary_matrix("embedding.weight", config, self.grid)
         self.positions = None
         if model.position_embedding_type == "learned_absolute":
-            shape, partial = (model.max_position_embeddings, model.hidden_size), self.grid.sp.size > 1
-            self.positions = replicated("positions.weight", shape, _table_init(config), self.grid.tp, partial)
+            shape = model.max_position_embeddings, model.hidden_size
+            piece = replicated("positions.weight", shape, self.grid.tp, partial=self.grid.sp.size > 1)
+            self.positions = Parameter(piece.name, [piece], "positions", _table_init(config), self.grid.data)
         self.parameters = [self.words, self.positions] if self.positions else [self.words]
         key = make_key(config.random.seed, "dropout", "embedding")
         self.dropout = Dropout(config.random.hidden_dropout, key, runtime.kernels)
@@ -52,7 +53,7 @@ class Embedding:
             x += self.positions.read().index_select(0, inputs.positions)
         if tape is not None:
             tape.append(lambda grad: Gradient(self._backward(grad.x, inputs)))
-        return self.dropout.forward(x, None, None, inputs).x
+        return self.dropout.forward(x, bias=None, residual=None, inputs=inputs).x
 
     def _backward(self, grad: Tensor, inputs: Inputs) -> Tensor:
         grad = self.dropout.backward(grad, inputs)

@@ -8,7 +8,7 @@ from megafp8.config import ModelConfig
 from megafp8.fp8 import Source
 from megafp8.kernels import Fp8Tensor, Sink
 from megafp8.kernels.definitions.sinks import Input
-from megafp8.model.parameter import Init, replicated
+from megafp8.model.parameter import vector
 from megafp8.model.runtime import Runtime
 
 
@@ -19,10 +19,10 @@ class Norm:
         """`partial` says that each tensor-parallel rank normalises different rows."""
         self.kernels, self.eps = runtime.kernels, config.norm_epsilon
         self.offset = float(config.apply_layernorm_1p)
-        self.gain = replicated(f"{name}.weight", (width,), Init(1 - self.offset), runtime.grid.tp, partial)
+        self.gain = vector(f"{name}.weight", width, 1 - self.offset, runtime.grid, partial)
         self.bias = None
         if config.normalization == "LayerNorm":
-            self.bias = replicated(f"{name}.bias", (width,), Init(), runtime.grid.tp, partial)
+            self.bias = vector(f"{name}.bias", width, 0.0, runtime.grid, partial)
         self.parameters = [self.gain, self.bias] if self.bias else [self.gain]
 
     def forward(self, x: Input, branch: Tensor | None = None, saved: Fp8Tensor | None = None) -> Source:

@@ -10,9 +10,10 @@ from torch import Tensor
 from megafp8.fp8 import WeightMemo
 from megafp8.kernels import Kernels
 from megafp8.kernels.definitions.random import make_key
-from megafp8.parallel import SOLO, Box, Group, Piece
+from megafp8.parallel import SOLO, Box, Grid, Group, Piece
 
-Role = Literal["matrix", "vector", "words", "positions"]
+# A linear layer's matrix; a gain or a bias; the embedding or the output matrix; the table of learned positions.
+Kind = Literal["matrix", "vector", "words", "positions"]
 BoxReader = Callable[[str, Box], Tensor]  # Gives this box of this logical tensor.
 
 
@@ -32,15 +33,30 @@ class Parameter:
     data: Tensor
     grad: Tensor
 
-    def __init__(self, name: str, pieces: Sequence[Piece], role: Role, init: Init, rows: int | None = None) -> None:
-        self.name, self.role, self.init = name, role, init
+    def __init__(
+        self,
+        name: str,
+        pieces: Sequence[Piece],
+        kind: Kind,
+        init: Init,
+        data_parallel: Group,
+        *,
+        rows: int | None = None,
+        trains: bool = True,
+    ) -> None:
+        """`data_parallel` is the ranks that hold this same share, and sum its gradient over their samples."""
+        self.name = name
+        self.kind = kind
+        self.init = init
+        self.data_parallel = data_parallel
+        self.trains = trains  # If not, it has no gradient and no optimizer state.
         self.pieces: list[Piece] = []
         for piece in pieces:
             offset = sum(earlier.box.numel for earlier in self.pieces)
             self.pieces.append(Piece(piece.name, piece.shape, piece.box, offset, piece.replicas, piece.partial))
         self.shape = (rows or sum(piece.box.size[0] for piece in pieces), *pieces[0].box.size[1:])
         self.numel = math.prod(self.shape)
-        self.decays = role != "vector"
+        self.decays = kind != "vector"
         self.tied: Group = SOLO  # The pipeline ranks that each hold a copy, and a share of the gradient.
         self.uses = 1  # Gradient contributions in a microbatch.
         self.in_fp8_gemm = False
@@ -48,7 +64,7 @@ class Parameter:
         self.memo = WeightMemo()
         self.wait: Callable[[], object] = lambda: None  # Returns once `data` has arrived.
         self.on_complete: Callable[[], None] = lambda: None  # Called once the step's gradient is whole.
-        self.begin_step(1, None)
+        self.begin_step(1, rounding=None)
 
     def read(self) -> Tensor:
         self.wait()
@@ -56,7 +72,9 @@ class Parameter:
 
     def begin_step(self, microbatches: int, rounding: tuple[object, ...] | None) -> None:
         """`rounding` names the step's random bits, if BF16 gradients are to be summed with stochastic rounding."""
-        self._remaining, self._stale, self._rounding = microbatches * self.uses, True, rounding
+        self._remaining = microbatches * self.uses  # Contributions still to come.
+        self._stale = True  # The buffer still holds the last step's gradient.
+        self._rounding = rounding
 
     def grad_total(self) -> Tensor:
         """The gradient so far, to be added to."""
@@ -99,7 +117,11 @@ def split(name: str, shape: tuple[int, ...], axis: int, group: Group, replicas: 
     return Piece(name, shape, Box(tuple(start), tuple(size)), replicas=replicas, partial=replicas.size > 1)
 
 
-def replicated(name: str, shape: tuple[int, ...], init: Init, group: Group, partial: bool) -> Parameter:
-    """A parameter that every rank of `group` holds whole."""
-    piece = Piece(name, shape, Box.whole(shape), replicas=group, partial=partial and group.size > 1)
-    return Parameter(name, [piece], "vector" if len(shape) == 1 else "positions", init)
+def replicated(name: str, shape: tuple[int, ...], group: Group, partial: bool) -> Piece:
+    """A tensor that every rank of `group` holds whole. If `partial`, each sees only a share of its gradient."""
+    return Piece(name, shape, Box.whole(shape), replicas=group, partial=partial and group.size > 1)
+
+
+def vector(name: str, width: int, value: float, grid: Grid, partial: bool) -> Parameter:
+    """A gain or a bias that starts at `value`, and that every tensor-parallel rank holds whole."""
+    return Parameter(name, [replicated(name, (width,), grid.tp, partial)], "vector", Init(value), grid.data)

@@ -13,30 +13,19 @@ from megafp8.kernels import E4M3, GROUP
 from megafp8.kernels.definitions.casts import multiplier_for
 from megafp8.kernels.definitions.state import Moment
 from megafp8.model import Parameter, Runtime
-from megafp8.parallel import Pending, Piece
+from megafp8.optim.rule import Segment, Slot
+from megafp8.parallel import Group, Pending, Piece
 
 Key = TypeVar("Key")
 
 
 class Storage(NamedTuple):
-    """The types that a bucket keeps."""
+    """What a bucket keeps. Parameters share a bucket only if they agree on all of it."""
 
-    grads: torch.dtype
-    first: torch.dtype
-    second: torch.dtype
-    fp8_weights: bool = False  # The whole weights are FP8 data, and only this rank's shard has more bits.
-
-
-class Segment(NamedTuple):
-    """Flat views of a run of one parameter's elements, in whole groups of 128."""
-
-    parameter: Parameter
-    offset: int  # Of the first element, in the parameter.
-    weights: Tensor
-    extra: Tensor | None  # The rest of the FP32 master; see `join_master`.
-    grads: Tensor
-    first: Moment
-    second: Moment
+    data_parallel: Group
+    grads: torch.dtype | None  # None if the parameters do not train.
+    slots: tuple[Slot, ...]
+    fp8_weights: bool  # The whole weights are FP8 data, and only this rank's shard has more bits.
 
 
 def overlap(a: slice, b: slice) -> slice | None:
@@ -49,7 +38,8 @@ class Bucket:
 
     def __init__(self, parameters: Sequence[Parameter], storage: Storage, sharded: bool, runtime: Runtime) -> None:
         self.parameters, self.storage, self.sharded = parameters, storage, sharded
-        self.kernels, self.group = runtime.kernels, runtime.grid.data
+        self.kernels = runtime.kernels
+        self.group = storage.data_parallel
         *self.starts, used = itertools.accumulate((round_up(p.numel, GROUP) for p in parameters), initial=0)
         share = round_up(used, GROUP * self.group.size) // self.group.size
         self.shard = slice(self.group.rank * share, (self.group.rank + 1) * share)
@@ -68,14 +58,15 @@ class Bucket:
         self.scales = None
         if storage.fp8_weights:  # They lie 16 bytes apart, since a product must copy a scale that is not so aligned.
             self.scales = zeros(4 * len(parameters), torch.float32).view(-1, 4)
-        self.grads = zeros(size, storage.grads)
+        self.grads = zeros(size, storage.grads) if storage.grads else zeros(0, torch.float32)
         extra_type = {torch.bfloat16: torch.int16, torch.float16: torch.float32}.get(runtime.dtype)
         self.extra = zeros(held, extra_type) if extra_type else None
-        self.first, self.second = moment(storage.first), moment(storage.second)
+        self.state = {slot.name: moment(slot.dtype) for slot in storage.slots}
         self._arrival = Pending(self.weights)
         for index, (parameter, start) in enumerate(zip(parameters, self.starts, strict=True)):
             parameter.data = self.weights[start : start + parameter.numel].view(parameter.shape)
-            parameter.grad = self.grads[start : start + parameter.numel].view(parameter.shape)
+            if parameter.trains:
+                parameter.grad = self.grads[start : start + parameter.numel].view(parameter.shape)
             parameter.scale = None if self.scales is None else self.scales[index, :1]
             if sharded:
                 parameter.wait = self.wait
@@ -90,11 +81,11 @@ class Bucket:
                 high = min(part.stop, low + (longest or part.stop))
                 at = slice(low - self.held.start, high - self.held.start)
                 extra = None if self.extra is None else self.extra[at]
-                state = self.first.part(at), self.second.part(at)
-                yield Segment(parameter, low - start, self.held_weights[at], extra, self.grads[low:high], *state)
+                state = {name: moment.part(at) for name, moment in self.state.items()}
+                yield Segment(parameter, low - start, self.held_weights[at], extra, self.grads[low:high], state)
 
     def stretches(self, key: Callable[[Parameter, Piece], Key | None], span: slice) -> list[tuple[Key, slice]]:
-        """The longest runs of pieces with one key other than None, cut to `span`. Padding inside them is zero."""
+        """The longest stretches of pieces with one key other than None, cut to `span`. Padding inside them is zero."""
         keyed = [
             (key(parameter, piece), start + piece.span.start, start + piece.span.stop)
             for parameter, start in zip(self.parameters, self.starts, strict=True)
@@ -102,8 +93,8 @@ class Bucket:
         ]
         found = []
         for value, members in itertools.groupby(keyed, key=lambda item: item[0]):
-            run = list(members)
-            if value is not None and (part := overlap(span, slice(run[0][1], run[-1][2]))):
+            _, starts, stops = zip(*members, strict=True)
+            if value is not None and (part := overlap(span, slice(starts[0], stops[-1]))):
                 found.append((value, part))
         return found
 

@@ -1,46 +1,54 @@
 """Which parameters share a bucket, and in what types it keeps them."""
 
+from collections.abc import Mapping
+
 import torch
 
 from megafp8.config import Config
-from megafp8.kernels import E4M3, GROUP
 from megafp8.model import GPT, Parameter, Runtime
-from megafp8.model.runtime import DTYPES
 from megafp8.optim.bucket import Bucket, Storage
+from megafp8.optim.rule import UpdateRule
 
 
-def make_buckets(model: GPT, config: Config, runtime: Runtime) -> list[Bucket]:
-    """In the order that the forward pass needs them."""
-    optimizer = config.optimizer
-    first = {**DTYPES, "fp8": E4M3}[optimizer.exp_avg_dtype]
-    second = {**DTYPES, "fp8": torch.uint8}[optimizer.exp_avg_sq_dtype]
-    matrices = Storage(torch.bfloat16 if config.bf16_gradients else torch.float32, first, second)
-    # An embedding row's gradient is the sum of many small ones, which BF16 would drop. Its moments take one byte
-    # only if no group spans two rows, because an idle row drifts when it shares a scale with a busy one.
-    by_row = config.model.hidden_size % GROUP == 0
-    first, second = (t if by_row or t.itemsize > 1 else torch.bfloat16 for t in (first, second))
-    words, exact = Storage(torch.float32, first, second), Storage(torch.float32, torch.float32, torch.float32)
+def make_buckets(model: GPT, rules: Mapping[Parameter, UpdateRule], config: Config, runtime: Runtime) -> list[Bucket]:
+    """In the order that the forward pass needs them.
 
-    small = [parameter for parameter in model.parameters if parameter.role in ("vector", "positions")]
+    The small parameters come first, from all stages together. The large ones follow in their order of use: a vocabulary
+    matrix alone, and the others in buckets of about `--ddp-bucket-size` elements.
+    """
+    storages = {parameter: _storage(parameter, rules.get(parameter), config) for parameter in model.parameters}
+    small = [parameter for parameter in model.parameters if parameter.kind not in ("matrix", "words")]
+    # Side by side, those whose gradients the same ranks must sum take one collective.
     small.sort(key=lambda parameter: [(piece.partial, piece.replicas.name) for piece in parameter.pieces])
-    lists: list[tuple[list[Parameter], Storage]] = [(small, exact)] if small else []
-    holds_fp8, placed = fp8_gather_obstacle(config) is None, set(small)
+    by_storage: dict[Storage, list[Parameter]] = {}
+    for parameter in small:
+        by_storage.setdefault(storages[parameter], []).append(parameter)
+    members = list(by_storage.values())
+
+    placed = set(small)
     for stage in model.stages:
         room = 0  # A bucket ends with its stage, or it would wait for another stage's backward pass.
         for parameter in stage.parameters:
             if parameter in placed:
                 continue
             placed.add(parameter)
-            if parameter.role == "words":
-                lists.append(([parameter], words))
-                continue
-            storage = matrices._replace(fp8_weights=holds_fp8 and parameter.in_fp8_gemm)
-            if room <= 0 or storage != lists[-1][1]:
-                lists.append(([], storage))
-                room = config.parallel.ddp_bucket_size
-            lists[-1][0].append(parameter)
+            if room <= 0 or parameter.kind == "words" or storages[parameter] != storages[members[-1][0]]:
+                members.append([])
+                room = 0 if parameter.kind == "words" else config.parallel.ddp_bucket_size
+            members[-1].append(parameter)
             room -= parameter.numel
-    return [Bucket(members, storage, config.parallel.use_distributed_optimizer, runtime) for members, storage in lists]
+    sharded = config.parallel.use_distributed_optimizer
+    return [Bucket(parameters, storages[parameters[0]], sharded, runtime) for parameters in members]
+
+
+def _storage(parameter: Parameter, rule: UpdateRule | None, config: Config) -> Storage:
+    """`rule` is None if the parameter does not train."""
+    fp8_weights = parameter.in_fp8_gemm and fp8_gather_obstacle(config) is None
+    if rule is None:
+        return Storage(parameter.data_parallel, grads=None, slots=(), fp8_weights=fp8_weights)
+    # An embedding row's gradient is the sum of many small ones, which BF16 would drop.
+    grads = torch.bfloat16 if config.bf16_gradients and parameter.kind == "matrix" else torch.float32
+    return Storage(parameter.data_parallel, grads, rule.slots(parameter), fp8_weights)
 
 
 def fp8_gather_obstacle(config: Config) -> str | None:

@@ -41,7 +41,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """A box of a logical vector or matrix, held in consecutive rows of a local parameter."""
+    """A box of a logical tensor, held in consecutive rows of a local parameter."""
 
     name: str
     shape: tuple[int, ...]  # Of the logical tensor.
@@ -57,15 +57,22 @@ class Piece:
     def views(self, flat: Tensor, offset: int) -> Iterator[tuple[Box, Tensor]]:
         """The boxes of this piece that `flat` holds, with views of them. `flat` starts at `offset` in the parameter.
 
-        A range of a flattened matrix is at most three boxes: the end of a row, whole rows, and the start of a row.
+        Each is the largest box that starts where the last one ended. In a matrix that makes at most three: the end of
+        a row, whole rows, and the start of a row.
         """
-        at, stop = max(offset - self.offset, 0), min(offset + flat.numel() - self.offset, self.box.numel)
-        width = self.box.size[-1]
+        at = max(offset - self.offset, 0)
+        stop = min(offset + flat.numel() - self.offset, self.box.numel)
         while at < stop:
-            row, column = divmod(at, width)
-            whole_rows = 0 if column else (stop - at) // width
-            size = (whole_rows, width) if whole_rows else (1, min(width - column, stop - at))
-            start = (self.box.start[0] + row, self.box.start[-1] + column)
-            box = Box(start[-len(self.shape) :], size[-len(self.shape) :])
+            box = self._largest_box(at, stop - at)
             yield box, flat[self.offset + at - offset :][: box.numel].view(box.size)
             at += box.numel
+
+    def _largest_box(self, at: int, most: int) -> Box:
+        """It starts at element `at` of this piece, and has at most `most` consecutive elements."""
+        size = self.box.size
+        strides = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
+        index = [at // stride % length for stride, length in zip(strides, size, strict=True)]
+        axis = next(axis for axis, stride in enumerate(strides) if at % stride == 0 and stride <= most)
+        count = min(most // strides[axis], size[axis] - index[axis])
+        start = tuple(first + steps for first, steps in zip(self.box.start, index, strict=True))
+        return Box(start, (*(1 for _ in range(axis)), count, *size[axis + 1 :]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from megafp8.checkpoint.interface import Checkpoint, Progress
-from megafp8.checkpoint.restore import READERS, restore_history, restore_moments, restore_weights, weight_reader
+from megafp8.checkpoint.restore import READERS, restore_history, restore_state, restore_weights, weight_reader
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.console import warn
@@ -126,7 +126,7 @@ def restore(engine: Engine, checkpoint: Checkpoint | None, resumes: bool, moment
             restore_weights(
                 optimizer, initial_weights(engine.model.parameters, config.random.seed, engine.runtime.device)
             )
-        restore_moments(optimizer, checkpoint if with_moments else None, engine.grid.tp)
+        restore_state(optimizer, checkpoint if with_moments else None, engine.grid.tp)
         primed = restore_history(history, checkpoint if resumes else None) if history else True
     if history:
         history.refresh(not engine.grid.control.any(not primed))

@@ -17,8 +17,8 @@ BATCH = "--global-batch-size 12 --hidden-dropout 0.1 --kernels reference"
 
 def live_state(run):
     """From the ranks' buffers, by no code of the checkpoints'."""
-    first = engines._whole(run, lambda segment: decode_moment(segment.first))
-    second = engines._whole(run, lambda segment: decode_moment(segment.second))
+    first = engines._whole(run, lambda segment: decode_moment(segment.state["exp_avg"]))
+    second = engines._whole(run, lambda segment: decode_moment(segment.state["exp_avg_sq"]))
     moments = zip(MOMENTS, (first, second), strict=True)
     return engines.masters(run) | {f"{kind}/{name}": t for kind, tensors in moments for name, t in tensors.items()}
 

@@ -53,7 +53,7 @@ def linear_errors(recipe, tokens, inputs, outputs, *flags):
         torch.randn(*s, generator=random) for s in ((tokens, inputs), (outputs, inputs), (tokens, outputs))
     )
     x[:4] *= 100
-    weight = Parameter("weight", [split("weight", (outputs, inputs), 0, grid.tp)], "matrix", Init())
+    weight = Parameter("weight", [split("weight", (outputs, inputs), 0, grid.tp)], "matrix", Init(), grid.data)
     own_x, weight.data, grad = (
         t.chunk(grid.tp.size, d)[grid.tp.rank].clone() for t, d in ((x, 0), (matrix, 0), (grad, 1))
     )

@@ -13,7 +13,7 @@ BF16 = f"{LLAMA} --bf16 --micro-batch-size 1"
 
 
 def matrix_of(run):
-    return next(parameter for parameter in run.engine.model.parameters if parameter.role == "matrix")
+    return next(parameter for parameter in run.engine.model.parameters if parameter.kind == "matrix")
 
 
 def sums_in_every_order(*flags):
@@ -26,7 +26,7 @@ def sums_in_every_order(*flags):
             parameter.grad_ready()
         optimizer.finish_gradients(torch.zeros(1, dtype=torch.float64))
         for segment in optimizer.segments(whole=True, longest=1 << 20):
-            sums |= {(segment.parameter.role, value) for value in segment.grads.unique().tolist() if value}
+            sums |= {(segment.parameter.kind, value) for value in segment.grads.unique().tolist() if value}
     return sums
 
 

@@ -101,7 +101,9 @@ def linear_errors(recipe, column, tokens):
     def own(whole, axis):
         return whole.chunk(group.size, axis)[group.rank].clone()
 
-    weight = Parameter("weight", [split("weight", matrix.shape, int(not column), group)], "matrix", Init())
+    weight = Parameter(
+        "weight", [split("weight", matrix.shape, int(not column), group)], "matrix", Init(), engine.grid.data
+    )
     weight.data = own(matrix, int(not column))
     weight.grad = torch.full_like(weight.data, torch.nan)
     layer = Linear(weight, None, column, engine.model.fp8.recipe(0, "qkv"), engine.runtime, recipe != "no wgrad", True)
