@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    CONTEXT.set_forkserver_preload(["torch", "megafp8.training.loop", "megafp8.planner.fit"])
+    CONTEXT.set_forkserver_preload(["torch", "megafp8.training.job"])
     faults = plan(args.faults, args.seed)
     for (kind, phase), count in sorted(Counter(fault[:2] for fault in faults).items()):
         print(f"{count:3} x {kind} during a{'n' * (phase == 'evaluation')} {phase}", flush=True)

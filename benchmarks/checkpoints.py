@@ -16,10 +16,11 @@ import safetensors.torch
 import torch
 
 from megafp8 import Config
+from megafp8.checkpoint.restore import restore
 from megafp8.checkpoint.save import Saver
 from megafp8.formats.detect import open_checkpoint
 from megafp8.parallel.grid import Control
-from megafp8.training.run import Run, build_run, restore
+from megafp8.training.run import Run, build_run
 from megafp8.training.start import Origin
 
 FLAGS = """--hidden-size 1024 --num-attention-heads 16 --swiglu --normalization RMSNorm --position-embedding-type rope

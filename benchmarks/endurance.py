@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import megafp8
+import megafp8.cli
 from megafp8.engine import Engine
 
 FLAGS = """--num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 16 --micro-batch-size 2 --lr 1e-3
@@ -52,7 +52,7 @@ def watch(steps: int, folder: Path, *extra_flags: str) -> dict[int, Held]:
     outputs = ["--save", str(folder), "--metrics-file", str(folder / "metrics"), *extra_flags]
     with mock.patch.object(Engine, "compute_gradients", sampled), open(folder / "log", "w") as log:  # noqa: SIM117
         with contextlib.redirect_stdout(log):
-            megafp8.train(megafp8.Config.from_args([*FLAGS.split(), "--train-iters", str(steps), *outputs]))
+            megafp8.cli.main(["pretrain", *FLAGS.split(), "--train-iters", str(steps), *outputs])
     return samples
 
 

@@ -17,7 +17,7 @@ from unittest import mock
 import megafp8
 from megafp8.engine import Engine
 from megafp8.training.guards.stopping import Requests
-from megafp8.training.stepper import Stepper
+from megafp8.training.trainer import Trainer
 
 WARM_STEPS, STEPS = 130, 100  # The spike guard's window is full before the clock starts.
 FLAGS = f"""--num-layers 4 --hidden-size 128 --num-attention-heads 4 --seq-length 128 --micro-batch-size 4 --lr 1e-3
@@ -48,7 +48,7 @@ def clocks() -> Counter[str]:
 
 
 def main() -> None:
-    marks, step, count = [], Stepper.step, iter(range(sys.maxsize))
+    marks, step, count = [], Trainer.step, iter(range(sys.maxsize))
 
     def marked(*args: Any) -> Any:
         if next(count) in (WARM_STEPS, WARM_STEPS + STEPS):
@@ -56,7 +56,7 @@ def main() -> None:
         return step(*args)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Stepper, "step", marked))
+        stack.enter_context(mock.patch.object(Trainer, "step", marked))
         for name in ("compute_gradients", "apply"):  # The first also reads the next batch and asks for the votes.
             stack.enter_context(timed("engine", Engine, name))
         for name in ("wants_stop", "wants_save"):

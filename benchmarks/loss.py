@@ -4,6 +4,7 @@ python -m benchmarks.loss [--rounds N]
 """
 
 import argparse
+import dataclasses
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from megafp8.model import Inputs
 from megafp8.model.embedding import vocabulary_matrix
 from megafp8.model.loss import Head
 from megafp8.model.runtime import DTYPES
+from megafp8.parallel import Totals
 from megafp8.parallel.grid import Control
 
 TOKENS, VOCABULARY, HIDDEN = 4096, 128256, 512
@@ -40,10 +42,10 @@ def fused(tokens: int, device: torch.device) -> Step:
     inputs = Inputs(1, labels, labels, labels, Mask(), labels, torch.ones(tokens, device=device), 1 / tokens, 0, True)
 
     def step() -> float:
-        total = torch.zeros(1, dtype=torch.float64, device=device)
+        totals = Totals(["lm_loss"], device)
         head.weight.begin_step(1, None)
-        head.cross_entropy(hidden, inputs, total, torch.empty_like(hidden))
-        return total.item() / tokens
+        head.cross_entropy(hidden, dataclasses.replace(inputs, totals=totals), torch.empty_like(hidden))
+        return totals["lm_loss"].item() / tokens
 
     return step
 

@@ -120,13 +120,20 @@ def pretrained(plot: str | None, name: str = "HuggingFaceTB/SmolLM2-135M") -> Ch
     ids = np.array(exact.tokenizer.encode(text)[: 32 * 257]).reshape(16, 2, 257)
     positions, mask = np.tile(np.arange(256), (2, 1)), np.ones((2, 256), bool)
     batches = [Microbatch(x[:, :-1].copy(), x[:, 1:].copy(), positions, mask, np.arange(2), None) for x in ids]
-    expected, true_loss = [gradient(exact, [batch]).float() for batch in batches[:5]], exact.engine.evaluate(batches)[0]
+    expected, true_loss = (
+        [gradient(exact, [batch]).float() for batch in batches[:5]],
+        exact.engine.evaluate(batches).losses["lm_loss"],
+    )
     for recipe, limits in ("BF16", (0.05, 0.03)), ("blockwise", (0.05, 0.03)), ("tensorwise", (np.inf, np.inf)):
         run = started(flags, RECIPES[recipe])
         pairs = zip(batches, expected, strict=False)
         cosine = min(torch.cosine_similarity(gradient(run, [batch]), true.double(), dim=0) for batch, true in pairs)
         yield f"{recipe}: 1 less the gradient's cosine, worst of five batches", 1 - float(cosine), limits[0]
-        yield f"{recipe}: the loss's rise", (run.engine.evaluate(batches)[0] - true_loss) / (32 * 256), limits[1]
+        yield (
+            f"{recipe}: the loss's rise",
+            (run.engine.evaluate(batches).losses["lm_loss"] - true_loss) / (32 * 256),
+            limits[1],
+        )
 
 
 def main() -> None:

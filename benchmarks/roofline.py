@@ -101,7 +101,6 @@ def step_costs(flags: str, gpu: Gpu, layers: int, microbatches: int) -> Costs:
     runtime.attention = DryAttention()
     watch(runtime, gpu, calls)
     engine = Engine(config, runtime)
-    engine.read = lambda sums: [1.0, 1.0, 0.0, 0.0, 1.0]
     for iteration in 1, 2:
         calls.clear()
         with OwnOperations() as own:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from megafp8 import Config
+from megafp8.checkpoint.restore import restore
 from megafp8.config.checks import checked
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
@@ -27,7 +28,6 @@ from megafp8.model.sizes import logical_shapes
 from megafp8.optim import Rates
 from megafp8.parallel import Box
 from megafp8.parallel.grid import Control
-from megafp8.training.run import restore
 
 Step = Callable[[], float]  # Takes one optimizer step, and returns its loss.
 LLAMA = """--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear

@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 __all__ = ["Config", "load_model", "train"]
 
 # Imported on first use, so that the data tools and `--help` do not wait for torch.
-_LAZY = {"train": "megafp8.api", "load_model": "megafp8.inference.model"}
+_LAZY = {"train": "megafp8.training.job", "load_model": "megafp8.inference.model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -82,7 +82,7 @@ def next_batch(run):
 
 def logits(run, microbatch):
     (stage,) = run.engine.model.stages
-    x = stage.forward(None, run.engine._inputs(microbatch, 0.0, training=False), None)
+    x = stage.forward(None, run.engine.inputs(microbatch, 0.0, training=False), None)
     return stage.head.logits(x).view(*microbatch.tokens.shape, -1)
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "megafp8.training.loop", "megafp8.planner.fit", "pytest"])
+CONTEXT.set_forkserver_preload(["torch", "megafp8.training.job", "pytest"])
 
 
 def run_ranks(count, function, *args, timeout=240):

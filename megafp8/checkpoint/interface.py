@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -17,16 +17,35 @@ MOMENTS = ("exp_avg", "exp_avg_sq")  # A weight's moments are the logical tensor
 MASTER = "master"  # `master/NAME`, in a format that keeps the FP32 value beside a rounded weight.
 
 
+class PartStates(TypedDict, total=False):
+    """The state of a run's parts, as JSON values. Another program's checkpoint has few of them, or none."""
+
+    launch: str  # The identity of the job that saved it.
+    data: dict[str, Any]
+    schedule: dict[str, Any]
+    loss_scale: dict[str, Any] | None
+    spikes: dict[str, Any]
+    rollbacks: list[dict[str, Any]]
+    owes_evaluation: bool
+    wandb_id: str | None
+    callbacks: dict[str, Any]
+
+
 @dataclass
 class Progress:
-    """How far a run has come."""
+    """How far a run has come. The names of its fields are part of the checkpoint format."""
 
     iteration: int = 0
     consumed_samples: int = 0  # The place in the training stream.
     consumed_valid: int = 0
     trained_samples: int = 0  # Of the steps that were applied. The rate schedule follows these.
-    adam_steps: int = 0
-    extras: dict[str, Any] = field(default_factory=dict)  # The state of the run's other parts, as JSON values.
+    adam_steps: int = 0  # Updates since the optimizer's state was new.
+    extras: PartStates = field(default_factory=lambda: PartStates())
+
+    @property
+    def consumed(self) -> dict[str, int]:
+        """The place in each stream that goes on from one launch to the next."""
+        return {"train": self.consumed_samples, "valid": self.consumed_valid}
 
 
 class Checkpoint(ABC):

@@ -1,4 +1,4 @@
-"""Fill a rank's existing buffers from any checkpoint, a bounded chunk at a time. None of this communicates."""
+"""Fill a rank's existing buffers from any checkpoint, a bounded chunk at a time."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +9,11 @@ from torch import Tensor
 from megafp8.checkpoint.interface import MASTER, Checkpoint
 from megafp8.checkpoint.lazy import CHUNK, cached_spans, new_chunk
 from megafp8.config import ModelConfig
+from megafp8.engine import Engine
 from megafp8.fp8.history import AmaxHistory
 from megafp8.kernels.definitions.random import make_key
 from megafp8.kernels.definitions.state import Moment, encode_first_moment, encode_second_moment, split_master
+from megafp8.model.init import initial_weights
 from megafp8.model.parameter import BoxReader
 from megafp8.optim import Optimizer
 from megafp8.optim.adamw import FIRST
@@ -19,6 +21,28 @@ from megafp8.optim.rule import Segment
 from megafp8.parallel import Box, Group
 
 READERS = 2  # Threads, so that one waits for the disk while the other checks and converts.
+
+
+def restore(engine: Engine, checkpoint: Checkpoint | None, resumes: bool, with_state: bool = True) -> bool:
+    """Replace all of the engine's state, on all ranks together. Returns whether that included the optimizer's.
+
+    Without a checkpoint the weights come from the seed. Unless the run `resumes`, only the weights are taken.
+    """
+    config, optimizer, history = engine.config, engine.optimizer, engine.model.fp8.history
+    with_state = bool(checkpoint and resumes and with_state and checkpoint.has_moments)
+    optimizer.drain()
+    with engine.grid.control.agreed():
+        if checkpoint:
+            restore_weights(optimizer, weight_reader(checkpoint, config.model, masters=with_state), READERS)
+        else:
+            restore_weights(optimizer, initial_weights(engine.model.parameters, config.random.seed, optimizer.device))
+        restore_state(optimizer, checkpoint if with_state else None, engine.grid.tp)
+        primed = restore_history(history, checkpoint if resumes else None) if history else True
+    if history:
+        history.refresh(not engine.grid.control.any(not primed))
+    for bucket in optimizer.buckets:
+        bucket.publish()
+    return with_state
 
 
 def weight_reader(checkpoint: Checkpoint, model: ModelConfig, masters: bool = False) -> BoxReader:

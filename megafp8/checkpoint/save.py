@@ -48,10 +48,6 @@ class Saver:
         self._pending: _Save | None = None
 
     @property
-    def pending(self) -> bool:
-        return self._pending is not None
-
-    @property
     def writing(self) -> bool:
         """Whether this rank would keep `finish` waiting."""
         return self._pending is not None and not self._pending.written.done()

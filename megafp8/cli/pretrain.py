@@ -29,14 +29,13 @@ def _pretrain(argv: Sequence[str], signals: Signals, launched: bool) -> None:
     try:
         config = Config.from_args(argv)
     except UserError:
-        time.sleep(START_SKEW_SECONDS * launched)  # So that no worker is ended before it listens for signals.
+        if launched:
+            time.sleep(START_SKEW_SECONDS)  # So that no worker is ended before it listens for signals.
         raise
     # After the flags, so that a mistake in them does not wait for torch.
-    from megafp8.planner.fit import fit_checked
-    from megafp8.training.loop import run_job
+    from megafp8.training.job import run_job
 
-    with fit_checked() as before_allocating:
-        run_job(config, signals, before_allocating)
+    run_job(config, signals)
 
 
 def _seconds_after_parent() -> float:

@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
         vocabulary=checkpoint.model.vocabulary if checkpoint else config.tokenizer.padded_vocab_size or 0,
     )
     tokenizer = _tokenizer(config, checkpoint)
-    consumed = {"train": progress.consumed_samples, "valid": progress.consumed_valid} if progress else {}
+    consumed = progress.consumed if progress else {}
     streams = build_streams(config, tokenizer, progress.extras.get("data") if progress else None, consumed)
     print(*streams.summary(), sep="\n", file=sys.stderr)
     if checkpoint and progress:

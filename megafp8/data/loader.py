@@ -33,7 +33,7 @@ class Streams:
     def summary(self) -> list[str]:
         return list(self._lines)
 
-    def state(self, consumed: dict[str, int]) -> dict[str, Any]:
+    def state_dict(self, consumed: dict[str, int]) -> dict[str, Any]:
         """What a checkpoint keeps so that `build_streams` goes on from here, as plain JSON values."""
         state = {**self._saved, "version": _STATE_VERSION}  # A split that this run does not read keeps its place.
         for split, stream in (("train", self.train), ("valid", self.valid)):

@@ -2,8 +2,9 @@
 
 import functools
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from megafp8.engine.observer import Observer
 from megafp8.engine.step import Engine
-from megafp8.kernels.attention.definition import AttentionBackward
+from megafp8.kernels.arguments import Body
+from megafp8.kernels.attention.definition import Attention, AttentionBackward, Mask
 
 
 @dataclass
@@ -35,20 +38,16 @@ def measured(engine: Engine, tracker: "Tracker | None" = None) -> Iterator[Memor
     """Measure the engine's first step, taken inside the block. The result is complete when the block ends."""
     use = _resident(engine)
     resident, weights = use.resident_bytes, use.parameter_bytes
-
-    on_gpu = engine.runtime.device.type == "cuda"
-    watch = _allocator(resident) if on_gpu else _live_tensors(engine, tracker or Tracker())
-    with watch as (live_bytes, peak_bytes):
-
-        def after_forward() -> None:
-            use.activation_bytes = max(use.activation_bytes, live_bytes() - cache_bytes(engine))
-
-        engine.pipeline.after_forward = after_forward
-        try:
-            yield use
-        finally:
-            engine.pipeline.after_forward = lambda: None
-        use.parameter_bytes, use.peak_bytes = weights + cache_bytes(engine), resident + peak_bytes()
+    gauge: _AllocatorGauge | _TensorGauge
+    if engine.runtime.device.type == "cuda":
+        gauge = _AllocatorGauge(engine, resident)
+    else:
+        gauge = _TensorGauge(engine, tracker or Tracker())
+    with engine.observed_by(gauge), gauge.counting():
+        yield use
+    use.activation_bytes = gauge.activation_bytes
+    use.parameter_bytes = weights + cache_bytes(engine)
+    use.peak_bytes = resident + gauge.peak_bytes()
 
 
 def cache_bytes(engine: Engine) -> int:
@@ -71,45 +70,90 @@ def _bytes(tensors: Iterable[Tensor | None]) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-Gauges = tuple[Callable[[], int], Callable[[], int]]  # Bytes beyond the resident ones: now, and at the peak.
+class _Gauge(Observer, ABC):
+    """Counts the bytes beyond the resident ones."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.activation_bytes = 0
+
+    @abstractmethod
+    def counting(self) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def live_bytes(self) -> int: ...
+
+    @abstractmethod
+    def peak_bytes(self) -> int: ...
+
+    def after_forward(self) -> None:
+        self.activation_bytes = max(self.activation_bytes, self.live_bytes() - cache_bytes(self._engine))
 
 
-@contextmanager
-def _allocator(resident: int) -> Iterator[Gauges]:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    yield lambda: torch.cuda.memory_allocated() - before, lambda: torch.cuda.max_memory_allocated() - resident
+class _AllocatorGauge(_Gauge):
+    def __init__(self, engine: Engine, resident_bytes: int) -> None:
+        super().__init__(engine)
+        self._resident_bytes = resident_bytes
+        self._before = torch.cuda.memory_allocated()
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats()
+        yield
+
+    def live_bytes(self) -> int:
+        return torch.cuda.memory_allocated() - self._before
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated() - self._resident_bytes
 
 
-@contextmanager
-def _live_tensors(engine: Engine, tracker: "Tracker") -> Iterator[Gauges]:
+class _TensorGauge(_Gauge):
     """A kernel's private scratch is left out. It is bounded, and differs from one backend to the next."""
-    runtime = engine.runtime
-    attention, bodies = runtime.attention, dict(vars(runtime.kernels))
 
-    def attend(*args: Any) -> tuple[Tensor, AttentionBackward]:
-        out, backward = _unwatched(attention)(*args)
-        tracker.add(out)
-        held = [*args[:3], out]  # What a GPU's backends hold, whichever this one is.
+    def __init__(self, engine: Engine, tracker: "Tracker") -> None:
+        super().__init__(engine)
+        self._tracker = tracker
 
-        def watched_backward(grad: Tensor) -> Sequence[Tensor]:
+    def counting(self) -> "Tracker":
+        return self._tracker
+
+    def live_bytes(self) -> int:
+        return self._tracker.live
+
+    def peak_bytes(self) -> int:
+        return self._tracker.peak
+
+    def kernel(self, name: str, kernel: Body) -> Body:
+        return kernel if self._engine.runtime.device.type == "meta" else _unwatched(kernel)  # There it does nothing.
+
+    def attention(self, attention: Attention) -> Attention:
+        return _CountedAttention(attention, self._tracker)
+
+
+class _CountedAttention:
+    """Counts what a GPU's backends hold and return, whichever backend it wraps."""
+
+    def __init__(self, attention: Attention, tracker: "Tracker") -> None:
+        self.name = attention.name
+        self._attention = attention
+        self._tracker = tracker
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
+    ) -> tuple[Tensor, AttentionBackward]:
+        out, backward = _unwatched(self._attention)(q, k, v, mask, dropout, key, training)
+        self._tracker.add(out)
+        held = [q, k, v, out]
+
+        def counted_backward(grad: Tensor) -> Sequence[Tensor]:
             gradients = _unwatched(backward)(grad)
             for gradient in gradients:
-                tracker.add(gradient)
+                self._tracker.add(gradient)
             held.clear()
             return gradients
 
-        return out, watched_backward
-
-    if runtime.device.type != "meta":  # There the bodies do nothing.
-        vars(runtime.kernels).update(vars(runtime.kernels.wrapped(lambda name, body: _unwatched(body))))
-    runtime.attention = attend  # type: ignore[assignment]
-    try:
-        with tracker:
-            yield lambda: tracker.live, lambda: tracker.peak
-    finally:
-        vars(runtime.kernels).update(bodies)
-        runtime.attention = attention
+        return out, counted_backward
 
 
 def _unwatched(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -34,11 +34,12 @@ class AmaxHistory:
     def begin(self) -> None:
         self.current.zero_()
 
-    def reduce(self, group: Group) -> Tensor:
-        """Agree on this step's magnitudes. Returns the counts of non-finite ones and of tensors still unseen."""
+    def reduce(self, group: Group, non_finite: Tensor, unseen: Tensor) -> None:
+        """Agree on this step's amaxes. Add the count of `non_finite` ones, and that of tensors still `unseen`."""
         if self.sites:
             group.all_reduce_amax(self.current).wait()
-        return torch.stack([(~self.current.isfinite()).sum(), ((self.current == 0) & (self.amaxes == 0)).sum()])
+        non_finite.add_((~self.current.isfinite()).sum())
+        unseen.add_(((self.current == 0) & (self.amaxes == 0)).sum())
 
     def commit(self, primed: bool) -> None:
         """Take in a step that was applied. A tensor that was all zeros keeps its past."""

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megafp8.kernels.attention.definition import Mask
+from megafp8.parallel import Totals
+
+LM_LOSS = "lm_loss"  # Its name in the totals, the metrics and the log.
 
 
 @dataclass(frozen=True)
@@ -24,3 +27,4 @@ class Inputs:
     loss_weight: float = 0.0  # What the gradient of each unmasked token's loss is multiplied by.
     first_sample: int = 0  # Decides the attention dropout.
     training: bool = False
+    totals: Totals | None = None  # Where the unmasked tokens' losses are added up; None if nobody asks for them.

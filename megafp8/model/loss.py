@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megafp8.config import Config
-from megafp8.model.inputs import Inputs
+from megafp8.model.inputs import LM_LOSS, Inputs
 from megafp8.model.linear import reduce_tokens
 from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
@@ -36,20 +36,20 @@ class Head:
         self.kernels.gemm(hidden, weight, out, None, False)
         return out[:, : self.weight.pieces[0].box.size[0]]
 
-    def evaluate(self, x: Tensor, inputs: Inputs, total: Tensor) -> None:
-        """Add the unmasked tokens' losses to `total`, FP64 `[1]`."""
-        self.cross_entropy(self._hidden(x), inputs, total, None)
+    def evaluate(self, x: Tensor, inputs: Inputs) -> None:
+        """Add the unmasked tokens' losses to the inputs' totals."""
+        self.cross_entropy(self._hidden(x), inputs, hidden_grad=None)
 
-    def backward(self, x: Tensor, inputs: Inputs, total: Tensor) -> Tensor:
+    def backward(self, x: Tensor, inputs: Inputs) -> Tensor:
         """As `evaluate`, and return the gradient of `x`."""
         hidden = self._hidden(x)
         hidden_grad = torch.empty_like(hidden)
-        self.cross_entropy(hidden, inputs, total, hidden_grad)
+        self.cross_entropy(hidden, inputs, hidden_grad)
         reduced = reduce_tokens(hidden_grad, self.grid)
         self.weight.grad_ready()
         return self.norm.backward(reduced.wait(), x)
 
-    def cross_entropy(self, hidden: Tensor, inputs: Inputs, total: Tensor, hidden_grad: Tensor | None) -> None:
+    def cross_entropy(self, hidden: Tensor, inputs: Inputs, hidden_grad: Tensor | None) -> None:
         """The loss from the normalised states. `hidden_grad` gets this rank's share of a sum over the vocabulary."""
         kernels, weight, box = self.kernels, self.weight.read(), self.weight.pieces[0].box
         targets, owned = inputs.labels - box.start[0], box.size[0]
@@ -61,7 +61,8 @@ class Head:
             kernels.gemm(chunk, weight, logits, None, False)
             kernels.loss_statistics(logits[:, :owned], targets[rows], statistics)  # Padding takes no part.
             maxima, sums, target_logits = _joined(statistics, self.grid.tp)
-            total += (((maxima - target_logits) + sums.log()) * mask).sum(dtype=torch.float64)
+            if inputs.totals and self.grid.tp.rank == 0:  # Every tensor-parallel rank has the whole loss.
+                inputs.totals[LM_LOSS].add_((((maxima - target_logits) + sums.log()) * mask).sum(dtype=torch.float64))
             if hidden_grad is not None:
                 kernels.loss_gradient(logits[:, :owned], targets[rows], maxima, sums, mask * inputs.loss_weight)
                 logits[:, owned:].zero_()

@@ -1,6 +1,8 @@
 """FP16's loss scale, which keeps small gradients from vanishing."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from megafp8.config import PrecisionConfig
 
@@ -14,8 +16,14 @@ class LossScale:
     overflows: int = 0  # Since it last doubled.
 
     @classmethod
-    def initial(cls, config: PrecisionConfig) -> "LossScale":
+    def restored(cls, config: PrecisionConfig, state: dict[str, Any] | None) -> "LossScale":
+        """A dynamic scale goes on from its `state`, if there is one. Any other follows the flags."""
+        if state and is_dynamic(config):
+            return cls(**state)
         return cls(config.loss_scale or config.initial_loss_scale) if config.fp16 else cls()
+
+    def state_dict(self, config: PrecisionConfig) -> dict[str, Any] | None:
+        return dataclasses.asdict(self) if is_dynamic(config) else None
 
     def may_fall(self, config: PrecisionConfig) -> bool:
         """If so, an overflow is part of finding the scale and not a fault."""

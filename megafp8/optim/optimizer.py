@@ -33,8 +33,9 @@ class Optimizer:
         self._updated = [list(bucket.segments(bucket.held)) if bucket.storage.grads else [] for bucket in self.buckets]
         self._counted = [(bucket, span) for bucket in self.buckets for _, span in bucket.stretches(owns, bucket.shard)]
 
-    def begin_step(self, microbatches: int, iteration: int) -> None:
-        stochastic = microbatches > STOCHASTIC_ABOVE
+    def begin_step(self, microbatches: int, iteration: int, already_done: int = 0) -> None:
+        """A dry run counts some microbatches as `already_done`, since a long step sums in another way."""
+        stochastic = microbatches + already_done > STOCHASTIC_ABOVE
         for parameter in self.rules:
             rounding = (self._seed, "gradient", iteration, parameter.data_parallel.rank) if stochastic else None
             parameter.begin_step(microbatches, rounding)

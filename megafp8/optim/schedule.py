@@ -1,9 +1,10 @@
 """Learning rate and weight decay, as functions of the samples trained on."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megafp8.config import RateConfig
 from megafp8.config.batches import BatchSchedule
@@ -49,6 +50,13 @@ class Schedule:
             )
         tail = config.lr_wsd_decay_samples or (config.lr_wsd_decay_iters or 0) * batches.final_size
         return cls(config, warmup, decay, tail, total)
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> "Schedule":
+        return cls(**{**state, "config": RateConfig(**state["config"])})
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
 
     def at(self, samples: int) -> Rates:
         config = self.config

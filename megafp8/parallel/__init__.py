@@ -3,5 +3,6 @@
 from megafp8.parallel.grid import Grid
 from megafp8.parallel.group import SOLO, Group, Pending, Traffic
 from megafp8.parallel.shards import Box, Piece
+from megafp8.parallel.totals import Totals
 
-__all__ = ["SOLO", "Box", "Grid", "Group", "Pending", "Piece", "Traffic"]
+__all__ = ["SOLO", "Box", "Grid", "Group", "Pending", "Piece", "Totals", "Traffic"]

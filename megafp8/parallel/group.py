@@ -61,12 +61,16 @@ class Group:
         self.size, self.rank = len(ranks), ranks.index(rank)
         self._milestones: deque[torch.cuda.Event] = deque()
 
+    def share(self, count: int) -> slice:
+        """This rank's even part of `count` things."""
+        return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+
     def all_reduce(self, x: Tensor, largest: bool = False) -> Pending:
         """Sum `x` in place, or take its maximum."""
         if self.size == 1:
             return Pending(x)
         op = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
-        return self._start("all_reduce", 2 * self._share(x), x, x, lambda _, x, **to: dist.all_reduce(x, op, **to))
+        return self._start("all_reduce", 2 * self._sent_bytes(x), x, x, lambda _, x, **to: dist.all_reduce(x, op, **to))
 
     def all_reduce_amax(self, magnitudes: Tensor) -> Pending:
         """Raise FP32 magnitudes to their maximum. They travel as integers, since a float maximum may drop a NaN."""
@@ -80,7 +84,7 @@ class Group:
             return Pending(shard)
         if out is None:
             out = shard.new_empty((self.size * shard.shape[0], *shard.shape[1:]))
-        return self._start("all_gather", self._share(out), out, shard, _all_gather)
+        return self._start("all_gather", self._sent_bytes(out), out, shard, _all_gather)
 
     def reduce_scatter(self, x: Tensor, out: Tensor | None = None) -> Pending:
         """`out` may be this rank's part of `x`, and must be in a group of one."""
@@ -88,13 +92,13 @@ class Group:
             return Pending(x)
         if out is None:
             out = x.new_empty((x.shape[0] // self.size, *x.shape[1:]))
-        return self._start("reduce_scatter", self._share(x), out, x, _reduce_scatter)
+        return self._start("reduce_scatter", self._sent_bytes(x), out, x, _reduce_scatter)
 
     def all_to_all(self, x: Tensor) -> Pending:
         """Send part `r` of `x` to rank `r`. Part `r` of the result came from rank `r`."""
         if self.size == 1:
             return Pending(x)
-        return self._start("all_to_all", self._share(x), torch.empty_like(x), x, dist.all_to_all_single)
+        return self._start("all_to_all", self._sent_bytes(x), torch.empty_like(x), x, dist.all_to_all_single)
 
     def exchange(self, transfers: Sequence[tuple[bool, int, Tensor]]) -> Pending:
         """Start (is_send, peer, tensor) transfers as one batch. Peers match them in order, without tags."""
@@ -121,7 +125,7 @@ class Group:
         if len(self._milestones) > calls:
             self._milestones.popleft().synchronize()
 
-    def _share(self, whole: Tensor) -> int:
+    def _sent_bytes(self, whole: Tensor) -> int:
         return whole.nbytes * (self.size - 1) // self.size
 
     def _count(self, kind: str, sent_bytes: int) -> None:

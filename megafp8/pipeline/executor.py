@@ -1,4 +1,4 @@
-"""Run this rank's rows of a schedule table."""
+"""Run this rank's ticks of a schedule table."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,17 +15,29 @@ from megafp8.pipeline.table import Transfer, build_table
 class Pipeline:
     """Without pipeline parallelism this is plain gradient accumulation."""
 
-    def __init__(self, stages: Sequence[Stage], boundary_shape: tuple[int, int], runtime: Runtime) -> None:
+    def __init__(self, boundary_shape: tuple[int, int], runtime: Runtime) -> None:
         """`boundary_shape` is that of the activations between stages."""
-        self._stages, self._shape, self._runtime, self._group = stages, boundary_shape, runtime, runtime.grid.pp
+        self._shape = boundary_shape
+        self._runtime = runtime
+        self._group = runtime.grid.pp
         self._mail: dict[Action, Tensor] = {}  # By the pass that consumes it: waiting to be sent, or to be used.
-        self._tapes: dict[tuple[int, int], Tape] = {}
-        self.after_forward: Callable[[], None] = lambda: None
+        self._tapes: dict[tuple[int, int], Tape] = {}  # By the microbatch and the stage.
 
-    def execute(self, microbatches: int, inputs: Callable[[int], Inputs], loss: Tensor, training: bool) -> None:
-        """Pass every microbatch through, and back if `training`. The last stage adds its tokens' losses to `loss`."""
+    def execute(
+        self,
+        stages: Sequence[Stage],
+        microbatches: int,
+        inputs: Callable[[int], Inputs],
+        training: bool,
+        after_forward: Callable[[], None],
+    ) -> None:
+        """Pass every microbatch through this rank's stages, and back if `training`.
+
+        Each tick of the table starts some transfers, waits for those that began up to an earlier tick, and then takes
+        one pass. Outputs wait as mail until they are sent, and inputs until they are used.
+        """
         in_flight: deque[tuple[int, Pending]] = deque()
-        table = build_table(self._group.size, len(self._stages), microbatches, training)
+        table = build_table(self._group.size, len(stages), microbatches, training)
         for index, (transfers, wait_through, action) in enumerate(table[self._group.rank]):
             in_flight.extend((index, self._group.exchange([self._buffer(transfer)])) for transfer in transfers)
             while in_flight and in_flight[0][0] <= wait_through:
@@ -35,8 +47,8 @@ class Pipeline:
             if action.backward:
                 self._backward(action)
             else:
-                self._forward(action, inputs(action.microbatch), loss, training)
-                self.after_forward()
+                self._forward(stages[action.stage // self._group.size], action, inputs(action.microbatch), training)
+                after_forward()
 
     def _buffer(self, transfer: Transfer) -> tuple[bool, int, Tensor]:
         if transfer.is_send:  # From here on only the transfer holds the output.
@@ -44,19 +56,18 @@ class Pipeline:
         self._mail[transfer.consumer] = torch.empty(self._shape, dtype=self._runtime.dtype, device=self._runtime.device)
         return False, transfer.peer, self._mail[transfer.consumer]
 
-    def _forward(self, action: Action, inputs: Inputs, loss: Tensor, training: bool) -> None:
-        stage = self._stages[action.stage // self._group.size]
-        tape = self._tapes.setdefault(action[1:], []) if training else None
+    def _forward(self, stage: Stage, action: Action, inputs: Inputs, training: bool) -> None:
+        tape = self._tapes.setdefault((action.microbatch, action.stage), []) if training else None
         out = stage.forward(self._mail.pop(action, None), inputs, tape)
         if (head := stage.head) is None:
             self._mail[action._replace(stage=action.stage + 1)] = out
         elif tape is None:
-            head.evaluate(out, inputs, loss)
+            head.evaluate(out, inputs)
         else:  # The loss forms its gradient as it goes, so it opens the backward pass.
-            tape.append(lambda hidden: Gradient(head.backward(hidden.x, inputs, loss)))
+            tape.append(lambda hidden: Gradient(head.backward(hidden.x, inputs)))
             self._mail[action._replace(backward=True)] = out
 
     def _backward(self, action: Action) -> None:
-        grad = unwind(self._tapes.pop(action[1:]), Gradient(self._mail.pop(action))).x
+        grad = unwind(self._tapes.pop((action.microbatch, action.stage)), Gradient(self._mail.pop(action))).x
         if action.stage:
             self._mail[action._replace(stage=action.stage - 1)] = grad

@@ -1,7 +1,7 @@
 """Hold a real run against its own card: tune it before it allocates, and explain it if it runs out of memory."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from megafp8.errors import RunFailed
 from megafp8.hardware import Gpu, gpu_like
 from megafp8.planner.estimate import estimate
 from megafp8.planner.parts import Parts
-from megafp8.planner.plan import plan_with_cache_fitted
+from megafp8.planner.plan import Plan, plan_with_cache_fitted
 from megafp8.planner.report import advice_lines, faster_line, memory_lines
 from megafp8.planner.search.advice import advice
 from megafp8.planner.search.faster import faster_ways, fp8_warning
@@ -29,28 +29,20 @@ class Tuning(NamedTuple):
     notes: tuple[str, ...] = ()  # For the start-up summary.
 
 
-Tuner = Callable[[Config], Tuning]
+class OutOfMemory(RunFailed, torch.OutOfMemoryError):
+    """The command shows it without a traceback, and a program that calls `train` can catch it as PyTorch's."""
 
 
 @contextmanager
-def fit_checked() -> Iterator[Tuner]:
-    """Surrounds a run, which calls what this gives with its settled configuration before it allocates."""
-    settled: Config | None = None
-    rank = 0
-
-    def before_allocating(config: Config) -> Tuning:
-        nonlocal settled, rank
-        if config.compute.device == "cuda":
-            settled, rank = config, _rank()
-        return tuned_for_card(config)
-
+def explained_if_out_of_memory(config: Config) -> Iterator[None]:
+    """Surrounds the work of a run, whose settled configuration this is."""
     try:
-        yield before_allocating
+        yield
     except torch.OutOfMemoryError as error:
-        if settled is None:
+        if config.compute.device != "cuda":
             raise
-        _explain(settled, rank, error)
-        raise RunFailed(f"Rank {rank} ran out of GPU memory. The report above says what to change.") from None
+        _explain(config, _rank(), error)
+        raise OutOfMemory(f"Rank {_rank()} ran out of GPU memory. The report above says what to change.") from None
 
 
 def tuned_for_card(config: Config) -> Tuning:
@@ -58,6 +50,15 @@ def tuned_for_card(config: Config) -> Tuning:
     if config.compute.device != "cuda" or _rank() != 0 or config.eval.skip_train:
         return Tuning(config.precision.fp8_weight_cache_layers)
     plan = plan_with_cache_fitted(config, this_card())
+    try:
+        notes = _advise(config, plan)
+    except Exception as error:  # It tries other flags than the run's, and what fails there must not stop the run.
+        notes = [f"the planner has no advice for this run: {error}"]
+    return Tuning(plan.config.precision.fp8_weight_cache_layers, tuple(notes))
+
+
+def _advise(config: Config, plan: Plan) -> list[str]:
+    """Returns notes for the summary. A run that will not fit may never print that, so it is warned at once."""
     parts, notes = Parts(plan.gpu), []
     if plan.fits:
         timing = estimate(plan.config, parts)
@@ -68,7 +69,7 @@ def tuned_for_card(config: Config) -> Tuning:
         warn_alone("\n".join(["This run will probably run out of GPU memory.", *memory_lines(plan), *ways]))
     if warning := fp8_warning(plan.config, parts):
         notes.append(f"warning: {warning}")
-    return Tuning(plan.config.precision.fp8_weight_cache_layers, tuple(notes))
+    return notes
 
 
 def _rank() -> int:

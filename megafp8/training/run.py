@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from megafp8.checkpoint.interface import Checkpoint, Progress
-from megafp8.checkpoint.restore import READERS, restore_history, restore_state, restore_weights, weight_reader
+from megafp8.checkpoint.interface import Checkpoint, PartStates, Progress
+from megafp8.checkpoint.restore import restore
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.console import warn
@@ -16,11 +16,10 @@ from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
 from megafp8.errors import DamagedCheckpoint
 from megafp8.formats.detect import open_folder
-from megafp8.model.init import initial_weights
 from megafp8.optim import Schedule
-from megafp8.optim.loss_scale import LossScale, is_dynamic
+from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel.grid import Control
-from megafp8.planner.fit import Tuner, Tuning
+from megafp8.planner.fit import explained_if_out_of_memory, tuned_for_card
 from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.start import Origin, chosen_schedule, settled
 
@@ -43,97 +42,102 @@ class Run:
     def control(self) -> Control:
         return self.engine.grid.control
 
-    def snapshot(self) -> Progress:
-        """The progress, with the state of the run's other parts."""
-        extras = {
-            "launch": self.launch,
-            "data": self.streams.state(_consumed(self.progress)),
-            "schedule": dataclasses.asdict(self.schedule),
-            "loss_scale": dataclasses.asdict(self.loss_scale) if is_dynamic(self.config.precision) else None,
-        }
-        return dataclasses.replace(self.progress, extras={**self.progress.extras, **extras})
+    def snapshot(self, others: PartStates | None = None) -> Progress:
+        """The progress, with the state of the run's parts and of these `others`."""
+        own = PartStates(
+            launch=self.launch,
+            data=self.streams.state_dict(self.progress.consumed),
+            schedule=self.schedule.state_dict(),
+            loss_scale=self.loss_scale.state_dict(self.config.precision),
+        )
+        return dataclasses.replace(self.progress, extras=self.progress.extras | own | (others or PartStates()))
+
+    def rewind(self, checkpoint: Checkpoint) -> None:
+        """Go back to one of this run's own checkpoints. All ranks call this together."""
+        assert checkpoint.progress
+        with_state = restore(self.engine, checkpoint, resumes=True)
+        self.progress = progress = copy.deepcopy(checkpoint.progress)
+        if not with_state:
+            progress.adam_steps = 0
+            why = checkpoint.why_no_moments
+            warn(self.control, f"Step {progress.iteration} has no optimizer state ({why}). Adam starts afresh.")
+        if saved := progress.extras.get("loss_scale"):
+            self.loss_scale = LossScale.restored(self.config.precision, saved)
+        self.streams.close()
+        with self.control.agreed():
+            self.streams = build_streams(self.config, self.tokenizer, progress.extras.get("data"), progress.consumed)
 
 
-def build_run(
-    config: Config,
-    origin: Origin,
-    device: torch.device,
-    control: Control,
-    before_allocating: Tuner | None = None,
-) -> Run:
-    """All ranks call this together. A damaged checkpoint gives way, loudly, to the one before it.
-
-    `before_allocating` is called once on every rank, with the settled configuration. Rank 0's answer holds.
-    """
-    config = config.replace(world_size=control.size, device=device.type)
-    engine, first_error, tuning = None, None, Tuning(config.precision.fp8_weight_cache_layers)
-    for path in origin.paths or (None,):
+def build_run(config: Config, origin: Origin, device: torch.device, control: Control) -> Run:
+    """All ranks call this together. A damaged checkpoint gives way, loudly, to the one before it."""
+    builder = _Builder(config.replace(world_size=control.size, device=device.type), origin, device, control)
+    if not origin.paths:
+        return builder.build(checkpoint=None)
+    errors = []
+    for path in origin.paths:
         try:
             with control.agreed():
-                checkpoint = open_folder(path) if path else None
-                final, tokenizer = settled(config, checkpoint)
-                resumed = checkpoint.progress if checkpoint and origin.resumes else None
-                progress = copy.deepcopy(resumed) or Progress()
-                schedule, notes = chosen_schedule(final, progress)
-                streams = build_streams(final, tokenizer, progress.extras.get("data"), _consumed(progress))
-            if before_allocating and not engine:
-                tuning = control.from_first(before_allocating(final))
-            final = final.replace(fp8_weight_cache_layers=tuning.cached_layers, notes=(*final.notes, *tuning.notes))
-            engine = engine or Engine(final, make_runtime(final, device, control))
-            moments = origin.own or not config.checkpoint.no_load_optim
-            if not restore(engine, checkpoint, resumed is not None, moments) and resumed:
-                assert checkpoint
-                progress.adam_steps = 0
-                why = checkpoint.why_no_moments if moments else "--no-load-optim"
-                notes.append(f"the optimizer state was not restored ({why}); Adam starts afresh, the schedule goes on")
+                checkpoint = open_folder(path)
+            return builder.build(checkpoint)
         except DamagedCheckpoint as error:
-            first_error = first_error or error
-            if len(origin.paths) > 1:
-                warn(control, f"{error}{' Falling back to the checkpoint before it.' * (path != origin.paths[-1])}")
-            continue
-        saved_scale = progress.extras.get("loss_scale") if is_dynamic(final.precision) else None
-        loss_scale = LossScale(**saved_scale) if saved_scale else LossScale.initial(final.precision)
-        source = f"random weights, seed {final.random.seed}"
+            errors.append(str(error))
+            if path != origin.paths[-1]:
+                warn(control, f"{error} Falling back to the checkpoint before it.")
+            elif len(origin.paths) > 1:
+                warn(control, str(error))
+    raise DamagedCheckpoint(f"{errors[0]} There is no whole checkpoint to fall back on. Restore it from a copy.")
+
+
+class _Builder:
+    """Damage may show only once the engine is being filled. The next attempt then fills that same engine."""
+
+    def __init__(self, config: Config, origin: Origin, device: torch.device, control: Control) -> None:
+        self._config = config
+        self._origin = origin
+        self._device = device
+        self._control = control
+        self._engine: Engine | None = None
+        self._engine_notes: list[str] = []
+
+    def build(self, checkpoint: Checkpoint | None) -> Run:
+        resumed = checkpoint.progress if checkpoint and self._origin.resumes else None
+        progress = copy.deepcopy(resumed) or Progress()
+        with self._control.agreed():
+            config, tokenizer = settled(self._config, checkpoint)
+            schedule, notes = chosen_schedule(config, progress)
+            streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed)
+        wants_state = self._origin.own or not config.checkpoint.no_load_optim
+        with explained_if_out_of_memory(config):
+            engine = self._engine = self._engine or self._new_engine(config)
+            with_state = restore(engine, checkpoint, resumes=resumed is not None, with_state=wants_state)
+        if checkpoint and resumed and not with_state:
+            progress.adam_steps = 0
+            why = checkpoint.why_no_moments if wants_state else "--no-load-optim"
+            notes.append(f"the optimizer state was not restored ({why}); Adam starts afresh, the schedule goes on")
+        source = f"random weights, seed {config.random.seed}"
         if checkpoint:
-            source = f"{'resuming' if resumed else 'weights of'} {path} ({checkpoint.format})"
-        final, pretrained = final.replace(notes=(*final.notes, *notes)), bool(checkpoint and not resumed)
-        batches = BatchSchedule.of(final, progress.iteration, progress.consumed_samples)
-        return Run(
-            final,
-            engine,
-            tokenizer,
-            streams,
-            batches,
-            schedule,
-            loss_scale,
-            progress,
-            source,
-            pretrained,
-            origin.launch,
+            source = f"{'resuming' if resumed else 'weights of'} {checkpoint.path} ({checkpoint.format})"
+        config = config.replace(
+            fp8_weight_cache_layers=engine.config.precision.fp8_weight_cache_layers,
+            notes=(*config.notes, *self._engine_notes, *notes),
         )
-    raise DamagedCheckpoint(f"{first_error} There is no whole checkpoint to fall back on. Restore it from a copy.")
+        return Run(
+            config=config,
+            engine=engine,
+            tokenizer=tokenizer,
+            streams=streams,
+            batches=BatchSchedule.of(config, progress.iteration, progress.consumed_samples),
+            schedule=schedule,
+            loss_scale=LossScale.restored(config.precision, progress.extras.get("loss_scale")),
+            progress=progress,
+            source=source,
+            pretrained=bool(checkpoint and not resumed),
+            launch=self._origin.launch,
+        )
 
-
-def restore(engine: Engine, checkpoint: Checkpoint | None, resumes: bool, moments: bool = True) -> bool:
-    """Replace all of the engine's state. Returns whether that included Adam's moments."""
-    config, optimizer, history = engine.config, engine.optimizer, engine.model.fp8.history
-    with_moments = bool(checkpoint and resumes and moments and checkpoint.has_moments)
-    optimizer.drain()
-    with engine.grid.control.agreed():
-        if checkpoint:
-            restore_weights(optimizer, weight_reader(checkpoint, config.model, masters=with_moments), READERS)
-        else:
-            restore_weights(
-                optimizer, initial_weights(engine.model.parameters, config.random.seed, engine.runtime.device)
-            )
-        restore_state(optimizer, checkpoint if with_moments else None, engine.grid.tp)
-        primed = restore_history(history, checkpoint if resumes else None) if history else True
-    if history:
-        history.refresh(not engine.grid.control.any(not primed))
-    for bucket in optimizer.buckets:
-        bucket.publish()
-    return with_moments
-
-
-def _consumed(progress: Progress) -> dict[str, int]:
-    return {"train": progress.consumed_samples, "valid": progress.consumed_valid}
+    def _new_engine(self, config: Config) -> Engine:
+        """Before anything is allocated, rank 0 plans the run on its card. What it settles holds for all."""
+        tuning = self._control.from_first(tuned_for_card(config))
+        self._engine_notes += tuning.notes
+        config = config.replace(fp8_weight_cache_layers=tuning.cached_layers)
+        return Engine(config, make_runtime(config, self._device, self._control))

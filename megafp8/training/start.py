@@ -8,7 +8,7 @@ from pathlib import Path
 from megafp8.checkpoint.architecture import reconciled
 from megafp8.checkpoint.folder import saved_steps
 from megafp8.checkpoint.interface import Checkpoint, Progress
-from megafp8.config import CheckpointConfig, Config, RateConfig
+from megafp8.config import CheckpointConfig, Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import spelling
@@ -97,7 +97,7 @@ def chosen_schedule(config: Config, progress: Progress) -> tuple[Schedule, list[
     ours, saved = Schedule.of(config.rate, BatchSchedule.of(config)), progress.extras.get("schedule")
     if saved is None or config.eval.skip_train or config.checkpoint.override_opt_param_scheduler:
         return ours, []
-    theirs = Schedule(**{**saved, "config": RateConfig(**saved["config"])})
+    theirs = Schedule.restored(saved)
     if config.checkpoint.use_checkpoint_opt_param_scheduler:
         return theirs, []
     if not config.checkpoint.no_load_optim and (

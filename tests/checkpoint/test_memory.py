@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 from megafp8.checkpoint import lazy
+from megafp8.checkpoint.restore import restore
 from megafp8.formats.detect import open_checkpoint
-from megafp8.training.run import restore
 from tests import engines
 from tests.checkpoint.models import command, save
 from tests.ranks import run_ranks

@@ -32,7 +32,7 @@ def run(legs):
     for flags, count, dp in legs:
         streams = open_streams(*flags, state=state, consumed=len(samples), dp=dp)
         samples += read(streams.train, len(samples), count, dp)
-        state = streams.state({"train": len(samples)})
+        state = streams.state_dict({"train": len(samples)})
         streams.close()
     return samples, state
 
@@ -116,7 +116,7 @@ def test_a_jump_back_over_a_change_of_blend_gives_the_same_samples(corpora):
     samples, state = run([(blend(corpora, [1, 1]), 20, 1), (last, 20, 1)])
     streams = open_streams(*last, state=state, consumed=40)
     assert read(streams.train, 10, 25) == samples[10:35]
-    rolled_back = open_streams(*last, state=streams.state({"train": 10}), consumed=10)
+    rolled_back = open_streams(*last, state=streams.state_dict({"train": 10}), consumed=10)
     assert read(rolled_back.train, 10, 30) == samples[10:]
 
 

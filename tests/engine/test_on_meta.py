@@ -1,5 +1,7 @@
 """Whole steps on `meta` tensors. They have no values, so any read by the host fails, as it would stall a GPU."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ from megafp8.kernels.attention.libraries import LIBRARIES, LibraryAttention
 from megafp8.model import Runtime
 from megafp8.model.runtime import DTYPES
 from megafp8.optim import Rates
-from megafp8.parallel import Grid
+from megafp8.parallel import Grid, Totals
 from tests.runs import GPT, LLAMA, config
 
 META, aten = torch.device("meta"), torch.ops.aten
@@ -74,17 +76,16 @@ def engine_on_meta(flags, world_size=1, rank=0, definitions=False):
 
 
 def reads_in_two_steps_and_an_evaluation(engine, microbatches=2):
-    reads, settings = [], engine.config
-    engine.read = lambda sums: reads.append(sums) or [1.0, 1.0, *[0.0] * (len(sums) - 3), 1.0][: len(sums)]
+    settings = engine.config
     tokens = np.zeros((2, settings.data.seq_length), np.int64)
     starts = np.array([0, 5, 16, 32], np.int32) if settings.data.reset_attention_mask else None
     batch = [Microbatch(tokens, tokens, tokens, tokens == 0, np.arange(2), starts)] * microbatches
-    with OneDevice() as mode:
+    with OneDevice() as mode, patch.object(Totals, "read", autospec=True, side_effect=Totals.read) as read:
         for step in 1, 2:
             mode.allows_waits = step == 1  # The first sends the rotary table.
             engine.apply(engine.compute_gradients(batch, step), step, Rates(1e-3, 1e-3, 0.1))
         engine.evaluate(batch[:1])
-    return len(reads)
+    return read.call_count
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -29,7 +29,7 @@ def saved_by_a_layer(*flags):
     saved = []
     for layers in (1, 2):
         run, tape = engines.build(LLAMA, "--mock-data --bf16", sizes, *flags, "--num-layers", layers), []
-        inputs = run.engine._inputs(engines.next_batch(run)[0], 1.0, training=True)
+        inputs = run.engine.inputs(engines.next_batch(run)[0], 1.0, training=True)
         before = engines.live_bytes()
         run.engine.model.stages[0].forward(None, inputs, tape)
         saved.append(engines.live_bytes() - before)

@@ -67,7 +67,7 @@ def test_the_gradient_under_dropout_is_the_slope_of_the_loss(dropout, corpus):
 
 def test_evaluation_has_no_dropout(corpus):
     runs = [engines.build(GPT, corpus, rates) for rates in ("--hidden-dropout 0.5 --attention-dropout 0.5", "")]
-    assert len({run.engine.evaluate(engines.next_batch(run)) for run in runs}) == 1
+    assert len({run.engine.evaluate(engines.next_batch(run)).losses["lm_loss"] for run in runs}) == 1
 
 
 def test_rotary_angles_keep_fp32_accuracy_in_a_bf16_model():

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megafp8.kernels.attention.definition import Mask
 from megafp8.model import Inputs
+from megafp8.parallel import Totals
 from tests import engines
 from tests.ranks import run_ranks
 from tests.runs import LLAMA, relative_error
@@ -22,9 +23,12 @@ def head_errors(tokens, vocabulary, chunk, flags="", magnify=1.0):
     weights = torch.rand(tokens, generator=random).index_fill_(0, torch.tensor(0), 0)
     engines.set_weights(run, engines.masters(run) | {"output.weight": matrix})
 
-    head.chunk_tokens, total, hidden_grad = chunk, torch.zeros(1, dtype=torch.float64), torch.empty_like(hidden)
+    head.chunk_tokens, totals, hidden_grad = chunk, Totals(["lm_loss"], hidden.device), torch.empty_like(hidden)
     head.weight.begin_step(1, None)
-    head.cross_entropy(hidden, Inputs(1, labels, labels, labels, Mask(), labels, weights, 0.25), total, hidden_grad)
+    head.cross_entropy(
+        hidden, Inputs(1, labels, labels, labels, Mask(), labels, weights, 0.25, totals=totals), hidden_grad
+    )
+    total = grid.tp.all_reduce(totals["lm_loss"]).wait()
     grid.tp.all_reduce(hidden_grad).wait()
 
     hidden, matrix = hidden.double().requires_grad_(), matrix.double().requires_grad_()

@@ -11,7 +11,7 @@ import megafp8.training.run
 from megafp8.errors import RunFailed
 from megafp8.parallel.launch import CONNECTIONS, connected, restore_connections
 from megafp8.planner import fit
-from megafp8.planner.fit import Tuning, fit_checked
+from megafp8.planner.fit import Tuning, explained_if_out_of_memory
 from megafp8.training.logs.summary import summary
 from megafp8.training.run import build_run
 from megafp8.training.start import find_origin
@@ -32,11 +32,10 @@ def card(monkeypatch):
 
 def test_a_run_is_warned_only_if_it_will_not_fit(card, capsys):
     card.total_memory = needed(planned(SMALL))
-    with fit_checked() as before_allocating:
-        before_allocating(settled(SMALL))
-        assert capsys.readouterr().err == ""
-        card.total_memory -= 1
-        before_allocating(settled(SMALL))
+    fit.tuned_for_card(settled(SMALL))
+    assert capsys.readouterr().err == ""
+    card.total_memory -= 1
+    fit.tuned_for_card(settled(SMALL))
     warning = capsys.readouterr().err
     assert "probably run out" in warning and "optimizer state" in warning and "  - add --" in warning
 
@@ -53,8 +52,9 @@ def summary_and_cached_layers(*flags):
     """Only rank 0 has looked at the card."""
     tuning = Tuning(1, ("a note",)) if torch.distributed.get_rank() == 0 else Tuning(None)
     settings, device = config(*flags), torch.device("cpu")
+    megafp8.training.run.tuned_for_card = lambda config: tuning
     with connected(settings.parallel, device) as control:
-        run = build_run(settings, find_origin(settings, control), device, control, lambda config: tuning)
+        run = build_run(settings, find_origin(settings, control), device, control)
     return summary(run), run.engine.model.fp8.cached_layers
 
 
@@ -73,8 +73,9 @@ def test_megatrons_single_work_queue_is_undone_or_named(monkeypatch, started, le
 
 
 def test_a_run_on_the_cpu_is_left_alone(capsys):
-    with pytest.raises(torch.OutOfMemoryError), fit_checked() as before_allocating:
-        before_allocating(settled(SMALL, "--device cpu"))
+    on_cpu = settled(SMALL, "--device cpu")
+    with pytest.raises(torch.OutOfMemoryError), explained_if_out_of_memory(on_cpu):
+        fit.tuned_for_card(on_cpu)
         raise torch.OutOfMemoryError(OUT_OF_MEMORY)
     assert capsys.readouterr().err == ""
 
@@ -84,8 +85,8 @@ def test_any_rank_explains_running_out_of_memory(card, capsys, monkeypatch, fore
     flags = SMALL, "--micro-batch-size 8"
     card.total_memory = needed(planned(*flags)) - foreseen
     monkeypatch.setattr(fit, "dist", SimpleNamespace(is_initialized=lambda: True, get_rank=lambda: 3))
-    with pytest.raises(RunFailed, match="Rank 3 ran out"), fit_checked() as before_allocating:
-        before_allocating(settled(*flags))
+    with pytest.raises(RunFailed, match="Rank 3 ran out"), explained_if_out_of_memory(settled(*flags)):
+        fit.tuned_for_card(settled(*flags))
         assert capsys.readouterr().err == ""  # The warning is rank 0's to give.
         raise torch.OutOfMemoryError(OUT_OF_MEMORY)
     report = capsys.readouterr().err
@@ -103,9 +104,18 @@ def test_pretrain_checks_before_it_allocates_and_ends_without_a_traceback(card, 
     monkeypatch.setenv(CONNECTIONS, "1")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(fit, "advice", lambda config, parts: [])
-    monkeypatch.setattr("megafp8.training.loop.pick_device", lambda choice: torch.device("cuda", 0))
+    monkeypatch.setattr("megafp8.training.job.pick_device", lambda choice: torch.device("cuda", 0))
     monkeypatch.setattr(megafp8.training.run, "make_runtime", allocate)
     with pytest.raises(SystemExit) as stop:
         megafp8.cli.main(words("pretrain", LLAMA, corpus, "--device cuda"))
     report = capsys.readouterr().err
     assert stop.value.code == 1 and "The plan for this run" in report and "error: Rank 0 ran out" in report
+    with pytest.raises(torch.OutOfMemoryError, match="Rank 0 ran out"):  # A program catches it as PyTorch's own.
+        monkeypatch.setenv(CONNECTIONS, "1")
+        megafp8.train(config(LLAMA, corpus, "--device cuda"))
+    assert "The plan for this run" in capsys.readouterr().err
+
+
+def test_advice_that_fails_does_not_stop_the_run(card, monkeypatch):
+    monkeypatch.setattr(fit, "faster_ways", lambda *_: 1 / 0)
+    assert "no advice for this run: division by zero" in fit.tuned_for_card(settled(SMALL)).notes[0]

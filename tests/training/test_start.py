@@ -98,14 +98,15 @@ def test_a_flag_picks_between_two_schedules(side, lr, flags, saved):
     assert engines.build(flags, "--lr 1e-3", side, "--load", saved).schedule.config.lr == lr
 
 
-def test_the_checkpoint_gives_the_architecture_and_the_tokenizer(corpus, saved):
+def test_the_checkpoint_gives_the_architecture_and_the_tokenizer(corpus, saved, monkeypatch):
     seen, settings = [], config(RUN, corpus, "--hidden-size 64 --rotary-base 500 --load", saved)
 
-    def before_allocating(settled):
+    def tuned_for_card(settled):
         seen.append(settled)
         return Tuning(cached_layers=None)
 
-    run = build_run(settings, find_origin(settings, Control()), torch.device("cpu"), Control(), before_allocating)
+    monkeypatch.setattr("megafp8.training.run.tuned_for_card", tuned_for_card)
+    run = build_run(settings, find_origin(settings, Control()), torch.device("cpu"), Control())
     assert [(each.model.hidden_size, each.model.vocabulary, each.model.rotary_base) for each in seen] == [(32, 67, 500)]
     assert run.tokenizer.vocab_size == 67
     assert "--hidden-size 64 gives way to the checkpoint's 32" in run.config.notes

@@ -26,6 +26,17 @@ class Effect(NamedTuple):
     events: tuple[Event, ...]
 
 
+class _Handover:
+    """Holds a tensor until it is taken."""
+
+    def __init__(self, x: Tensor | None) -> None:
+        self._x = x
+
+    def take(self) -> Tensor | None:
+        x, self._x = self._x, None
+        return x
+
+
 class Repeating:
     """Stands in a pipeline for a `Stage`, and for that stage's head."""
 
@@ -50,8 +61,9 @@ class Repeating:
             out = self._boundary() if x is None else x
             self._repeat(self.forward_effect)
         else:
-            handed, x = [x], None  # The stage frees its input when it is done with it, so this frame must let go.
-            out = self._stage.forward(handed.pop(), inputs, tape)
+            handover = _Handover(x)
+            del x  # The stage frees its input when it is done with it, so this frame must let go.
+            out = self._stage.forward(handover.take(), inputs, tape)
             effect = self._end()
             if index <= TYPICAL:
                 self.forward_effect = effect
@@ -59,11 +71,11 @@ class Repeating:
             tape.append(self._begin_backward)
         return out
 
-    def backward(self, x: Tensor, inputs: Inputs, total: Tensor) -> Tensor:
+    def backward(self, x: Tensor, inputs: Inputs) -> Tensor:
         """The head's part, which opens the backward pass."""
         assert self._stage.head
         self._begin()
-        return x if self._backwards in self._repeated else self._stage.head.backward(x, inputs, total)
+        return x if self._backwards in self._repeated else self._stage.head.backward(x, inputs)
 
     def _begin_backward(self, grad: Gradient) -> Gradient:
         self._begin()

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,12 +12,12 @@ from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
-from megafp8.engine.memory import MemoryUse, cache_bytes, measured
+from megafp8.engine.memory import MemoryUse, Tracker, cache_bytes, measured
+from megafp8.engine.observer import Observer
 from megafp8.hardware import Gpu
-from megafp8.model import Runtime
+from megafp8.model import Runtime, Stage
 from megafp8.model.runtime import DTYPES
 from megafp8.optim import Rates
-from megafp8.optim.optimizer import STOCHASTIC_ABOVE
 from megafp8.parallel import Grid
 from megafp8.planner.dry_run.meter import Meter, Work
 from megafp8.planner.dry_run.repeats import Effect, Repeating
@@ -56,18 +56,16 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     if primed and engine.model.fp8.history:
         engine.model.fp8.history.primed = True
     taken, tracker = _enough(config, microbatches), MetaTracker()
-    _count_as_done(engine, min(microbatches, max(taken, STOCHASTIC_ABOVE + 1)) - taken)
-    boundary = functools.partial(boundary_like, config)
-    stages: list[Any] = [Repeating(stage, taken, boundary, tracker, meter) for stage in engine.model.stages]
-    engine.model.stages[:] = stages
-    with measured(engine, tracker) as memory:
-        outcome = engine.compute_gradients([blank_microbatch(config)] * taken, 1)
+    shortcut = _Shortcut(config, taken, microbatches, tracker, meter)
+    with engine.observed_by(shortcut), measured(engine, tracker) as memory:
+        outcome = engine.compute_gradients([blank_microbatch(config)] * taken, iteration=1)
     cache = len(engine.model.fp8.cached_layers), cache_bytes(engine)
     with measured(engine, MetaTracker()) as update:
         engine.apply(outcome, 1, Rates(0.0, 0.0, 0.0))
     memory.peak_bytes = max(memory.peak_bytes, update.peak_bytes)
     parameters = sum(parameter.numel for parameter in engine.model.parameters)
-    return DryRun(memory, parameters, *cache, stages[0].forward_effect, stages[0].backward_effect, meter.reading())
+    first = shortcut.stages[0]
+    return DryRun(memory, parameters, *cache, first.forward_effect, first.backward_effect, meter.reading())
 
 
 def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:
@@ -75,7 +73,6 @@ def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Me
     grid = Grid.build(parallel, config.model.kv_heads, pipeline_rank * parallel.world_size // parallel.pp)
     meter = Meter(gpu, has_fp8_gemm(config, gpu), grid.world.traffic)
     engine = Engine(config, Runtime(META, DTYPES[config.precision.dtype_name], meter.kernels, meter, grid))
-    engine.read = lambda sums: [1.0] * len(sums)
     return engine, meter
 
 
@@ -101,14 +98,16 @@ def _enough(config: Config, microbatches: int) -> int:
     return microbatches if uneven_rounds else min(microbatches, ROUNDS * ranks)
 
 
-def _count_as_done(engine: Engine, skipped: int) -> None:
-    """Let the optimizer plan for `skipped` more microbatches than are run, since a long step sums in another way."""
-    begin_step = engine.optimizer.begin_step
+class _Shortcut(Observer):
+    """Lets `taken` microbatches stand for all of a step's, and runs only those of them that differ."""
 
-    def begin_longer_step(microbatches: int, iteration: int) -> None:
-        begin_step(microbatches + skipped, iteration)
-        for parameter in engine.model.parameters:
-            for _ in range(skipped * parameter.uses):
-                parameter.grad_ready()
+    def __init__(self, config: Config, taken: int, microbatches: int, tracker: Tracker, meter: Meter) -> None:
+        self.unseen_microbatches = microbatches - taken
+        self.stages: list[Repeating] = []
+        self._repeating = functools.partial(
+            Repeating, microbatches=taken, boundary=lambda: boundary_like(config), tracker=tracker, meter=meter
+        )
 
-    engine.optimizer.begin_step = begin_longer_step  # type: ignore[method-assign]
+    def stage(self, stage: Stage) -> Stage:
+        self.stages.append(self._repeating(stage))
+        return cast(Stage, self.stages[-1])

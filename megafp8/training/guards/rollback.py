@@ -1,21 +1,19 @@
 """Go back to the checkpoint before a spike, in the same process, and pass over the samples around it."""
 
-import copy
 import shutil
 from pathlib import Path
+from typing import Any
 
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.folder import SCRATCH, TRACKER, replace_synced, saved_steps, step_folder
 from megafp8.console import warn
-from megafp8.data.loader import build_streams
 from megafp8.errors import DamagedCheckpoint, RunFailed, UserError
 from megafp8.formats.detect import open_folder
-from megafp8.optim.loss_scale import LossScale, is_dynamic
 from megafp8.training.guards import skips
 from megafp8.training.guards.skips import Rollback
 from megafp8.training.guards.spikes import WINDOW
 from megafp8.training.lineage import earliest_replayable, samples_after
-from megafp8.training.run import Run, restore
+from megafp8.training.run import Run
 
 STREAK = 3  # Spikes in a row that call for a rollback.
 STEPS_AHEAD = 4  # Skipped after the last spike. Each retry doubles them, and reaches twice as far back.
@@ -26,7 +24,8 @@ class Rollbacks:
 
     def __init__(self, run: Run) -> None:
         self._run, self._control, save = run, run.control, run.config.checkpoint.save
-        self._root = Path(save).expanduser() if save else None
+        trains = not run.config.eval.skip_train  # A job that only evaluates leaves the folder to the one that trains.
+        self._root = Path(save).expanduser() if save and trains else None
         self.history = [Rollback(**each) for each in run.progress.extras.get("rollbacks", ())]
         recorded, self._earliest = [], 0
         with self._control.agreed():
@@ -37,6 +36,9 @@ class Rollbacks:
             elif self._root and self._control.rank == 0:
                 (self._root / skips.FILE).unlink(missing_ok=True)  # Another run's, whose checkpoints are gone.
         self.history = max(self.history, self._control.gather(recorded)[0], key=len)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [each._asdict() for each in self.history]
 
     def skips(self, step: int) -> bool:
         return any(each.first_step <= step <= each.last_step for each in self.history)
@@ -80,31 +82,15 @@ class Rollbacks:
 
     def _load(self, steps: list[int]) -> int:
         """Restore the first of these checkpoints that is whole."""
-        run = self._run
         assert self._root
         for step in steps:
             try:
                 with self._control.agreed():
                     checkpoint = open_folder(step_folder(self._root, step))
-                with_moments = restore(run.engine, checkpoint, resumes=True)
+                self._run.rewind(checkpoint)
+                return step
             except DamagedCheckpoint as error:
                 warn(self._control, f"{error} Trying another checkpoint.")
-                continue
-            assert checkpoint.progress
-            run.progress = progress = copy.deepcopy(checkpoint.progress)
-            if not with_moments:
-                progress.adam_steps = 0
-                warn(
-                    self._control,
-                    f"Step {step} has no optimizer state ({checkpoint.why_no_moments}). Adam starts afresh.",
-                )
-            if is_dynamic(run.config.precision) and (saved := progress.extras.get("loss_scale")):
-                run.loss_scale = LossScale(**saved)
-            consumed = {"train": progress.consumed_samples, "valid": progress.consumed_valid}
-            run.streams.close()
-            with self._control.agreed():
-                run.streams = build_streams(run.config, run.tokenizer, progress.extras.get("data"), consumed)
-            return step
         raise RunFailed(f"The loss spiked, and {self._root} has no whole checkpoint from before. Restore one there.")
 
     def _record(self, target: int, abandoned: list[int]) -> None:

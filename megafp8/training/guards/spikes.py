@@ -1,10 +1,12 @@
 """Tell a spike in the loss or the gradient norm from their ordinary noise."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
 WINDOW = 128  # Steps that the statistics cover.
 RECENT = 16  # Steps that give the level of a falling series.
@@ -21,6 +23,13 @@ class SpikeGuard:
     log_norms: list[float] = field(default_factory=list)
     streak: int = 0  # Spikes and non-finite steps in a row.
     last_update: int = 0  # The last step that changed the weights.
+
+    @classmethod
+    def restored(cls, state: dict[str, Any] | None, iteration: int) -> "SpikeGuard":
+        return cls(**state) if state else cls(last_update=iteration)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
 
     def judge(self, loss: float, grad_norm: float, threshold: float) -> str | None:
         """Take in a step's finite figures, and describe the spike if they are one.

@@ -1,4 +1,4 @@
-"""Requests from outside a run: signals, the time limit, and the files `STOP`, `SAVE` and `DONE` in `--save`."""
+"""Requests to a run: signals, the time limit, callbacks, and the files `STOP`, `SAVE` and `DONE` in `--save`."""
 
 import contextlib
 import os
@@ -14,13 +14,22 @@ from megafp8.training.guards.signals import Signals
 
 
 class Requests:
-    """Each rank sees only its own, so the loop sums them before it acts. Rank 0 alone looks at the files."""
+    """Each rank sees only its own, so the trainer sums them before it acts. Rank 0 alone looks at the files."""
 
     def __init__(self, config: Config, signals: Signals, control: Control) -> None:
         self._signals, self._control, self._minutes = signals, control, config.control.exit_duration_in_mins
         save = None if config.eval.skip_train else config.checkpoint.save  # The files speak to the job that trains.
         self._folder = Path(save).expanduser() if save else None
         self._reason: str | None = None  # Kept, so that a vote is never taken back.
+        self._callback_stops = False
+        self._callback_saves = False
+
+    def ask_to_stop(self) -> None:
+        self._callback_stops = True
+        self._reason = self._reason or "a callback"
+
+    def ask_to_save(self) -> None:
+        self._callback_saves = True
 
     def wants_stop(self) -> bool:
         if self._reason is None and self._signals.received:
@@ -37,6 +46,15 @@ class Requests:
     def all_stop(self) -> bool:
         """Whether any rank wants to stop. This and the methods below are for all ranks to call together."""
         return self._control.any(self.wants_stop())
+
+    def from_callbacks(self) -> tuple[bool, bool]:
+        """Whether a callback on any rank has asked to stop, and whether one has asked to save since the last call."""
+        asked = self._callback_stops, self._callback_saves
+        self._callback_saves = False
+        if not self._control.any(any(asked)):
+            return False, False
+        stops, saves = zip(*self._control.gather(asked), strict=True)
+        return any(stops), any(saves)
 
     def stop_reason(self) -> str:
         return next(reason for reason in self._control.gather(self._reason) if reason)

@@ -22,8 +22,8 @@ from megafp8.config import Config
 from megafp8.parallel import Grid, Group
 
 PACKAGE = str(Path(__file__).parents[2]) + os.sep
-# On a GPU the host runs ahead of its collectives, and waits for them where the engine reads the step's sums.
-WAITING_IN = ("/torch/distributed/", "/megafp8/parallel/", "/megafp8/engine/step.py")
+# On a GPU the host runs ahead of its collectives, and waits for them where `Totals` reads the step's sums.
+WAITING_IN = ("/torch/distributed/", "/megafp8/parallel/")
 LEAST_GRACE_SECONDS = 5.0  # For every rank to answer an alarm.
 
 

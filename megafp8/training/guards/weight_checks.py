@@ -7,13 +7,27 @@ from collections import Counter
 import torch
 
 from megafp8.engine import Engine
+from megafp8.errors import RunFailed
 
 CHUNK_BYTES = 1 << 26
 
 
-def weights_are_finite(engine: Engine) -> bool:
-    """The same answer on all ranks."""
-    return math.isfinite(engine.grid.world.all_reduce(engine.optimizer.diagnostics()).wait()[0].item())
+def require_finite_weights(engine: Engine, iteration: int) -> None:
+    """It raises on all ranks or on none."""
+    squares, _ = engine.grid.world.all_reduce(engine.optimizer.diagnostics()).wait().tolist()
+    if not math.isfinite(squares):
+        raise RunFailed(
+            f"The weights are not finite after step {iteration}, so they were not saved. "
+            "Resume from an earlier checkpoint with a lower --lr or a wider precision."
+        )
+
+
+def require_equal_replicas(engine: Engine, iteration: int) -> None:
+    if ranks := diverged_ranks(engine):
+        raise RunFailed(
+            f"After step {iteration}, the weights on rank {', '.join(map(str, ranks))} differ from their "
+            "data-parallel replicas', so nothing more was saved. Check that hardware, then resume."
+        )
 
 
 def diverged_ranks(engine: Engine) -> list[int]:

@@ -20,7 +20,9 @@ class Metrics:
     An output that cannot be opened is the user's mistake. One that fails later costs a warning, not the run.
     """
 
-    def __init__(self, config: Config, active: bool, wandb_id: str | None = None) -> None:
+    def __init__(self, config: Config, active: bool, wandb_id: str | None = None, keep_rows: bool = False) -> None:
+        self.rows: list[dict[str, Any]] = []  # Only with `keep_rows`, and then on every rank.
+        self._keeps_rows = keep_rows
         self._file: IO[bytes] | None = None
         self._board: Any = None
         self._wandb: Any = None
@@ -42,13 +44,18 @@ class Metrics:
     def draws(self) -> bool:
         return bool(self._board or self._wandb)
 
-    def row(self, kind: str, iteration: int, **fields: Any) -> None:
+    def row(self, /, kind: str, iteration: int, **fields: Any) -> None:
         """JSON has no NaN or infinity, so those become null."""
+        row = {"kind": kind, "iteration": iteration}
+        for name, value in fields.items():
+            row[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+        if self._keeps_rows:
+            self.rows.append(row)
         if file := self._file:
-            plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
-            line = json.dumps({"kind": kind, "iteration": iteration, **plain}).encode() + b"\n"
-            torn = "--metrics-file" in self._failing
-            self._attempt("--metrics-file", lambda: _write_all(file, b"\n" * torn + line))
+            line = json.dumps(row).encode() + b"\n"
+            if "--metrics-file" in self._failing:  # The last row may have been cut short.
+                line = b"\n" + line
+            self._attempt("--metrics-file", lambda: _write_all(file, line))
 
     def scalars(self, values: dict[str, float], iteration: int, samples: int | None = None) -> None:
         """With `samples`, each is also drawn against those, as in Megatron."""

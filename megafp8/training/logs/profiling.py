@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,30 +9,33 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from megafp8.config import Config
 from megafp8.console import warn_alone
+from megafp8.extension.callback import Callback, RunView
 
 
-class Profiler:
+class Profiler(Callback):
     def __init__(self, config: Config, rank: int, device: torch.device) -> None:
         self._config = log = config.log
         self._rank, self._on_gpu = rank, device.type == "cuda"
         self._wanted = log.profile and rank in (log.profile_ranks or (0,))
         self._folder = Path(log.profile_dir or log.tensorboard_dir or config.checkpoint.save or ".").expanduser()
         self._open: contextlib.ExitStack | None = None
+        self._step = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def step(self, iteration: int) -> Iterator[None]:
+    def before_step(self, run: RunView) -> None:
         config = self._config
-        if not (self._wanted and config.profile_step_start < iteration <= config.profile_step_end):
-            self.close()
-            yield
-            return
-        self._open = self._open or self._start(iteration)
-        with record_function(f"step {iteration}"):
-            yield
-        if iteration == config.profile_step_end:
+        if self._wanted and config.profile_step_start < run.iteration <= config.profile_step_end:
+            self._open = self._open or self._start(run.iteration)
+            self._step.enter_context(record_function(f"step {run.iteration}"))
+        else:
+            self.close()  # The last step of the range may have been passed over.
+
+    def after_step(self, run: RunView) -> None:
+        self._step.close()
+        if run.iteration == self._config.profile_step_end:
             self.close()
 
     def close(self) -> None:
+        self._step.close()
         if self._open:
             self._open.close()
             self._open, self._wanted = None, False
@@ -45,7 +47,7 @@ class Profiler:
         # Only one profiler at a time can listen to the GPU.
         if config.use_pytorch_profiler or "NSYS_PROFILING_SESSION_ID" not in os.environ:
             trace = profile(
-                activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu],
+                activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._on_gpu else [ProfilerActivity.CPU],
                 record_shapes=config.pytorch_profiler_collect_shapes,
                 with_stack=config.pytorch_profiler_collect_callstack,
                 acc_events=True,

@@ -3,19 +3,31 @@
 import dataclasses
 import math
 import time
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any, NamedTuple
 
 import torch
 
 from megafp8.console import say, size_text, warn
 from megafp8.engine import Outcome
 from megafp8.engine.memory import MemoryUse
+from megafp8.model.inputs import LM_LOSS
 from megafp8.model.sizes import logical_shapes
 from megafp8.optim import Rates
 from megafp8.training.logs.metrics import Metrics
 from megafp8.training.logs.pace import Pace
 from megafp8.training.run import Run
+
+
+class StepFacts(NamedTuple):
+    """Of the step that the run has just counted."""
+
+    outcome: Outcome
+    rates: Rates
+    samples: int
+    loss_scale: float
 
 
 @dataclass
@@ -26,17 +38,17 @@ class _Interval:
     seconds: float = 0.0
     tokens: int = 0
     applied: int = 0
-    loss: float = 0.0
+    losses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # Of the applied steps.
     non_finite: int = 0
 
 
 class Reporter:
     """All ranks call each method together."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, keep_rows: bool = False) -> None:
         self._run, self._config, self._control = run, run.config.log, run.control
         with run.control.agreed():
-            self.metrics = Metrics(run.config, run.control.rank == 0, run.progress.extras.get("wandb_id"))
+            self.metrics = Metrics(run.config, run.control.rank == 0, run.progress.extras.get("wandb_id"), keep_rows)
         self._pace = Pace(run, shows_bar=run.control.rank == run.control.size - 1 and not run.config.eval.skip_train)
         self._interval, self._first = _Interval(), True
 
@@ -47,49 +59,59 @@ class Reporter:
         self._pace.close()
         self.metrics.close(failed=kind is not None)
 
-    def step(
-        self, outcome: Outcome, rates: Rates, samples: int, loss_scale: float, seconds: float, applied: bool
-    ) -> None:
-        """Report the step that the run has just counted."""
-        run, interval = self._run, self._interval
+    def train_row(self, facts: StepFacts) -> dict[str, Any]:
+        """All of it that is known before the update."""
+        return {
+            "kind": "train",
+            "iteration": self._run.progress.iteration,
+            **facts.outcome.losses,
+            "grad_norm": facts.outcome.grad_norm,
+            "learning_rate": facts.rates.lr,
+            "consumed_samples": self._run.progress.consumed_samples,
+        }
+
+    def step(self, facts: StepFacts, seconds: float, applied: bool) -> dict[str, Any]:
+        """Report a step, and return its row."""
+        run, interval, outcome = self._run, self._interval, facts.outcome
         iteration, consumed = run.progress.iteration, run.progress.consumed_samples
-        tokens = samples * run.config.data.seq_length
-        self.metrics.row(
-            "train",
-            iteration,
-            lm_loss=outcome.loss,
-            grad_norm=outcome.grad_norm,
-            learning_rate=rates.lr,
-            consumed_samples=consumed,
-            step_seconds=seconds,
-            tokens_per_second=tokens / seconds,
-        )
+        tokens = facts.samples * run.config.data.seq_length
+        row = {**self.train_row(facts), "step_seconds": seconds, "tokens_per_second": tokens / seconds}
+        self.metrics.row(**row)
         if self.metrics.draws and iteration % self._config.tensorboard_log_interval == 0:
-            self.metrics.scalars(self._series(outcome, samples, loss_scale, seconds), iteration, consumed)
-        self._pace.step(time.monotonic(), seconds, samples, outcome.loss)
+            self.metrics.scalars(self._series(facts, seconds), iteration, consumed)
+        self._pace.step(time.monotonic(), seconds, facts.samples, outcome.loss)
         interval.steps += 1
         interval.seconds += seconds
         interval.tokens += tokens
-        interval.applied += applied
-        interval.loss += outcome.loss if applied else 0.0
-        interval.non_finite += not math.isfinite(outcome.loss) and outcome.tokens > 0
+        if applied:
+            interval.applied += 1
+            for name, loss in outcome.losses.items():
+                interval.losses[name] += loss
+        if outcome.tokens and not math.isfinite(outcome.loss):
+            interval.non_finite += 1
         if self._first or iteration % self._config.log_interval == 0:
             # Megatron's line stays exactly as its users' scripts know it, so the rest has a line of its own.
-            lines = self._line(outcome, samples, loss_scale), self._pace.line(interval.tokens / interval.seconds)
+            lines = self._line(facts), self._pace.line(interval.tokens / interval.seconds)
             say(self._control, "\n".join(lines), last_rank=True)
             self._interval, self._first = _Interval(), False
+        return row
 
-    def evaluation(self, kind: str, loss: float, final: bool) -> None:
-        """`kind` is "valid" or "test"."""
-        progress, name = self._run.progress, "validation" if kind == "valid" else kind
-        perplexity, where = math.exp(min(loss, 20)), f" on {name} set" if final else ""
-        self.metrics.row(kind, progress.iteration, lm_loss=loss)
-        series = {f"lm loss {name}": loss}
+    def evaluation(self, kind: str, losses: dict[str, float], final: bool) -> dict[str, Any]:
+        """Report on "valid" or "test", and return the row."""
+        progress, split = self._run.progress, "validation" if kind == "valid" else kind
+        row: dict[str, Any] = {"kind": kind, "iteration": progress.iteration, **losses}
+        self.metrics.row(**row)
+        perplexity = math.exp(min(losses[LM_LOSS], 20))
+        series = {f"{_log_name(name)} {split}": loss for name, loss in losses.items()}
         if self._config.log_validation_ppl_to_tensorboard:
-            series[f"lm loss {name} ppl"] = perplexity
+            series[f"lm loss {split} ppl"] = perplexity
         self.metrics.scalars(series, progress.iteration, progress.consumed_samples)
-        line = f"lm loss value: {loss:.6E} | lm loss PPL: {perplexity:.6E}"
-        say(self._control, f" validation loss at iteration {progress.iteration}{where} | {line} | ", last_rank=True)
+        fields = [f"lm loss value: {losses[LM_LOSS]:.6E}", f"lm loss PPL: {perplexity:.6E}"]
+        fields += [f"{name} value: {loss:.6E}" for name, loss in losses.items() if name != LM_LOSS]
+        where = f" on {split} set" if final else ""
+        line = f" validation loss at iteration {progress.iteration}{where} | {' | '.join(fields)} | "
+        say(self._control, line, last_rank=True)
+        return row
 
     def event(self, event: str, reason: str, iteration: int | None = None) -> None:
         iteration = self._run.progress.iteration if iteration is None else iteration
@@ -108,30 +130,23 @@ class Reporter:
         fields = dataclasses.asdict(max(self._control.gather(use), key=lambda each: each.peak_bytes))
         self.metrics.row("memory", self._run.progress.iteration, **fields)
         sizes = " | ".join(f"{name.removesuffix('_bytes')} {size_text(size)}" for name, size in fields.items())
-        say(self._control, f" memory of the fullest rank: {sizes}", last_rank=True)
-
-    def fp8_statistics(self) -> None:
-        iteration = self._run.progress.iteration
-        for row in self._run.engine.model.fp8.statistics.collect(self._control):
-            self.metrics.row("fp8", iteration, **row)
-            site = f"{row.pop('layer')}.{row.pop('tensor')}"
-            self.metrics.scalars({f"fp8-{name}/{site}": value for name, value in row.items()}, iteration)
+        say(self._control, f" memory of the rank that uses most: {sizes}", last_rank=True)
 
     def _next_lr(self) -> float:
         """Megatron shows the rate of the step to come."""
         return self._run.schedule.at(self._run.progress.trained_samples).lr
 
-    def _series(self, outcome: Outcome, samples: int, loss_scale: float, seconds: float) -> dict[str, float]:
+    def _series(self, facts: StepFacts, seconds: float) -> dict[str, float]:
         """Under Megatron's tags."""
         config, device = self._config, self._run.engine.runtime.device
-        series = {"lm loss": outcome.loss, "grad-norm": outcome.grad_norm, "learning-rate": self._next_lr()}
-        series["batch-size"] = samples
+        series = {_log_name(name): loss for name, loss in facts.outcome.losses.items()}
+        series |= {"grad-norm": facts.outcome.grad_norm, "learning-rate": self._next_lr(), "batch-size": facts.samples}
         if not config.no_log_loss_scale_to_tensorboard:
-            series["loss-scale"] = loss_scale
+            series["loss-scale"] = facts.loss_scale
         if config.log_world_size_to_tensorboard:
             series["world-size"] = self._control.size
         if config.log_timers_to_tensorboard:
-            speed = samples * self._run.config.data.seq_length / seconds
+            speed = facts.samples * self._run.config.data.seq_length / seconds
             series |= {"iteration-time": seconds, "tokens-per-second": speed, "throughput": self._pace.tflops(speed)}
         if config.log_memory_to_tensorboard and device.type == "cuda":
             series["mem-reserved-bytes"] = torch.cuda.memory_reserved(device)
@@ -139,7 +154,7 @@ class Reporter:
             series["mem-max-allocated-bytes"] = torch.cuda.max_memory_allocated(device)
         return series
 
-    def _line(self, outcome: Outcome, samples: int, loss_scale: float) -> str:
+    def _line(self, facts: StepFacts) -> str:
         run, interval, config = self._run, self._interval, self._config
         now = f"{datetime.now():%Y-%m-%d %H:%M:%S.%f}"
         fields = [
@@ -150,18 +165,29 @@ class Reporter:
         if config.log_throughput:
             tflops = self._pace.tflops(interval.tokens / interval.seconds)
             fields.append(f"throughput per GPU (TFLOP/s/GPU): {tflops:.1f}")
-        fields += [f"learning rate: {self._next_lr():.6E}", f"global batch size: {samples:5d}"]
-        if interval.applied:
-            fields.append(f"lm loss: {interval.loss / interval.applied:.6E}")
-        fields += [f"loss scale: {loss_scale:.1f}", f"grad norm: {outcome.grad_norm:.3f}"]
+        fields += [f"learning rate: {self._next_lr():.6E}", f"global batch size: {facts.samples:5d}"]
+        fields += [f"{_log_name(name)}: {total / interval.applied:.6E}" for name, total in interval.losses.items()]
+        fields += [f"loss scale: {facts.loss_scale:.1f}", f"grad norm: {facts.outcome.grad_norm:.3f}"]
         if config.log_num_zeros_in_grad or config.log_params_norm:
-            squares, non_zero = run.engine.grid.world.all_reduce(run.engine.optimizer.diagnostics()).wait().tolist()
-            count = sum(map(math.prod, logical_shapes(run.config.model).values()))
-            fields += [f"num zeros: {count - round(non_zero)}"] * config.log_num_zeros_in_grad
-            fields += [f"params norm: {math.sqrt(squares):.3f}"] * config.log_params_norm
-            series = {"num-zeros": count - non_zero} if config.log_num_zeros_in_grad else {}
-            series |= {"params-norm": math.sqrt(squares)} if config.log_params_norm else {}
-            self.metrics.scalars(series, run.progress.iteration, run.progress.consumed_samples)
+            fields += self._weight_fields()
         fields.append(f"number of skipped iterations: {interval.steps - interval.applied:3d}")
         fields.append(f"number of nan iterations: {interval.non_finite:3d} |")
         return " | ".join(fields)
+
+    def _weight_fields(self) -> list[str]:
+        """These read the device, so they are drawn only as often as the line is printed."""
+        run, fields, series = self._run, [], {}
+        squares, non_zero = run.engine.grid.world.all_reduce(run.engine.optimizer.diagnostics()).wait().tolist()
+        if self._config.log_num_zeros_in_grad:
+            zeros = sum(map(math.prod, logical_shapes(run.config.model).values())) - non_zero
+            fields.append(f"num zeros: {round(zeros)}")
+            series["num-zeros"] = zeros
+        if self._config.log_params_norm:
+            fields.append(f"params norm: {math.sqrt(squares):.3f}")
+            series["params-norm"] = math.sqrt(squares)
+        self.metrics.scalars(series, run.progress.iteration, run.progress.consumed_samples)
+        return fields
+
+
+def _log_name(loss: str) -> str:
+    return "lm loss" if loss == LM_LOSS else loss

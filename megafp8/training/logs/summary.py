@@ -44,10 +44,12 @@ def _layout(config: Config) -> str:
     parts = [f"{parallel.world_size} x {config.compute.device}: {sizes}"]
     if parallel.pp > 1:
         parts.append(f"layers by stage {[len(layers) for layers in parallel.stage_layers(config.model.num_layers)]}")
-    parts += ["sequence parallel"] * parallel.splits_tokens
+    if parallel.splits_tokens:
+        parts.append("sequence parallel")
     if parallel.overlaps_tp:
         parts.append("TP traffic overlapped")
-    parts += ["distributed optimizer"] * parallel.use_distributed_optimizer
+    if parallel.use_distributed_optimizer:
+        parts.append("distributed optimizer")
     if kind := config.compute.recompute_granularity:
         parts.append(" ".join([f"{kind} recomputation", *config.compute.recomputed]))
     return "; ".join(parts)
@@ -58,13 +60,15 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
     parts = [precision.dtype_name.upper()]
     if precision.fp8_format and has_fp8_gemm:
         format = "e4m3" if precision.recipe == "blockwise" else precision.fp8_format
-        emulated = ", emulated" * (config.compute.device == "cpu")
+        emulated = ", emulated" if config.compute.device == "cpu" else ""
         parts.append(f"FP8 GEMMs in {len(fp8_layers(config))} layers ({format}, {precision.recipe}{emulated})")
         if precision.fp8_weight_cache:
             count = precision.fp8_weight_cache_layers
             parts.append(f"weight casts cached in {'all layers' if count is None else f'up to {count} layers a rank'}")
-    parts += ["activations saved in FP8"] * precision.saves_fp8
-    parts += ["weights held in FP8"] * (has_fp8_gemm and fp8_gather_obstacle(config) is None)
+    if precision.saves_fp8:
+        parts.append("activations saved in FP8")
+    if has_fp8_gemm and fp8_gather_obstacle(config) is None:
+        parts.append("weights held in FP8")
     parts.append(f"gradients {'BF16' if config.bf16_gradients else 'FP32'}")
     parts.append(f"moments {optimizer.exp_avg_dtype.upper()} and {optimizer.exp_avg_sq_dtype.upper()}")
     return "; ".join(parts)

@@ -47,7 +47,8 @@ def losses_on_one_batch(*flags):
     """Before and after a step on it."""
     run = engines.build(*flags)
     batch, before = engines.next_batch(run), engines.step(run)
-    total, count = run.engine.evaluate(batch)
+    losses, count = run.engine.evaluate(batch)
+    total = losses["lm_loss"]
     return batch[0], before.loss, total / count
 
 

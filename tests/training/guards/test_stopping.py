@@ -16,7 +16,7 @@ from megafp8.checkpoint import lock
 from megafp8.checkpoint.folder import saved_steps
 from megafp8.engine import Engine
 from megafp8.errors import UserError
-from megafp8.training import loop
+from megafp8.training import job
 from megafp8.training.guards import signals
 from tests.ranks import run_ranks
 from tests.runs import assert_identical, rows, stored_state, train, words
@@ -92,8 +92,8 @@ def test_a_run_can_be_started_from_a_thread(corpus, tmp_path):
 
 @pytest.mark.parametrize("stage", ["pick_device", "build_run"])
 def test_a_signal_during_start_up_ends_the_run_before_a_step(stage, corpus, tmp_path, monkeypatch, capsys):
-    real = getattr(loop, stage)
-    monkeypatch.setattr(loop, stage, lambda *args: send("SIGTERM") or real(*args))
+    real = getattr(job, stage)
+    monkeypatch.setattr(job, stage, lambda *args: send("SIGTERM") or real(*args))
     train(RUN, corpus, *resumable(tmp_path))
     output = capsys.readouterr().out
     assert "signal SIGTERM" in output and "iteration" not in output

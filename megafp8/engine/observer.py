@@ -1,0 +1,26 @@
+"""How the memory meter and the planner look into a step."""
+
+from megafp8.kernels.arguments import Body
+from megafp8.kernels.attention.definition import Attention
+from megafp8.model import Stage
+
+
+class Observer:
+    """Give one to `Engine.observed_by`. As it stands it sees nothing and changes nothing."""
+
+    unseen_microbatches = 0  # The step counts as having had this many more, before those that are run.
+
+    def after_forward(self) -> None:
+        """A microbatch has passed forwards through one of this rank's stages."""
+
+    def kernel(self, name: str, kernel: Body) -> Body:
+        """What to call in place of a kernel."""
+        return kernel
+
+    def attention(self, attention: Attention) -> Attention:
+        """What to call in place of the attention backend."""
+        return attention
+
+    def stage(self, stage: Stage) -> Stage:
+        """What the pipeline is to run in place of a stage, in one step."""
+        return stage

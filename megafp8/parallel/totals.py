@@ -1,0 +1,38 @@
+"""Named sums that all ranks share through a step's one reduction, and its one read of the device."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megafp8.parallel.group import Group
+
+
+class Totals:
+    """Every rank names the same sums in the same order, also those that it adds nothing to."""
+
+    def __init__(self, names: Sequence[str], device: torch.device) -> None:
+        self._places = {name: index for index, name in enumerate(names)}
+        self._sums = torch.zeros(len(names), dtype=torch.float64, device=device)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def __getitem__(self, name: str) -> Tensor:
+        """FP64 `[1]`, to be added to."""
+        return self._sums.narrow(0, self._places[name], 1)
+
+    def read(self, group: Group, from_host: Mapping[str, float]) -> dict[str, float]:
+        """The sums over the group, and those of the numbers that the host knows. On `meta` they are all zero."""
+        host = to_device(np.array(list(from_host.values()), dtype=np.float64), self._sums.device)
+        sums = group.all_reduce(torch.cat([self._sums, host])).wait()
+        values = [0.0] * len(sums) if sums.is_meta else sums.tolist()
+        return dict(zip([*self._places, *from_host], values, strict=True))
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy that the host does not wait for."""
+    host = torch.from_numpy(array)
+    # From pinned memory the copy joins the stream; from any other it would wait for the stream to empty.
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True, copy=True)

@@ -1,0 +1,82 @@
+"""One launch: join the other ranks, claim the folder, build the run, and hand it to the trainer."""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megafp8.checkpoint.folder import saved_steps, step_folder
+from megafp8.checkpoint.lock import claimed
+from megafp8.config import Config
+from megafp8.console import say, warn
+from megafp8.parallel.launch import connected, pick_device, restore_connections
+from megafp8.planner.fit import explained_if_out_of_memory
+from megafp8.training.guards.signals import Signals
+from megafp8.training.guards.stopping import Requests
+from megafp8.training.guards.watchdog import stall_seconds, watched
+from megafp8.training.lineage import set_aside_later
+from megafp8.training.logs.reporter import Reporter
+from megafp8.training.logs.summary import summary
+from megafp8.training.run import Run, build_run
+from megafp8.training.start import find_origin
+from megafp8.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a call of `train` came to."""
+
+    iteration: int  # The last step taken, in this launch or an earlier one.
+    metrics: list[dict[str, Any]] = field(repr=False)  # This launch's rows, as `--metrics-file` gets them.
+    checkpoint: Path | None  # The newest one in `--save`.
+
+
+def train(config: Config) -> Result:
+    """Run the training that `config` describes, in one process or as one rank of a torchrun job."""
+    with Signals() as signals:
+        return run_job(config, signals, keep_rows=True)
+
+
+def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result:
+    """Without `keep_rows` the result has no metrics, and the process's memory does not grow with the steps."""
+    signals.listen(config.control.exit_signal)
+    connections = None if config.compute.device == "cpu" else restore_connections()
+    device = pick_device(config.compute.device)
+    if connections and device.type == "cuda":
+        config = config.replace(notes=(*config.notes, connections))
+    save = Path(config.checkpoint.save).expanduser() if config.checkpoint.save else None
+    with connected(config.parallel, device) as control, contextlib.ExitStack() as stack:
+        requests = Requests(config, signals, control)
+        if requests.all_stop():
+            advice = f" Remove it from {config.checkpoint.save} to go on." if requests.present("STOP") else ""
+            say(control, f"megafp8: not starting, because of {requests.stop_reason()}.{advice}")
+            return _result(save, iteration=None, rows=[])
+        if save and not config.eval.skip_train:
+            stack.enter_context(claimed(save, control))
+        run = build_run(config, find_origin(config, control), device, control)
+        stack.callback(lambda: run.streams.close())  # A rollback replaces the streams.
+        stack.enter_context(explained_if_out_of_memory(run.config))
+        say(control, summary(run))
+        reporter = stack.enter_context(Reporter(run, keep_rows))
+        if seconds := stall_seconds(run.config):
+            stack.enter_context(watched(run.engine.grid, seconds, lambda: run.progress.iteration, reporter.stalled))
+        if save and not config.eval.skip_train:
+            _leave_later_steps(run, save)
+        Trainer(run, reporter, requests).run_to_end()
+        run.engine.optimizer.drain()
+        return _result(save, run.progress.iteration, reporter.metrics.rows)
+
+
+def _leave_later_steps(run: Run, save: Path) -> None:
+    """A run that resumes from before the newest step in its folder starts another line of steps."""
+    step = run.progress.iteration
+    with run.control.agreed():
+        if run.control.rank == 0 and (moved := set_aside_later(save, step)):
+            warn(run.control, f"The run goes on from step {step}. Later ones are now {', '.join(map(str, moved))}.")
+
+
+def _result(save: Path | None, iteration: int | None, rows: list[dict[str, Any]]) -> Result:
+    """A launch that did not start has no `iteration` but that of its folder."""
+    newest = max(saved_steps(save), default=None) if save else None
+    checkpoint = step_folder(save, newest) if save and newest is not None else None
+    return Result((newest or 0) if iteration is None else iteration, rows, checkpoint)
