@@ -23,8 +23,8 @@ from megafp8.kernels import Kernels
 from megafp8.kernels.attention.definition import DryAttention
 from megafp8.model import GPT, Runtime
 from megafp8.model.init import initial_weights
+from megafp8.model.outline import logical_shapes
 from megafp8.model.runtime import DTYPES
-from megafp8.model.sizes import logical_shapes
 from megafp8.optim import Rates
 from megafp8.parallel import Box
 from megafp8.parallel.grid import Control

@@ -1,15 +1,22 @@
 """Megatron-style pretraining of GPT and Llama models in FP8.
 
-`Config`, `train` and `load_model` are the public Python interface. Every submodule is internal.
+The names in `__all__` are the public Python interface. Every submodule is internal.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megafp8.config import Config
+from megafp8.extension.callback import Callback
+from megafp8.extension.definition import Extension, Rule, Sample
+from megafp8.version import VERSION
 
-__version__ = "0.1.0"
-__all__ = ["Config", "load_model", "train"]
+if TYPE_CHECKING:
+    from megafp8.inference.model import load_model
+    from megafp8.training.job import train
+
+__version__ = VERSION
+__all__ = ["Callback", "Config", "Extension", "Rule", "Sample", "load_model", "train"]
 
 # Imported on first use, so that the data tools and `--help` do not wait for torch.
 _LAZY = {"train": "megafp8.training.job", "load_model": "megafp8.inference.model"}

@@ -7,7 +7,7 @@ import torch
 
 from megafp8.checkpoint.restore import restore_weights
 from megafp8.kernels.definitions.state import join_master
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from megafp8.parallel.launch import connected
 from megafp8.training.run import build_run
 from megafp8.training.start import find_origin

@@ -14,7 +14,7 @@ import megafp8
 import megafp8.cli
 from megafp8.checkpoint.interface import MOMENTS
 from megafp8.formats.detect import open_checkpoint
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
 from tests.ranks import run_ranks
 

@@ -7,7 +7,7 @@ from megafp8.checkpoint.interface import MOMENTS, Checkpoint
 from megafp8.checkpoint.native import NativeCheckpoint
 from megafp8.config import ModelConfig
 from megafp8.config.flags import flag_fields, spelling
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 
 
 def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, object]:

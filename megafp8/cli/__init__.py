@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from megafp8.errors import RunFailed, UserError
+from megafp8.version import VERSION
 
 COMMANDS = {
     "pretrain": "train a model; the same as pretrain_gpt.py",
@@ -58,7 +59,7 @@ def _dispatch(argv: Sequence[str]) -> None:
     if not argv or argv[0] in ("-h", "--help"):
         print(usage)
     elif argv[0] == "--version":
-        print(importlib.import_module("megafp8").__version__)
+        print(VERSION)
     elif argv[0] in COMMANDS:
         importlib.import_module(f"megafp8.cli.{argv[0].replace('-', '_')}").main(argv[1:])
     else:

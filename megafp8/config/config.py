@@ -9,12 +9,14 @@ from typing import Any
 
 from megafp8.config.checkpoint import CheckpointConfig
 from megafp8.config.data import DataConfig, TokenizerConfig
+from megafp8.config.extension import ExtensionConfig
 from megafp8.config.flags import Parser, build
 from megafp8.config.megatron import MegatronParser
 from megafp8.config.model import ComputeConfig, ModelConfig, PrecisionConfig, RandomConfig
 from megafp8.config.optimizer import BatchConfig, OptimizerConfig, RateConfig
 from megafp8.config.parallel import ParallelConfig
 from megafp8.config.run import ControlConfig, EvalConfig, LogConfig
+from megafp8.extension.definition import NO_EXTENSION, Extension
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Config:
     checkpoint: CheckpointConfig
     log: LogConfig
     control: ControlConfig
+    extension: ExtensionConfig
+    user_code: Extension = NO_EXTENSION  # What `--extension` names, or what `train` was given.
     given: frozenset[str] = frozenset()  # Names of the fields that the command line set.
     idle: tuple[tuple[str, str], ...] = ()  # Megatron's flags that were given to no effect, and what to say of each.
     notes: tuple[str, ...] = ()  # Lines for the start-up summary, such as the flags without effect.
@@ -55,7 +59,12 @@ class Config:
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Config":
         built: dict[str, Any] = {name: build(section, values) for name, section in sections().items()}
-        return cls(**built, given=frozenset(values) - {"idle"}, idle=values.get("idle", ()))
+        return cls(
+            **built,
+            user_code=built["extension"].loaded(),
+            given=frozenset(values) - {"idle"},
+            idle=values.get("idle", ()),
+        )
 
     def replace(self, **changes: Any) -> "Config":
         """A copy with some fields changed, in whichever sections they live."""
@@ -66,6 +75,11 @@ class Config:
             }
             parts[name] = dataclasses.replace(getattr(self, name), **own)
         return dataclasses.replace(self, **{**parts, **changes})
+
+    @classmethod
+    def of_model(cls, model: ModelConfig, user_code: Extension) -> "Config":
+        """A whole model in one process, with every other flag at its default."""
+        return dataclasses.replace(cls.from_values({}), model=model, user_code=user_code)
 
     @property
     def bf16_gradients(self) -> bool:

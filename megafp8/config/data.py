@@ -58,3 +58,8 @@ class DataConfig:
     reset_attention_mask: bool = flag(False, "Let no token attend to an earlier document.")
     dataloader_inter_document_masking: bool = flag(False, "Restart attention and positions at each stored sequence.")
     allow_ambiguous_pad_tokens: bool = flag(False, "Mask the padding id even if another special token shares it.")
+
+    @property
+    def masks_documents(self) -> bool:
+        """Whether attention stops at the borders between documents."""
+        return self.reset_attention_mask or self.dataloader_inter_document_masking

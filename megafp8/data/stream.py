@@ -75,7 +75,7 @@ class SampleRules:
         steps = np.arange(length)
         position_ids = steps - np.maximum.accumulate(restarts(data.reset_position_ids) * steps, axis=1)
         document_starts = None
-        if data.reset_attention_mask or data.dataloader_inter_document_masking:
+        if data.masks_documents:
             document_starts = np.flatnonzero(np.append(restarts(data.reset_attention_mask), True)).astype(np.int32)
         return Microbatch(text[:, :-1].copy(), text[:, 1:].copy(), position_ids, loss_mask, sample_ids, document_starts)
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-import megafp8
 from megafp8.config import Config
 from megafp8.data import indices
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention.check import Needs
 from megafp8.kernels.attention.selection import survey
+from megafp8.version import VERSION
 
 OPTIONAL = ("flash-attn", "flash-attn-3", "flash-attn-4", "apex", "tensorboard", "wandb", "pyarrow", "zstandard")
 ATTENTION_SHAPE = """--hidden-size 256 --num-attention-heads 2 --group-query-attention --num-query-groups 1
@@ -34,7 +34,7 @@ def examine(device: torch.device) -> list[Finding]:
 
 
 def _installation(device: torch.device) -> Iterator[Finding]:
-    versions = [f"megafp8 {megafp8.__version__}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    versions = [f"megafp8 {VERSION}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
     if device.type == "cuda":
         versions += [f"CUDA {torch.version.cuda}", f"cuDNN {torch.backends.cudnn.version()}"]
         if torch.distributed.is_nccl_available():

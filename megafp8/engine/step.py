@@ -14,6 +14,7 @@ from megafp8.engine.observer import Observer
 from megafp8.kernels.attention.definition import Mask
 from megafp8.model import GPT, Inputs, Runtime
 from megafp8.model.inputs import LM_LOSS
+from megafp8.model.outline import loss_names
 from megafp8.optim import Optimizer, Rates
 from megafp8.parallel import Totals
 from megafp8.parallel.totals import to_device
@@ -57,7 +58,7 @@ class Engine:
         self.grid = runtime.grid
         self.model = GPT(config, runtime)
         self.optimizer = Optimizer(self.model, config, runtime)
-        self.loss_names = [LM_LOSS]
+        self.loss_names = loss_names(config)
         own_tokens = config.batch.micro_batch_size * config.data.seq_length // (self.grid.cp.size * self.grid.sp.size)
         self._pipeline = Pipeline((own_tokens, config.model.hidden_size), runtime)
         self._observers: list[Observer] = []

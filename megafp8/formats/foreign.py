@@ -13,7 +13,7 @@ from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import Lazy, row_chunks
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
 
 # What other programs save beside their weights and can rebuild: RoPE tables, causal masks, FP8 statistics.

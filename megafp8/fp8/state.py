@@ -1,6 +1,6 @@
 """A rank's FP8 state, and the recipe that each of its linear layers gets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,19 +10,20 @@ from megafp8.fp8.recipes import Blockwise, PerTensor, Recipe
 from megafp8.fp8.statistics import Statistics
 from megafp8.kernels import E4M3, E5M2, Kernels
 
-LINEARS = ("qkv", "attention_out", "mlp_in", "down")
-
 
 class Fp8State:
-    def __init__(self, config: Config, layers: Sequence[int], kernels: Kernels, device: torch.device) -> None:
+    def __init__(
+        self, config: Config, linears: Mapping[int, Sequence[str]], kernels: Kernels, device: torch.device
+    ) -> None:
+        """`linears` names the linear layers in each of this rank's blocks."""
         self._config, self._kernels, self._device = config.precision, kernels, device
-        self.layers = [layer for layer in layers if layer in fp8_layers(config)] if kernels.has_fp8_gemm else []
+        self.layers = [layer for layer in linears if layer in fp8_layers(config)] if kernels.has_fp8_gemm else []
         self.cached_layers = cached_layers(config, self.layers)
         self.statistics = Statistics()
         self.history = None
         if config.precision.recipe == "delayed" and kernels.has_fp8_gemm:
-            linears = [f"layers.{layer}.{linear}" for layer in self.layers for linear in LINEARS]
-            sites = [f"{linear}.{role}" for linear in linears for role in ("input", "gradient")]
+            names = [f"layers.{layer}.{linear}" for layer in self.layers for linear in linears[layer]]
+            sites = [f"{linear}.{role}" for linear in names for role in ("input", "gradient")]
             self.history = AmaxHistory(sites, config.precision, device)
 
     def recipe(self, layer: int, linear: str) -> Recipe:

@@ -17,30 +17,47 @@ from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
 from megafp8.model.operands import Operand
 from megafp8.model.runtime import Runtime
+from megafp8.model.user.cores import UserAttention
 
 
 class AttentionCore:
     """A token's row holds this rank's Q heads, then its K heads, then its V heads."""
 
-    def __init__(self, layer: int, config: Config, runtime: Runtime, rope: Callable[[int], Tensor]) -> None:
-        """`rope` gives the table for a stretch of this many tokens."""
+    def __init__(
+        self,
+        prefix: str,
+        dropout_key: tuple[object, ...],
+        config: Config,
+        runtime: Runtime,
+        rope: Callable[[int], Tensor],
+        replacement: UserAttention | None = None,
+    ) -> None:
+        """`rope` gives the table for a stretch of this many tokens. A `replacement` attends in the backend's place."""
         model, grid = config.model, runtime.grid
-        self.runtime, self.model, self.rope = runtime, model, rope
-        self.heads, self.kv_heads = model.num_attention_heads // grid.tp.size, max(1, model.kv_heads // grid.tp.size)
+        self.runtime = runtime
+        self.model = model
+        self.rope = rope
+        self.replacement = replacement
+        self.heads = model.num_attention_heads // grid.tp.size
+        self.kv_heads = max(1, model.kv_heads // grid.tp.size)
         self.dropout = config.random.attention_dropout
-        self._stream = config.random.seed, "attention", layer, grid.tp.rank, grid.cp.rank
+        self._dropout_key = *dropout_key, grid.tp.rank, grid.cp.rank
+        self._counts = [self.heads, self.kv_heads, self.kv_heads]
+        self._head_size = model.head_size
         q_width, kv_width = self.heads * model.head_size, self.kv_heads * model.head_size
-        self._counts, self._head_size = [self.heads, self.kv_heads, self.kv_heads], model.head_size
         self._width = q_width + 2 * kv_width
         self._turned = (slice(None), slice(0, q_width + kv_width)) if model.rotary_size else None
         self.norms = []
         if model.qk_layernorm:
             for name, columns in (("q", slice(0, q_width)), ("k", slice(q_width, q_width + kv_width))):
-                norm = Norm(f"layers.{layer}.{name}_norm", model.head_size, model, runtime, partial=True)
-                self.norms.append((norm, columns))
+                self.norms.append(
+                    (Norm(f"{prefix}{name}_norm", model.head_size, model, runtime, partial=True), columns)
+                )
         self.parameters = [parameter for norm, _ in self.norms for parameter in norm.parameters]
         for parameter in self.parameters:
             parameter.decays = config.optimizer.apply_wd_to_qk_layernorm
+        if replacement:
+            self.parameters += replacement.module.parameters
 
     def forward(self, x: Tensor, inputs: Inputs, recorded: bool, compress: bool) -> tuple[Source, CoreBackward]:
         """Works in place on `x`, `[tokens, (heads + 2 * kv_heads) * d]`, so that it is held only once."""
@@ -99,16 +116,19 @@ class AttentionCore:
         self, qkv: Tensor, counts: list[int], inputs: Inputs, recorded: bool
     ) -> tuple[Tensor, AttentionBackward]:
         """`qkv` is `[batch, seq, heads, d]`, with these `counts` of Q, K and V heads."""
-        dropout = self.dropout if inputs.training else 0.0
-        key = make_key(*self._stream, inputs.first_sample) if dropout else 0
         q, k, v = qkv.split_with_sizes(counts, 2)
+        if self.replacement:
+            return self.replacement.attend(q, k, v, inputs)
+        dropout = self.dropout if inputs.training else 0.0
+        key = make_key(*self._dropout_key, inputs.first_sample) if dropout else 0
         return self.runtime.attention(q, k, v, inputs.mask, dropout, key, recorded)
 
     def _attend_across_ranks(self, qkv: Tensor, inputs: Inputs, recorded: bool) -> tuple[Tensor, AttentionBackward]:
         """Context parallelism: trade a stretch of every head for the whole sequence of some heads, and back."""
         ranks = self.runtime.grid.cp.size
         copies = ranks // math.gcd(ranks, self.kv_heads)  # Of each K and V head, so that they divide among the ranks.
-        counts = [self.heads // ranks, *[self.kv_heads * copies // ranks] * 2]
+        kv_heads = self.kv_heads * copies // ranks
+        counts = [self.heads // ranks, kv_heads, kv_heads]
         q, k, v = qkv.split_with_sizes(self._counts, dim=2)
         if copies > 1:
             k, v = (x.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))

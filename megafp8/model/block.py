@@ -1,73 +1,173 @@
-"""Build one transformer block: its parameters, how they are sharded, and its two sublayers."""
+"""Build one transformer block: its parameters, how they are sharded, and its layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from megafp8.config import Config
+from megafp8.extension.site import LayerSpec, Make, Site, layers_at, standard_block
 from megafp8.fp8 import Fp8State
 from megafp8.kernels.definitions.random import make_key
 from megafp8.model.activation import Activation
 from megafp8.model.attention import AttentionCore
 from megafp8.model.core import Core
+from megafp8.model.dropout import Dropout
+from megafp8.model.layer import Layer
 from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
-from megafp8.model.parameter import Init, Parameter, split, vector
+from megafp8.model.parameter import Init, Kind, Parameter, split, vector
 from megafp8.model.runtime import Runtime
-from megafp8.model.sublayer import Dropout, Sublayer
+from megafp8.model.sublayer import Sublayer
+from megafp8.model.user.branches import SequenceBranch, TokenBranch, UserLayer
+from megafp8.model.user.cores import UserActivation, UserAttention
 from megafp8.parallel import SOLO, Group
 
 # From this share of the MLP's width on, the down projection's weight gradient outlasts a 16-bit reduce-scatter of the
 # stream. It is the arithmetic rate over the link's: about 1,270 TFLOP/s in FP8 and 360 GB/s on an H100.
 HIDING_WIDTH = 3400
+Adapter = TokenBranch | SequenceBranch | UserActivation | UserAttention
+AnAdapter = TypeVar("AnAdapter", bound=Adapter)
+LINEARS = {"attention": ("qkv", "attention_out"), "mlp": ("mlp_in", "down")}  # The two of each kind of sublayer.
 
 
-def build_block(
-    layer: int, config: Config, runtime: Runtime, fp8: Fp8State, rope: Callable[[int], Tensor]
-) -> tuple[Sublayer, Sublayer]:
-    model, grid, kernels, overlaps = config.model, runtime.grid, runtime.kernels, config.parallel.overlaps_tp
-    hidden, prefix, biased = model.hidden_size, f"layers.{layer}.", not model.disable_bias_linear
-    q_width, kv_width = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
+def block_specs(layer: int, config: Config) -> list[LayerSpec]:
+    """The layers of a block: attention and an MLP, unless the extension says otherwise."""
+    model = config.model
+    site = Site(
+        layer, model.num_layers, model.hidden_size, model.head_size, model.max_position_embeddings, model.swiglu
+    )
+    return layers_at(site, config.user_code.block or standard_block)
 
-    def linear(name: str, weight: Parameter, bias: Parameter | None, column: bool) -> Linear:
-        weight.in_fp8_gemm = layer in fp8.layers
-        fp8_wgrad = not (weight.in_fp8_gemm and config.precision.no_fp8_wgrad)
-        return Linear(weight, bias, column, fp8.recipe(layer, name), runtime, fp8_wgrad, overlaps)
 
-    def column(name: str, outputs: list[tuple[str, int, Group]], has_bias: bool) -> Linear:
-        def stacked(suffix: str, columns: tuple[int, ...], init: Init) -> Parameter:
-            pieces = [split(f"{prefix}{n}.{suffix}", (rows, *columns), 0, grid.tp, same) for n, rows, same in outputs]
-            return Parameter(f"{prefix}{name}.{suffix}", pieces, "matrix" if columns else "vector", init, grid.data)
+def linear_names(specs: Sequence[LayerSpec]) -> list[str]:
+    """Of a block's linear layers, within the block."""
+    return [_within_block(spec, name) for spec in specs for name in LINEARS.get(spec.kind, ())]
 
-        weight = stacked("weight", (hidden,), _init(config, sum(rows for _, rows, _ in outputs), hidden, 1))
-        return linear(name, weight, stacked("bias", (), Init()) if has_bias else None, column=True)
 
-    def sublayer(norm: str, first: Linear, core: Core, name: str, width: int, module: str) -> Sublayer:
-        piece = split(f"{prefix}{name}.weight", (hidden, width), 1, grid.tp)
+class BlockBuilder:
+    """Builds the layers of block number `layer`. The users' modules among them are left in `adapters`."""
+
+    def __init__(
+        self, layer: int, config: Config, runtime: Runtime, fp8: Fp8State, rope: Callable[[int], Tensor]
+    ) -> None:
+        self._layer = layer
+        self._config = config
+        self._runtime = runtime
+        self._grid = runtime.grid
+        self._fp8 = fp8
+        self._rope = rope
+        self.adapters: list[Adapter] = []
+
+    def build(self, specs: Sequence[LayerSpec]) -> list[Layer]:
+        layers: list[Layer] = []
+        for spec in specs:
+            if spec.kind == "attention":
+                layers.append(self._attention(spec))
+            elif spec.kind == "mlp":
+                layers.append(self._mlp(spec, follows_sublayer=bool(layers) and isinstance(layers[-1], Sublayer)))
+            else:
+                layers.append(self._user_layer(spec))
+        return layers
+
+    def _user_layer(self, spec: LayerSpec) -> UserLayer:
+        assert spec.make
+        name = f"layers.{self._layer}.{spec.name}"
+        if spec.kind == "per_token":
+            return UserLayer(self._adapter(TokenBranch, name, spec.make))
+        return UserLayer(self._adapter(SequenceBranch, name, spec.make))
+
+    def _attention(self, spec: LayerSpec) -> Sublayer:
+        model, grid = self._config.model, self._grid
+        q_width, kv_width = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
+        outputs = [_Output("q", q_width, SOLO), _Output("k", kv_width, grid.kv), _Output("v", kv_width, grid.kv)]
+        first = self._column_linear(spec, outputs, has_bias=model.add_qkv_bias or not model.disable_bias_linear)
+        replacement = self._adapter(UserAttention, self._name(spec, "attention_core"), spec.make) if spec.make else None
+        dropout_key = self._config.random.seed, _within_block(spec, "attention"), self._layer
+        core = AttentionCore(self._name(spec, ""), dropout_key, self._config, self._runtime, self._rope, replacement)
+        recomputes = "core_attn" in self._config.compute.recomputed
+        return self._sublayer(spec, first, core, q_width, recomputes, postpones=False)
+
+    def _mlp(self, spec: LayerSpec, follows_sublayer: bool) -> Sublayer:
+        model, local_width = self._config.model, self._config.model.ffn_size // self._grid.tp.size
+        outputs = [_Output(name, model.ffn_size, SOLO) for name in (("gate", "up") if model.swiglu else ("up",))]
+        first = self._column_linear(spec, outputs, has_bias=not model.disable_bias_linear)
+        core: Core = Activation(model.activation, local_width, self._runtime.kernels)
+        if spec.make:
+            core = self._adapter(UserActivation, self._name(spec, "mlp_core"), spec.make)
+        # A wide MLP hides its own traffic with one weight gradient, and lends the other to the sublayer before it.
+        postpones = self._config.parallel.overlaps_tp and follows_sublayer and local_width >= HIDING_WIDTH
+        recomputes = "mlp" in self._config.compute.recomputed
+        return self._sublayer(spec, first, core, model.ffn_size, recomputes, postpones)
+
+    def _sublayer(
+        self, spec: LayerSpec, first: Linear, core: Core, width: int, recomputes: bool, postpones: bool
+    ) -> Sublayer:
+        """`width` is that of the core's whole output."""
+        config, model, grid = self._config, self._config.model, self._grid
+        hidden, own_tokens, name = model.hidden_size, grid.sp.size > 1, LINEARS[spec.kind][1]
+        piece = split(self._name(spec, f"{name}.weight"), (hidden, width), axis=1, group=grid.tp)
         weight = Parameter(piece.name, [piece], "matrix", _init(config, hidden, width, 2 * model.num_layers), grid.data)
+        bias = after = None
+        if not model.disable_bias_linear:
+            bias = vector(self._name(spec, f"{name}.bias"), hidden, 0.0, grid, partial=own_tokens)
+        if spec.after:
+            after = self._adapter(TokenBranch, self._name(spec, f"{spec.kind}_after"), spec.after)
+        dropout_key = make_key(config.random.seed, "dropout", self._layer, _within_block(spec, name))
         return Sublayer(
-            norm=Norm(prefix + norm, hidden, model, runtime, partial=grid.sp.size > 1),
+            norm=Norm(self._name(spec, f"{spec.kind}_norm"), hidden, model, self._runtime, partial=own_tokens),
             first=first,
             core=core,
-            second=linear(name, weight, None, column=False),
-            bias=vector(f"{prefix}{name}.bias", hidden, 0.0, grid, grid.sp.size > 1) if biased else None,
-            dropout=Dropout(
-                config.random.hidden_dropout, make_key(config.random.seed, "dropout", layer, name), kernels
-            ),
+            second=self._linear(_within_block(spec, name), weight, bias=None, column=False),
+            bias=bias,
+            after=after,
+            dropout=Dropout(config.random.hidden_dropout, dropout_key, self._runtime.kernels),
             saves_fp8=config.precision.saves_fp8,
-            recomputes=module in config.compute.recomputed,
-            # A wide MLP hides its own traffic with one weight gradient, and lends the other to attention.
-            postpones=overlaps and module == "mlp" and width // grid.tp.size >= HIDING_WIDTH,
+            recomputes=recomputes,
+            postpones=postpones,
         )
 
-    heads = [("q", q_width, SOLO), ("k", kv_width, grid.kv), ("v", kv_width, grid.kv)]
-    inner = [(name, model.ffn_size, SOLO) for name in (["gate", "up"] if model.swiglu else ["up"])]
-    qkv, attention = column("qkv", heads, biased or model.add_qkv_bias), AttentionCore(layer, config, runtime, rope)
-    activation = Activation(model.activation, model.ffn_size // grid.tp.size, kernels)
-    return (
-        sublayer("attention_norm", qkv, attention, "attention_out", q_width, "core_attn"),
-        sublayer("mlp_norm", column("mlp_in", inner, biased), activation, "down", model.ffn_size, "mlp"),
-    )
+    def _column_linear(self, spec: LayerSpec, outputs: Sequence["_Output"], has_bias: bool) -> Linear:
+        """One product for several logical matrices, whose shares are stacked by rows."""
+        grid, hidden, name = self._grid, self._config.model.hidden_size, LINEARS[spec.kind][0]
+
+        def stacked(suffix: str, columns: tuple[int, ...], kind: Kind, init: Init) -> Parameter:
+            pieces = [
+                split(self._name(spec, f"{each.name}.{suffix}"), (each.rows, *columns), 0, grid.tp, each.replicas)
+                for each in outputs
+            ]
+            return Parameter(self._name(spec, f"{name}.{suffix}"), pieces, kind, init, grid.data)
+
+        init = _init(self._config, sum(output.rows for output in outputs), hidden, branches=1)
+        weight = stacked("weight", (hidden,), "matrix", init)
+        bias = stacked("bias", (), "vector", Init()) if has_bias else None
+        return self._linear(_within_block(spec, name), weight, bias, column=True)
+
+    def _linear(self, name: str, weight: Parameter, bias: Parameter | None, column: bool) -> Linear:
+        weight.in_fp8_gemm = self._layer in self._fp8.layers
+        fp8_wgrad = not (weight.in_fp8_gemm and self._config.precision.no_fp8_wgrad)
+        recipe = self._fp8.recipe(self._layer, name)
+        return Linear(weight, bias, column, recipe, self._runtime, fp8_wgrad, self._config.parallel.overlaps_tp)
+
+    def _adapter(self, kind: Callable[[str, Make, Config, Runtime], AnAdapter], name: str, make: Make) -> AnAdapter:
+        adapter = kind(name, make, self._config, self._runtime)
+        self.adapters.append(adapter)
+        return adapter
+
+    def _name(self, spec: LayerSpec, name: str) -> str:
+        return f"layers.{self._layer}.{_within_block(spec, name)}"
+
+
+class _Output(NamedTuple):
+    """One logical matrix of a column-parallel layer."""
+
+    name: str
+    rows: int
+    replicas: Group  # The tensor-parallel ranks that hold the same share of it.
+
+
+def _within_block(spec: LayerSpec, name: str) -> str:
+    return f"{spec.name}.{name}" if spec.name else name
 
 
 def _init(config: Config, rows: int, columns: int, branches: int) -> Init:

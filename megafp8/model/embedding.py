@@ -6,11 +6,11 @@ from torch import Tensor
 from megafp8.arithmetic import ceil_div, round_up
 from megafp8.config import Config
 from megafp8.kernels.definitions.random import make_key
+from megafp8.model.dropout import Dropout
 from megafp8.model.inputs import Inputs
 from megafp8.model.linear import reduce_tokens
 from megafp8.model.parameter import Init, Parameter, replicated, split
 from megafp8.model.runtime import Gradient, Runtime, Tape
-from megafp8.model.sublayer import Dropout
 from megafp8.parallel import Grid
 
 

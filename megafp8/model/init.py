@@ -21,6 +21,8 @@ def initial_weights(parameters: Sequence[Parameter], seed: int, device: torch.de
 
     def read(name: str, box: Box) -> Tensor:
         shape, init = described[name]
+        if init.given is not None:
+            return init.given[box.slices()]
         if init.kind == "constant":
             return torch.full(box.size, init.value, device=device)
         out, key, generator = torch.empty(box.size, device=device), make_key(seed, name), torch.Generator(device)

@@ -1,16 +1,19 @@
 """The output projection and the vocab-parallel loss, as one operation over chunks of tokens."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megafp8.config import Config
+from megafp8.extension.definition import TokenLogits
 from megafp8.model.inputs import LM_LOSS, Inputs
 from megafp8.model.linear import reduce_tokens
 from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Runtime
+from megafp8.model.user.losses import LogitLosses
 from megafp8.parallel import Group
 
 GPU_CHUNK_TOKENS = 4096  # Under about 1,000, adding to the FP32 weight gradient makes the GEMM memory-bound.
@@ -24,6 +27,7 @@ class Head:
         self.weight, self.kernels, self.grid = weight, runtime.kernels, runtime.grid
         self.norm = Norm("final_norm", config.model.hidden_size, config.model, runtime, partial=self.grid.sp.size > 1)
         self.parameters = [*self.norm.parameters, weight]
+        self.added = LogitLosses(config.user_code.losses, runtime) if config.user_code.losses else None
         self.chunk_tokens = GPU_CHUNK_TOKENS
         if config.compute.device == "cpu":
             fitting = CPU_CHUNK_BYTES // (weight.shape[0] * runtime.dtype.itemsize)
@@ -60,14 +64,44 @@ class Head:
             logits, statistics = buffer[: len(chunk)], chunk.new_empty((3, len(chunk)), dtype=torch.float32)
             kernels.gemm(chunk, weight, logits, None, False)
             kernels.loss_statistics(logits[:, :owned], targets[rows], statistics)  # Padding takes no part.
-            maxima, sums, target_logits = _joined(statistics, self.grid.tp)
-            if inputs.totals and self.grid.tp.rank == 0:  # Every tensor-parallel rank has the whole loss.
-                inputs.totals[LM_LOSS].add_((((maxima - target_logits) + sums.log()) * mask).sum(dtype=torch.float64))
+            whole = _joined(statistics, self.grid.tp)
+            self._add_to_totals(LM_LOSS, inputs, mask, whole.cross_entropy)
+            if self.added:
+                self._with_added_losses(logits[:, :owned], targets[rows], whole, mask, inputs, hidden_grad is not None)
+            elif hidden_grad is not None:
+                kernels.loss_gradient(
+                    logits[:, :owned], targets[rows], whole.maxima, whole.sums, mask * inputs.loss_weight
+                )
             if hidden_grad is not None:
-                kernels.loss_gradient(logits[:, :owned], targets[rows], maxima, sums, mask * inputs.loss_weight)
                 logits[:, owned:].zero_()
                 kernels.gemm(logits, weight.t(), hidden_grad[rows], None, False)
                 self.weight.add_product(partial(self._weight_gradient, logits, chunk), kernels)
+
+    def _with_added_losses(
+        self, logits: Tensor, targets: Tensor, whole: "_Statistics", mask: Tensor, inputs: Inputs, with_gradient: bool
+    ) -> None:
+        """Overwrite `logits` with `a * softmax + b * one_hot`, where a and b take in the language loss and the user's.
+
+        The kernel writes the first term, for targets that no rank owns. The target's own column is then replaced,
+        from FP32 values, since there the two terms nearly cancel.
+        """
+        assert self.added
+        seen = TokenLogits(logsumexp=whole.maxima + whole.sums.log(), target=whole.target_logits)
+        if with_gradient:
+            weights = mask * inputs.loss_weight
+            losses, gradients = self.added.values_and_gradients(seen, weights)
+            a, b = gradients.logsumexp + weights, gradients.target - weights
+            self.kernels.loss_gradient(logits, torch.full_like(targets, -1), whole.maxima, whole.sums, a)
+            at_target = a * (whole.target_logits - whole.maxima).exp() / whole.sums + b
+            _write_owned(logits, targets, at_target)
+        else:
+            losses = self.added.values(seen)
+        for name, loss in losses.items():
+            self._add_to_totals(name, inputs, mask, loss)
+
+    def _add_to_totals(self, name: str, inputs: Inputs, mask: Tensor, losses: Tensor) -> None:
+        if inputs.totals and self.grid.tp.rank == 0:  # Every tensor-parallel rank has the whole loss.
+            inputs.totals[name].add_((losses * mask).sum(dtype=torch.float64))
 
     def _hidden(self, x: Tensor) -> Tensor:
         return self.grid.sp.all_gather(self.norm.forward(x).stored()).wait()
@@ -76,10 +110,31 @@ class Head:
         self.kernels.gemm(logits_grad.t(), hidden.t(), out, None, accumulate)
 
 
-def _joined(statistics: Tensor, group: Group) -> tuple[Tensor, ...]:
-    """The statistics of the whole vocabulary. One gather replaces three all-reduces, whose cost is latency."""
+class _Statistics(NamedTuple):
+    """Of each token's logits over the whole vocabulary, as FP32 `[tokens]`."""
+
+    maxima: Tensor
+    sums: Tensor  # Of `exp(logit - maximum)`.
+    target_logits: Tensor
+
+    @property
+    def cross_entropy(self) -> Tensor:
+        return (self.maxima - self.target_logits) + self.sums.log()
+
+
+def _joined(statistics: Tensor, group: Group) -> _Statistics:
+    """From each rank's `[3, tokens]`. One gather replaces three all-reduces, whose cost is latency."""
     if group.size == 1:
-        return statistics.unbind()
+        return _Statistics(*statistics.unbind())
     maxima, sums, target_logits = group.all_gather(statistics).wait().view(group.size, 3, -1).unbind(dim=1)
     top = maxima.amax(dim=0)
-    return top, (sums * (maxima - top).exp()).sum(dim=0), target_logits.sum(dim=0)
+    return _Statistics(top, (sums * (maxima - top).exp()).sum(dim=0), target_logits.sum(dim=0))
+
+
+def _write_owned(logits: Tensor, targets: Tensor, values: Tensor) -> None:
+    """Put each row's value in its target's column, where that lies in this rank's slice of the vocabulary."""
+    if not logits.shape[1]:
+        return
+    columns = targets.clamp(0, logits.shape[1] - 1).unsqueeze(1)
+    owned = columns == targets.unsqueeze(1)
+    logits.scatter_(1, columns, torch.where(owned, values.unsqueeze(1).to(logits.dtype), logits.gather(1, columns)))

@@ -7,13 +7,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from megafp8.extension.definition import ParameterInfo
 from megafp8.fp8 import WeightMemo
 from megafp8.kernels import Kernels
 from megafp8.kernels.definitions.random import make_key
 from megafp8.parallel import SOLO, Box, Grid, Group, Piece
 
-# A linear layer's matrix; a gain or a bias; the embedding or the output matrix; the table of learned positions.
-Kind = Literal["matrix", "vector", "words", "positions"]
+# A linear layer's matrix; a gain or a bias; the embedding or the output matrix; the table of learned positions;
+# or any parameter of a user's module.
+Kind = Literal["matrix", "vector", "words", "positions", "extension"]
 BoxReader = Callable[[str, Box], Tensor]  # Gives this box of this logical tensor.
 
 
@@ -22,6 +24,7 @@ class Init(NamedTuple):
 
     value: float = 0.0
     kind: Literal["constant", "normal", "uniform"] = "constant"
+    given: Tensor | None = None  # The whole tensor, in place of the above.
 
 
 class Parameter:
@@ -65,6 +68,12 @@ class Parameter:
         self.wait: Callable[[], object] = lambda: None  # Returns once `data` has arrived.
         self.on_complete: Callable[[], None] = lambda: None  # Called once the step's gradient is whole.
         self.begin_step(1, rounding=None)
+
+    @property
+    def info(self) -> ParameterInfo:
+        """Its description for users, which is of the whole model's tensors."""
+        rows = sum(piece.shape[0] for piece in self.pieces)
+        return ParameterInfo(self.name, (rows, *self.pieces[0].shape[1:]), self.kind)
 
     def read(self) -> Tensor:
         self.wait()

@@ -1,6 +1,7 @@
 """What every layer runs on, and the tape that takes the place of autograd."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Runtime:
     kernels: Kernels
     attention: Attention
     grid: Grid = field(default_factory=Grid)
+    around_user_code: Callable[[], AbstractContextManager[object]] = nullcontext  # A dry run counts its work there.
 
 
 def unwind(tape: Tape, grad: Gradient) -> Gradient:

@@ -2,54 +2,21 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from megafp8.fp8 import Amaxes, Source
-from megafp8.kernels import Fp8Tensor, Kernels
+from megafp8.kernels import Fp8Tensor
 from megafp8.kernels.definitions.sinks import Input
 from megafp8.model.core import Core, CoreBackward
+from megafp8.model.dropout import Dropout
 from megafp8.model.inputs import Inputs
+from megafp8.model.layer import Residual
 from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Gradient, Tape
-
-
-class Residual(NamedTuple):
-    """The residual stream, `x + branch`. The addition waits for the next norm, which does it in passing."""
-
-    x: Tensor
-    branch: Tensor | None = None
-
-    def summed(self) -> Tensor:
-        return self.x if self.branch is None else self.branch.add_(self.x)
-
-
-@dataclass(frozen=True)
-class Dropout:
-    """Hidden dropout at one site. The mask follows from the tokens' identities, so none is saved."""
-
-    rate: float
-    key: int
-    kernels: Kernels
-
-    def forward(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, inputs: Inputs) -> Residual:
-        """`residual + dropout(x + bias)`, in place."""
-        rate = self.rate if inputs.training else 0.0
-        if not rate and bias is None:
-            return Residual(x) if residual is None else Residual(residual, x)
-        self.kernels.dropout(x, bias, residual, rate, self.key, inputs.identities, x)
-        return Residual(x)
-
-    def backward(self, grad: Tensor, inputs: Inputs) -> Tensor:
-        if not (self.rate and inputs.training):
-            return grad
-        out = torch.empty_like(grad)
-        self.kernels.dropout(grad, None, None, self.rate, self.key, inputs.identities, out)
-        return out
+from megafp8.model.user.branches import TokenBranch
 
 
 @dataclass(slots=True)
@@ -60,6 +27,7 @@ class Saved:
     core: CoreBackward | None  # It holds the inner tensors. None if they are to be rebuilt.
     first_amax: Tensor | None
     second_amax: Tensor | None
+    branch: Tensor | None  # The input of `after`.
     inputs: Inputs
     amaxes: Amaxes
 
@@ -77,29 +45,40 @@ class Sublayer:
     core: Core
     second: Linear  # Row-parallel.
     bias: Parameter | None
+    after: TokenBranch | None  # A user's module on the branch, between the bias and the dropout.
     dropout: Dropout
     saves_fp8: bool  # Save the norm's input and the MLP's inner activations in one byte.
     recomputes: bool  # Save only the norm's input, exactly, and rebuild the rest.
-    postpones: bool  # Leave the first layer's weight gradient to the sublayer before this one, which must exist.
+    postpones: bool  # Leave the first layer's weight gradient to the layer before, which must be a sublayer.
 
     @property
     def parameters(self) -> list[Parameter]:
-        parts = self.norm, self.first, self.core, self.second
-        return [*(parameter for part in parts for parameter in part.parameters), *([self.bias] if self.bias else [])]
+        found = [*self.norm.parameters, *self.first.parameters, *self.core.parameters, *self.second.parameters]
+        if self.bias:
+            found.append(self.bias)
+        if self.after:
+            found += self.after.module.parameters
+        return found
 
     def forward(self, stream: Residual, inputs: Inputs, amaxes: Amaxes, tape: Tape | None, replay: bool) -> Residual:
         """In a `replay` the backward pass follows at once, so there is nothing to gain from saving less."""
         keeps_core = tape is not None and (replay or not self.recomputes)
         compress = self.saves_fp8 and keeps_core and not replay
-        x = stream.x if stream.branch is None else stream.branch  # The norm leaves the sum there.
-        saved_x = Fp8Tensor.empty(x.shape[0], x.shape[1], 1, x.device) if compress else None
+        x = stream.x if stream.branch is None else stream.branch  # It holds the sum once the norm has run.
+        saved_x = Fp8Tensor.empty(x.shape[0], x.shape[1], block_rows=1, device=x.device) if compress else None
         inner, first_amax = self.first.forward(self.norm.forward(stream.x, stream.branch, saved_x), amaxes)
         middle, core_backward = self.core.forward(inner, inputs, keeps_core, compress)
         branch, second_amax = self.second.forward(middle, amaxes)
         if tape is not None:
             core = core_backward if keeps_core else None
-            tape.append(partial(self._backward, Saved(saved_x or x, core, first_amax, second_amax, inputs, amaxes)))
-        return self.dropout.forward(branch, self.bias.read() if self.bias else None, x, inputs)
+            saved = Saved(saved_x or x, core, first_amax, second_amax, branch if self.after else None, inputs, amaxes)
+            tape.append(partial(self._backward, saved))
+        bias = self.bias.read() if self.bias else None
+        if self.after:
+            if bias is not None:
+                branch += bias
+            branch, bias = self.after.forward(branch, inputs, replay), None
+        return self.dropout.forward(branch, bias, x, inputs)
 
     def _backward(self, saved: Saved, gradient: Gradient) -> Gradient:
         """Nothing waits for a weight gradient, so those run while a transfer is on its way.
@@ -111,7 +90,7 @@ class Sublayer:
         amaxes = saved.amaxes
         if saved.core is None:
             saved.core = self._rebuilt_core(saved)
-        second = self.second.backward(self._branch_gradient(gradient, saved.inputs), amaxes)
+        second = self.second.backward(self._branch_gradient(gradient, saved), amaxes)
         normed = self.first.input_again(self.norm.forward(saved.x), saved.first_amax)
         if gradient.postponed:
             gradient.postponed()
@@ -127,8 +106,12 @@ class Sublayer:
         x_grad = self.norm.backward(normed_grad.wait(), saved.x, gradient.x, amax)
         return Gradient(x_grad, amax, partial(first.add_weight_gradient, normed) if self.postpones else None)
 
-    def _branch_gradient(self, gradient: Gradient, inputs: Inputs) -> Source:
-        grad = self.dropout.backward(gradient.x, inputs)
+    def _branch_gradient(self, gradient: Gradient, saved: Saved) -> Source:
+        grad = self.dropout.backward(gradient.x, saved.inputs)
+        if self.after:
+            assert saved.branch is not None
+            grad = self.after.backward(saved.branch, grad, saved.inputs)
+            saved.branch = None
         if self.bias:
             self.first.kernels.column_sums(grad, self.bias.grad_total())
             self.bias.grad_ready()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from megafp8.config import Config
 from megafp8.console import size_text
 from megafp8.hardware import Gpu
-from megafp8.model.sizes import flops_per_token
+from megafp8.model.outline import flops_per_token
 from megafp8.planner.dry_run import meter
 from megafp8.planner.dry_run.step import has_fp8_gemm, microbatch_count
 from megafp8.planner.estimate import Estimate

@@ -9,6 +9,8 @@ from megafp8.checkpoint.folder import saved_steps, step_folder
 from megafp8.checkpoint.lock import claimed
 from megafp8.config import Config
 from megafp8.console import say, warn
+from megafp8.errors import UserError
+from megafp8.extension.definition import Extension
 from megafp8.parallel.launch import connected, pick_device, restore_connections
 from megafp8.planner.fit import explained_if_out_of_memory
 from megafp8.training.guards.signals import Signals
@@ -31,8 +33,14 @@ class Result:
     checkpoint: Path | None  # The newest one in `--save`.
 
 
-def train(config: Config) -> Result:
+def train(config: Config, extension: Extension | None = None) -> Result:
     """Run the training that `config` describes, in one process or as one rank of a torchrun job."""
+    if extension is not None:
+        if not isinstance(extension, Extension):
+            raise UserError(f"train takes a megafp8.Extension after the Config, not a {type(extension).__name__}.")
+        if config.extension.extension:
+            raise UserError("train was given an extension, and --extension names one too. Keep one of them.")
+        config = config.replace(user_code=extension)
     with Signals() as signals:
         return run_job(config, signals, keep_rows=True)
 

@@ -53,7 +53,7 @@ class Trainer:
         self._stragglers = Stragglers(run.engine.grid, device)
         self._profiler = Profiler(config, run.control.rank, device)
         own_callbacks = [Fp8StatisticsLog(run, reporter.metrics), self._profiler]
-        self._callbacks = Callbacks(own_callbacks, [], run, requests, reporter.metrics)
+        self._callbacks = Callbacks(own_callbacks, config.user_code.callbacks, run, requests, reporter.metrics)
         self._rollbacks = Rollbacks(run)
         self._rolls_back = config.control.spike_action == "rollback"
         self._listed_steps = frozenset(config.control.iterations_to_skip)

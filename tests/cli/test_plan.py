@@ -10,7 +10,7 @@ import pytest
 
 from megafp8.errors import UserError
 from megafp8.hardware import GPUS, gpu_like, gpu_named, memory_bytes
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from megafp8.planner.assumptions import without_launcher
 from megafp8.planner.shapes import shape_advice
 from tests.planner.plans import MEMORY_FIELDS, NARROW, SMALL, needed, planned, printed, settled

@@ -96,7 +96,7 @@ def test_fp16_finds_its_loss_scale_and_then_follows_fp32(corpus, tmp_path):
 
 def test_the_loss_scale_halves_after_its_hysteresis_and_doubles_after_its_window():
     settings = PrecisionConfig(fp16=True, initial_loss_scale=8, min_loss_scale=2, loss_scale_window=2, hysteresis=2)
-    scale, values = LossScale.initial(settings), []
+    scale, values = LossScale.restored(settings, None), []
     for overflowed in (1, 1, 1, 1, 0, 0, 1, 0, 1):
         scale.observe(bool(overflowed), settings)
         values.append(scale.value)

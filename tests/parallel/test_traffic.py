@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from tests import engines
 from tests.ranks import run_ranks
 from tests.runs import LLAMA, config, layout

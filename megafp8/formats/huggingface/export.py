@@ -23,7 +23,7 @@ from megafp8.formats.foreign import split_name
 from megafp8.formats.huggingface.config import is_gpt2, tensor_name, to_config
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
 from megafp8.formats.huggingface.reader import CONFIG
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer
 

@@ -43,7 +43,7 @@ class Needs(NamedTuple):
             math.lcm(max(1, model.kv_heads // tp), cp) // cp,
             model.head_size,
             model.window,
-            data.reset_attention_mask or data.dataloader_inter_document_masking,
+            data.masks_documents,
             config.random.attention_dropout,
             config.compute.deterministic_mode,
         )

@@ -79,7 +79,7 @@ def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Me
 def blank_microbatch(config: Config) -> Microbatch:
     batch, length, data = config.batch.micro_batch_size, config.data.seq_length, config.data
     zeros = np.zeros((batch, length), dtype=np.int64)
-    by_document = data.reset_attention_mask or data.dataloader_inter_document_masking
+    by_document = data.masks_documents
     starts = np.arange(batch + 1, dtype=np.int32) * length if by_document else None
     return Microbatch(zeros, zeros, zeros, zeros == 0, np.arange(batch), starts)
 

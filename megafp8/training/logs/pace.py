@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from megafp8.model.sizes import flops_per_token
+from megafp8.model.outline import flops_per_token
 from megafp8.training.run import Run
 
 # Dense BF16 TFLOP/s from NVIDIA's data sheets. The first entry found in the device's name applies.

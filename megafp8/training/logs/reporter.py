@@ -14,7 +14,7 @@ from megafp8.console import say, size_text, warn
 from megafp8.engine import Outcome
 from megafp8.engine.memory import MemoryUse
 from megafp8.model.inputs import LM_LOSS
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from megafp8.optim import Rates
 from megafp8.training.logs.metrics import Metrics
 from megafp8.training.logs.pace import Pace

@@ -4,7 +4,7 @@ import math
 
 from megafp8.config import Config
 from megafp8.fp8.state import fp8_layers
-from megafp8.model.sizes import logical_shapes
+from megafp8.model.outline import logical_shapes
 from megafp8.optim.layout import fp8_gather_obstacle
 from megafp8.training.run import Run
 

@@ -3,7 +3,7 @@
 import pytest
 
 from megafp8.hardware import GPUS
-from megafp8.model.sizes import flops_per_token
+from megafp8.model.outline import flops_per_token
 from megafp8.pipeline.schedules import rank_order
 from megafp8.pipeline.table import simulate
 from megafp8.planner.dry_run.step import dry_run

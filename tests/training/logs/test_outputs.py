@@ -11,7 +11,7 @@ from unittest.mock import create_autospec
 import pytest
 
 from megafp8.errors import UserError
-from megafp8.model.sizes import flops_per_token
+from megafp8.model.outline import flops_per_token
 from megafp8.training.logs.pace import duration_text
 from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, config, layout, rows, stored_state, train

@@ -1,0 +1,132 @@
+"""A whole model, whatever its layout: its tensors, its blocks, its losses and its arithmetic.
+
+A rank builds only its own stages. For what all ranks must agree on, each builds the whole model on `meta`.
+"""
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megafp8.config import Config, DataConfig, ModelConfig
+from megafp8.errors import UserError
+from megafp8.extension.definition import NO_EXTENSION, Extension, ParameterInfo
+from megafp8.kernels import Kernels
+from megafp8.kernels.attention.definition import DryAttention, Mask
+from megafp8.model.block import block_specs
+from megafp8.model.gpt import GPT
+from megafp8.model.inputs import LM_LOSS, Inputs
+from megafp8.model.runtime import DTYPES, Gradient, Runtime, Tape, unwind
+from megafp8.parallel import Totals
+
+META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Callers share it, and only read it."""
+
+    shapes: dict[str, tuple[int, ...]]  # Of every logical tensor.
+    trained: list[ParameterInfo]
+    frozen: list[str]  # Parameters that do not train.
+    blocks: list[list[str]]  # Each one's layers, in words.
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @functools.cached_property
+    def first_alike(self) -> list[int]:
+        """For each block, the first that has the same layers and the same shapes."""
+        shapes: list[list[object]] = [[] for _ in self.blocks]
+        for name, shape in self.shapes.items():
+            if name.startswith("layers."):
+                _, block, within = name.split(".", 2)
+                shapes[int(block)].append((within, shape))
+        kinds = list(zip(self.blocks, shapes, strict=True))
+        return [kinds.index(kind) for kind in kinds]
+
+
+@functools.lru_cache(maxsize=16)
+def outline(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> Outline:
+    config = Config.of_model(model, user_code)
+    parameters = _on_meta(config, torch.float32).parameters
+    pieces = [piece for parameter in parameters for piece in parameter.pieces]
+    for named in pieces, parameters:
+        for name, count in Counter(each.name for each in named).items():
+            if count > 1:
+                raise UserError(
+                    f"Two of the model's tensors are called {name}. Give the extension's layer another name."
+                )
+    return Outline(
+        shapes={piece.name: piece.shape for piece in pieces},
+        trained=[parameter.info for parameter in parameters if parameter.trains],
+        frozen=[parameter.name for parameter in parameters if not parameter.trains],
+        blocks=[list(map(str, block_specs(block, config))) for block in range(model.num_layers)],
+    )
+
+
+def logical_shapes(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> dict[str, tuple[int, ...]]:
+    """Every weight of a model by name, as its parameters describe themselves."""
+    return dict(outline(model, user_code).shapes)
+
+
+def loss_names(config: Config) -> tuple[str, ...]:
+    """The language loss and those that the extension adds. Finding them runs all of its code once, on `meta`."""
+    if not (config.user_code.block or config.user_code.losses):
+        return (LM_LOSS,)
+    data = DataConfig(seq_length=config.data.seq_length, reset_attention_mask=config.data.masks_documents)
+    return _traced_losses(config.model, config.user_code, data, DTYPES[config.precision.dtype_name])
+
+
+class _AnyTotals(Totals):
+    """Notes the names that are added to."""
+
+    def __init__(self) -> None:
+        self.names = {LM_LOSS: None}
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.names[name] = None
+        return torch.empty(1, dtype=torch.float64, device=META)
+
+
+@functools.lru_cache(maxsize=64)
+def _traced_losses(model: ModelConfig, user_code: Extension, data: DataConfig, dtype: torch.dtype) -> tuple[str, ...]:
+    """Take a microbatch of two samples through an evaluation and a training step."""
+    whole = _on_meta(Config.of_model(model, user_code).replace(data=data), dtype)
+    for parameter in whole.parameters:
+        parameter.data = torch.empty(parameter.shape, dtype=dtype, device=META)
+        parameter.grad = torch.empty(parameter.shape, dtype=torch.float32, device=META)
+    (stage,), totals = whole.stages, _AnyTotals()
+    assert stage.head
+    ids = torch.empty(2 * data.seq_length, dtype=torch.int64, device=META)
+    starts = torch.empty(3, dtype=torch.int32, device=META) if data.masks_documents else None
+    mask = Mask(model.window, starts, data.seq_length)
+    for training in False, True:
+        inputs = Inputs(2, ids, ids, ids, mask, ids, ids.float(), loss_weight=1.0, training=training, totals=totals)
+        tape: Tape = []
+        x = stage.forward(None, inputs, tape if training else None)
+        if training:
+            unwind(tape, Gradient(stage.head.backward(x, inputs)))
+    return tuple(totals.names)
+
+
+def _on_meta(config: Config, dtype: torch.dtype) -> GPT:
+    return GPT(config, Runtime(META, dtype, Kernels.select(META, "reference"), DryAttention()))
+
+
+def flops_per_token(config: Config) -> float:
+    """Of the forward and backward GEMMs, with causal attention at half and no recomputation, as Megatron counts.
+
+    It is that of the standard block, whatever an extension makes of it.
+    """
+    model = config.model
+    q_width, kv_width = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
+    block = model.hidden_size * (2 * q_width + 2 * kv_width + (3 if model.swiglu else 2) * model.ffn_size)
+    return 6.0 * (model.num_layers * (block + config.data.seq_length * q_width) + model.vocabulary * model.hidden_size)
