@@ -123,7 +123,7 @@ class BuildNative(build_ext):
         compiler = [*CXX, *FLAGS, *openmp]
         binding = self.compile([*compiler, *PYTHON_FLAGS], "csrc/binding.cpp")
         cpu = [
-            self.compile([*compiler, "-O2", "-Wno-psabi", *flags], "csrc/cpu/bodies.cpp", "math/*.h", "cpu/*.h")
+            self.compile([*compiler, "-O2", "-Wno-psabi", *flags], "csrc/cpu/kernels.cpp", "math/*.h", "cpu/*.h")
             for flags in INSTRUCTION_SETS
         ]
         objects = [binding, *cpu]

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
 ATTENTION_TESTS, STEP_TESTS = "tests/kernels/attention/test_attention_backends.py", "tests/test_on_gpu.py"
-BODY_TESTS = "tests/kernels/test_bodies.py::test_a_body_matches_its_definition"
+KERNEL_TESTS = "tests/kernels/test_kernels.py::test_a_kernel_matches_its_definition"
 HAS_CUDA = "from megafp8.kernels import _native; assert _native.cuda, 'the CUDA kernels were not built'"
 DESCRIBE = """import sys, torch
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
@@ -72,7 +72,7 @@ def phases(device: str) -> list[list[Stage]]:
     for tool in "memcheck", "racecheck":
         # Only our kernels are watched. Without the allocator's cache, a tensor ends where its allocation does.
         options = f"--tool {tool} --error-exitcode 1 --report-api-errors no --kernel-name kns=megafp8".split()
-        command, probe = [sanitizer, *options, *PYTEST, BODY_TESTS], [sanitizer, *options, PYTHON, "-c", ONE_KERNEL]
+        command, probe = [sanitizer, *options, *PYTEST, KERNEL_TESTS], [sanitizer, *options, PYTHON, "-c", ONE_KERNEL]
         checks.append(Stage(tool, [command], 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),), probe))
     return [
         checks,

@@ -109,7 +109,7 @@ def source_of(operation: str, runtime: Runtime) -> str:
 def timed_calls(flags: str, device: torch.device, clock: Clock) -> list[Call]:
     """The calls of a few real steps, so that shapes, data and the cache's state are those of training.
 
-    Each is named after its operation and the body that ran it.
+    Each is named after its operation and the source of the kernel that ran it.
     """
     calls: list[Call] = []
     runtimes: list[Runtime] = []
@@ -123,12 +123,12 @@ def timed_calls(flags: str, device: torch.device, clock: Clock) -> list[Call]:
     kernels = watched.kernels
     exact = torch.randn(config.parallel.ddp_bucket_size if clock.on_gpu else 1024, device=device)
     shards = exact.bfloat16().repeat(8, 1)
-    codes = Fp8Tensor(shards.to(E4M3), torch.ones(1, device=device))
+    cast = Fp8Tensor(shards.to(E4M3), torch.ones(1, device=device))
     for index in range(4):
         step()
         kernels.sum_shards(shards[1:], shards[0])  # These need other ranks, a very long step, or another card.
         kernels.add_stochastically(exact, shards[0], index)
-        kernels.dequantize(codes, shards)
+        kernels.dequantize(cast, shards)
         if not index:
             calls.clear()
     return [call._replace(operation=f"{call.operation} ({source_of(call.operation, unwatched)})") for call in calls]
@@ -196,9 +196,9 @@ def time_step(model: str, trainer: str, flags: str, device: torch.device) -> Non
     if clock.on_gpu:
         facts.append(f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
     if trainer != "transformers":
-        facts.append(f"planned {plan.fullest.memory.peak_bytes / 2**30:.1f} GiB")
+        facts.append(f"planned {plan.largest_rank.memory.peak_bytes / 2**30:.1f} GiB")
         if config.precision.recipe:
-            facts.append(f"{config.precision.recipe}, {plan.fullest.cached_layers} layers cached")
+            facts.append(f"{config.precision.recipe}, {plan.largest_rank.cached_layers} layers cached")
         facts.append(kernels_in_words(runtimes[0], config))
     report(f"{model} {trainer}", ", ".join(facts))
 

@@ -20,7 +20,7 @@ from megafp8.config.presets import PRESETS
 from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
 from megafp8.hardware import Gpu, gpu_named
-from megafp8.kernels.arguments import Body, tensors_in
+from megafp8.kernels.arguments import Kernel, tensors_in
 from megafp8.kernels.attention.definition import DryAttention
 from megafp8.model import Runtime
 from megafp8.optim import Rates
@@ -58,16 +58,18 @@ def watch(runtime: Runtime, gpu: Gpu, calls: list[Call], mark: Callable[[], Any]
     """From now on each kernel and attention pass is added to `calls`, with a `mark` from before and after it."""
     meter, attention = Meter(gpu, True, Traffic()), runtime.attention
 
-    def run(operation: str, body: Callable[..., Any], metered: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+    def run(
+        operation: str, kernel: Callable[..., Any], metered: Callable[..., Any], *arguments: Any
+    ) -> tuple[Any, Any]:
         before, twin = meter.reading(), metered(*arguments)
-        start, result, end = mark(), body(*arguments), mark()
+        start, result, end = mark(), kernel(*arguments), mark()
         calls.append(Call(operation, meter.reading() - before, start, end))
         return result, twin
 
-    def wrap(name: str, body: Body) -> Body:
+    def wrap(name: str, kernel: Kernel) -> Kernel:
         def watched(*arguments: Any) -> None:
             blocks = name == "gemm_fp8" and arguments[0].block_rows
-            run(f"{name}_blocks" if blocks else name, body, getattr(meter.kernels, name), *arguments)
+            run(f"{name}_blocks" if blocks else name, kernel, getattr(meter.kernels, name), *arguments)
 
         return watched
 

@@ -1,4 +1,4 @@
-// The Python module: it turns tensors into pointers, sizes and strides, so a body is called like its definition.
+// The Python module: it turns tensors into pointers, sizes and strides, so a kernel is called like its definition.
 #include <pybind11/pybind11.h>
 
 #include <string_view>
@@ -11,17 +11,17 @@ namespace py = pybind11;
 namespace megafp8 {
 
 namespace portable {
-extern const Bodies BODIES;
+extern const Kernels KERNELS;
 }
 namespace avx2 {
-extern const Bodies BODIES;
+extern const Kernels KERNELS;
 }
 namespace avx512 {
-extern const Bodies BODIES;
+extern const Kernels KERNELS;
 }
 
 // Defined only if the CUDA objects were linked in.
-extern "C" __attribute__((weak, visibility("default"))) const Bodies* megafp8_cuda_bodies();
+extern "C" __attribute__((weak, visibility("default"))) const Kernels* megafp8_cuda_kernels();
 
 namespace {
 
@@ -76,7 +76,7 @@ void read_fields(py::handle tuple, Fields&... fields) {
 
 void read(py::handle object, Fp8Tensor& out) {
   if (object.is_none()) return;
-  read_fields(object, out.codes, out.scales);
+  read_fields(object, out.data, out.scales);
   out.block_rows = field(object, 2).cast<int>();
 }
 
@@ -86,7 +86,7 @@ void read(py::handle object, Input& out) {
 }
 
 void read(py::handle object, Sink& out) {
-  read_fields(object, out.out, out.largest, out.limit);
+  read_fields(object, out.out, out.amax_out, out.amax);
   read(field(object, 3), out.cast);
   read(field(object, 4), out.transposed);
 }
@@ -122,45 +122,45 @@ T converted(py::handle object) {
 template <class>
 using Object = py::handle;
 
-// Bind a body to a workspace. It runs on the workspace's device, in the stream that is current at each call.
+// Bind a kernel to a workspace. It runs on the workspace's device, in the stream that is current at each call.
 template <class... Arguments>
-py::cpp_function bound(void (*body)(const Context&, Arguments...), py::object workspace, bool pairs) {
+py::cpp_function bound(void (*kernel)(const Context&, Arguments...), py::object workspace, bool pairs) {
   const dlpack::Tensor room = view_of(workspace);
   const Context fixed{room.data, room.shape[0] * room.bits / 8, 1, room.device, nullptr, pairs};
   return py::cpp_function(
-      [body, workspace, fixed, on_gpu = room.device_type == dlpack::CUDA](Object<Arguments>... objects) {
+      [kernel, workspace, fixed, on_gpu = room.device_type == dlpack::CUDA](Object<Arguments>... objects) {
         Context context = fixed;
         if (!on_gpu) context.threads = thread_count().cast<int>();
         else if (exchange->current_stream(dlpack::CUDA, context.device, &context.stream)) throw py::error_already_set();
         [&](Arguments... arguments) {
           py::gil_scoped_release unlocked;
-          body(context, arguments...);
+          kernel(context, arguments...);
         }(converted<Arguments>(objects)...);
       });
 }
 
-py::dict bodies_at(uintptr_t address, py::object workspace, bool pairs) {
-  const Bodies& bodies = *reinterpret_cast<const Bodies*>(address);
+py::dict kernels_at(uintptr_t address, py::object workspace, bool pairs) {
+  const Kernels& kernels = *reinterpret_cast<const Kernels*>(address);
   py::dict named;
-#define BIND(name, ...) named[#name] = bound(bodies.name, workspace, pairs);
+#define BIND(name, ...) named[#name] = bound(kernels.name, workspace, pairs);
   MEGAFP8_OPERATIONS(BIND)
-  if (bodies.gemm_fp8) BIND(gemm_fp8)
-  if (bodies.gemm) BIND(gemm)
-  if (bodies.attention) BIND(attention)
+  if (kernels.gemm_fp8) BIND(gemm_fp8)
+  if (kernels.gemm) BIND(gemm)
+  if (kernels.attention) BIND(attention)
   return named;
 }
 
-// The addresses of the CPU bodies that this processor can run, best first.
+// The addresses of the CPU kernels that this processor can run, best first.
 py::dict instruction_sets() {
   py::dict found;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-      found["avx512"] = uintptr_t(&avx512::BODIES);
-    found["avx2"] = uintptr_t(&avx2::BODIES);
+      found["avx512"] = uintptr_t(&avx512::KERNELS);
+    found["avx2"] = uintptr_t(&avx2::KERNELS);
   }
 #endif
-  found["portable"] = uintptr_t(&portable::BODIES);
+  found["portable"] = uintptr_t(&portable::KERNELS);
   return found;
 }
 
@@ -243,20 +243,20 @@ py::object checker(py::dict known, py::function learn, uint64_t ignored) {
 
 PYBIND11_MODULE(_native, module) {
   using namespace megafp8;
-  // Importing torch also loads its OpenMP runtime, whose threads the CPU bodies share.
+  // Importing torch also loads its OpenMP runtime, whose threads the CPU kernels share.
   const py::module_ torch = py::module_::import("torch");
   tensor_class = reinterpret_cast<PyTypeObject*>(py::object(torch.attr("Tensor")).release().ptr());
   thread_count = py::object(torch.attr("get_num_threads")).release();
   exchange = py::capsule(torch.attr("Tensor").attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::Exchange>();
   if (exchange->major != 1 || !exchange->view) throw py::import_error("this PyTorch has another version of DLPack");
 
-  module.def("bodies_at", bodies_at, py::arg("address"), py::arg("workspace"), py::arg("pairs") = false);
+  module.def("kernels_at", kernels_at, py::arg("address"), py::arg("workspace"), py::arg("pairs") = false);
   module.def("instruction_sets", instruction_sets);
   module.def("has_bf16_instructions", has_bf16_instructions);
   module.def("signature", signature);
   module.def("checker", checker);
 #ifdef __linux__
-  module.attr("cuda") = megafp8_cuda_bodies ? uintptr_t(megafp8_cuda_bodies()) : 0;
+  module.attr("cuda") = megafp8_cuda_kernels ? uintptr_t(megafp8_cuda_kernels()) : 0;
 #else
   module.attr("cuda") = 0;
 #endif

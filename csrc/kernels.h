@@ -1,6 +1,6 @@
 // The operations, as every backend declares them. megafp8/kernels/definitions says what each one computes.
 //
-// Arguments have passed megafp8/kernels/checks/rules.py, so a body trusts their shapes and types.
+// Arguments have passed megafp8/kernels/checks/rules.py, so a kernel trusts their shapes and types.
 #pragma once
 
 #include <cstdint>
@@ -49,14 +49,14 @@ struct Tensor {
 };
 
 struct Fp8Tensor {
-  Tensor codes, scales;
+  Tensor data, scales;
   int block_rows = 0;
 
-  EVERYWHERE explicit operator bool() const { return bool(codes); }
+  EVERYWHERE explicit operator bool() const { return bool(data); }
 
   // The part that starts at this row and column, which is a block's corner.
   Fp8Tensor from(Index row, Index column) const {
-    return {codes.from(row, column), block_rows ? scales.from(row / block_rows, column / GROUP) : scales, block_rows};
+    return {data.from(row, column), block_rows ? scales.from(row / block_rows, column / GROUP) : scales, block_rows};
   }
 };
 
@@ -65,17 +65,19 @@ struct Input {
   Tensor values, scales;
 };
 
-// Where a kernel puts its result. With a `limit` the two casts have one scale, and without one a scale for each group.
+// Where a kernel puts its result. With an `amax` the two casts have one scale, and without one a scale for each group.
 struct Sink {
-  Tensor out, largest, limit;
+  Tensor out;
+  Tensor amax_out;  // Raised to the result's greatest magnitude.
+  Tensor amax;      // The magnitude that the casts map to the format's largest value.
   Fp8Tensor cast, transposed;
 
-  EVERYWHERE explicit operator bool() const { return out || largest || cast || transposed; }
-  EVERYWHERE Type format() const { return cast ? cast.codes.type : transposed.codes.type; }
+  EVERYWHERE explicit operator bool() const { return out || amax_out || cast || transposed; }
+  EVERYWHERE Type format() const { return cast ? cast.data.type : transposed.data.type; }
 
   // The sink for the result's columns from this one on.
   Sink from(Index column) const {
-    return {out.from(0, column), largest, limit, cast.from(0, column), transposed.from(column, 0)};
+    return {out.from(0, column), amax_out, amax, cast.from(0, column), transposed.from(column, 0)};
   }
 };
 
@@ -97,7 +99,7 @@ struct Attending {
   Tensor q, k, v, out, q_grad, k_grad, v_grad;
 };
 
-// Where a body runs. Every call shares the workspace, so calls that use it must share a stream too.
+// Where a kernel runs. Every call shares the workspace, so calls that use it must share a stream too.
 struct Context {
   char* workspace;
   Index workspace_bytes;
@@ -108,15 +110,15 @@ struct Context {
 };
 
 #define MEGAFP8_OPERATIONS(X)                                                                                   \
-  X(amax, Tensor x, Tensor largest)                                                                             \
-  X(quantize, Tensor x, Tensor limit, Tensor scale, Tensor codes, Tensor transposed, Tensor largest)            \
-  X(transpose, Tensor codes, Tensor out)                                                                        \
+  X(amax, Tensor x, Tensor amax_out)                                                                            \
+  X(quantize, Tensor x, Tensor amax, Tensor scale, Tensor data, Tensor transposed, Tensor amax_out)             \
+  X(transpose, Tensor data, Tensor out)                                                                         \
   X(quantize_blocks, Tensor x, Fp8Tensor out, Fp8Tensor transposed)                                             \
   X(dequantize, Fp8Tensor x, Tensor out)                                                                        \
   X(norm_forward, Input x, Tensor branch, Tensor gain, Tensor bias, float gain_offset, float eps, Sink sink,    \
     Fp8Tensor saved)                                                                                            \
   X(norm_backward, Tensor grad, Input x, Tensor gain, float gain_offset, float eps, Tensor residual_grad,       \
-    Tensor x_grad, Tensor gain_grad, Tensor bias_grad, Tensor largest)                                          \
+    Tensor x_grad, Tensor gain_grad, Tensor bias_grad, Tensor amax_out)                                         \
   X(activation_forward, Tensor x, Activation kind, Sink sink, Fp8Tensor saved)                                  \
   X(activation_backward, Tensor grad, Input x, Activation kind, Sink sink, Sink activated)                      \
   X(qkv_gradient, Tensor q_grad, Tensor k_grad, Tensor v_grad, Tensor table, int head_size, bool interleaved,   \
@@ -136,8 +138,8 @@ struct Context {
 #define MEGAFP8_DECLARE(name, ...) void name(const Context& context, __VA_ARGS__);
 #define MEGAFP8_LIST(name, ...) name,
 
-// One backend's body for each operation.
-struct Bodies {
+// One backend's kernel for each operation.
+struct Kernels {
   MEGAFP8_OPERATIONS(MEGAFP8_MEMBER)
   void (*gemm_fp8)(const Context&, Fp8Tensor a, Fp8Tensor b, Tensor out, Tensor bias, bool accumulate,
                    bool fast) = nullptr;

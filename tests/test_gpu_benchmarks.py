@@ -13,7 +13,7 @@ from benchmarks.gpu_check import Row, Stage
 from megafp8.config.presets import PRESETS
 from megafp8.errors import UserError
 from megafp8.hardware import GPUS
-from tests.kernels.bodies import OPERATIONS
+from tests.kernels.harness import OPERATIONS
 
 CPU = torch.device("cpu")
 SMALL = f"""{steppers.LLAMA} --num-layers 2 --hidden-size 64 --ffn-hidden-size 96 --num-attention-heads 4
@@ -53,7 +53,7 @@ def test_a_7b_layer_stays_within_its_launches_and_bytes(recipe, launches, gigaby
     assert counted <= launches and moved <= gigabytes * 1e9
 
 
-def test_every_kernel_is_timed_under_the_name_of_its_body(capsys):
+def test_every_kernel_is_timed_under_the_name_of_its_source(capsys):
     gpu_timing.time_kernels(CPU)
     out = capsys.readouterr().out
     assert [name for name in OPERATIONS if f"RESULT {name} (native): " not in out] == []

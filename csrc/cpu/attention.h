@@ -112,9 +112,9 @@ class KeyHead {
   }
 
   // The scratch rows are padded, so these loops take whole vectors.
-  template <class Body>
-  static INLINE void each_vector(Index end, Body body) {
-    for (Index start = 0; start < end; start += LANES) body(Span{start});
+  template <class Function>
+  static INLINE void each_vector(Index end, Function function) {
+    for (Index start = 0; start < end; start += LANES) function(Span{start});
   }
 
   LOOP void softmax(Index index) {
@@ -127,11 +127,11 @@ class KeyHead {
     each_vector(end, [&](Span span) { greatest = at_least(greatest, load(row, span)); });
     greatest = across_lanes(greatest, [](Real a, Real b) { return at_least(a, b); });
     const float exponent = scale * LOG2_E, share = 1 / sum_over(0, end, [&](Span span) {
-      const Real x = (load(row, span) - greatest) * exponent;
-      const Real weight = x < NEGLIGIBLE ? real(0) : power_of_two(x);
-      store(row, span, weight);
-      return weight;
-    });
+                                                     const Real x = (load(row, span) - greatest) * exponent;
+                                                     const Real weight = x < NEGLIGIBLE ? real(0) : power_of_two(x);
+                                                     store(row, span, weight);
+                                                     return weight;
+                                                   });
     each_vector(end, [&](Span span) { store(row, span, load(row, span) * share); });
   }
 

@@ -46,93 +46,93 @@ struct Tile {
         to[column * to_stride + row] = from[row * from_stride + column];
   }
 
-  // Call `body(row, span)`, both counted from the matrix's corner.
-  template <class Body>
-  INLINE void each(Body body) const {
-    for (Index row = top; row < top + rows; ++row) each_span(left, left + columns, [&](Span span) { body(row, span); });
+  // Call `function(row, span)`, both counted from the matrix's corner.
+  template <class Function>
+  INLINE void each(Function function) const {
+    for (Index row = top; row < top + rows; ++row)
+      each_span(left, left + columns, [&](Span span) { function(row, span); });
   }
 };
 
-template <class Body>
-void each_tile(const Context& context, const Tensor& x, Body body) {
+template <class Function>
+void each_tile(const Context& context, const Tensor& x, Function function) {
   const Index rows = x.rows, columns = x.columns, across = pieces(columns, GROUP);
   in_parallel(context, pieces(rows, GROUP) * across, GROUP * GROUP, [=](Index begin, Index end) {
     for (Index index = begin; index < end; ++index) {
       const Index top = index / across * GROUP, left = index % across * GROUP;
-      body(Tile{top, left, int(lesser<Index>(GROUP, rows - top)), int(lesser<Index>(GROUP, columns - left))});
+      function(Tile{top, left, int(lesser<Index>(GROUP, rows - top)), int(lesser<Index>(GROUP, columns - left))});
     }
   });
 }
 
-// A tile's codes, on their way to being transposed.
+// A tile's FP8 data, on its way to being transposed.
 struct Staged {
-  alignas(64) char codes[GROUP][GROUP];
+  alignas(64) char data[GROUP][GROUP];
 
   INLINE void put(const Tile& tile, Index row, Span span, Bytes x) {
-    memcpy(&codes[row - tile.top][span.start - tile.left], &x, LANES);
+    memcpy(&data[row - tile.top][span.start - tile.left], &x, LANES);
   }
 };
 
-void amax(const Context& context, Tensor x, Tensor largest) {
+void amax(const Context& context, Tensor x, Tensor amax_out) {
   in_parallel(context, x.rows, x.columns / 4, [=](Index begin, Index end) {
-    Largest found;
+    RunningAmax found;
     for (Index row = begin; row < end; ++row)
       each_span(0, x.columns, [&](Span span) { found.add(load(x.row(row), span)); });
-    found.raise(largest);
+    found.raise(amax_out);
   });
 }
 
-void quantize(const Context& context, Tensor x, Tensor limit, Tensor scale, Tensor codes, Tensor transposed,
-              Tensor largest) {
-  const Type format = codes ? codes.type : transposed.type;
-  const float multiplier = start_cast(limit, scale, format);
-  const auto cast = [=](Index row, Span span, Largest& found) {
+void quantize(const Context& context, Tensor x, Tensor amax, Tensor scale, Tensor data, Tensor transposed,
+              Tensor amax_out) {
+  const Type format = data ? data.type : transposed.type;
+  const float multiplier = start_cast(amax, scale, format);
+  const auto cast = [=](Index row, Span span, RunningAmax& found) {
     const Real value = load(x.row(row), span);
     const Bytes result = to_fp8(value * multiplier, format);
     found.add(value);
-    if (codes) store_raw(codes.row(row), span, result);
+    if (data) store_raw(data.row(row), span, result);
     return result;
   };
   if (!transposed) {
     return in_parallel(context, x.rows, x.columns, [=](Index begin, Index end) {
-      Largest found;
+      RunningAmax found;
       for (Index row = begin; row < end; ++row) each_span(0, x.columns, [&](Span span) { cast(row, span, found); });
-      found.raise(largest);
+      found.raise(amax_out);
     });
   }
   each_tile(context, x, [=](Tile tile) {
-    Largest found;
+    RunningAmax found;
     Staged staged;
     tile.each([&](Index row, Span span) { staged.put(tile, row, span, cast(row, span, found)); });
-    tile.transpose(staged.codes[0], GROUP, transposed);
-    found.raise(largest);
+    tile.transpose(staged.data[0], GROUP, transposed);
+    found.raise(amax_out);
   });
 }
 
-void transpose(const Context& context, Tensor codes, Tensor out) {
-  each_tile(context, codes,
-            [=](Tile tile) { tile.transpose(codes.row(tile.top).data + tile.left, codes.row_bytes, out); });
+void transpose(const Context& context, Tensor data, Tensor out) {
+  each_tile(context, data,
+            [=](Tile tile) { tile.transpose(data.row(tile.top).data + tile.left, data.row_bytes, out); });
 }
 
 // Cast a block that has one scale. Here and below, `x(row, span)` gives the matrix's values.
 template <class Matrix>
 INLINE void quantize_block(Matrix x, const Fp8Tensor& out, const Tile& block) {
-  Largest found;
+  RunningAmax found;
   block.each([&](Index row, Span span) { found.add(x(row, span)); });
   const Real multiplier = multiplier_for(as_real(group_maximum(found.seen)), Type::e4m3);
   out.scales.at<float>(out.block_rows == 1 ? block.top : block.top / GROUP, block.left / GROUP) = 1.0f / multiplier[0];
-  block.each([&](Index row, Span span) {
-    store_raw(out.codes.row(row), span, to_fp8(x(row, span) * multiplier, Type::e4m3));
-  });
+  block.each(
+      [&](Index row, Span span) { store_raw(out.data.row(row), span, to_fp8(x(row, span) * multiplier, Type::e4m3)); });
 }
 
 template <class Matrix>
 INLINE void quantize_transposed(Matrix x, const Fp8Tensor& out, const Tile& tile) {
-  Largest found[GROUP / LANES];
+  RunningAmax found[GROUP / LANES];
   const auto slot = [&](Span span) { return uint64_t(span.start - tile.left) / LANES; };
   tile.each([&](Index row, Span span) { found[slot(span)].add(x(row, span)); });
-  Largest whole;
-  for (const Largest& part : found) whole.add(as_real(part.seen));
+  RunningAmax whole;
+  for (const RunningAmax& part : found) whole.add(as_real(part.seen));
   Real multipliers[GROUP / LANES];
   for (int i = 0; i < GROUP / LANES; ++i)
     multipliers[i] =
@@ -143,7 +143,7 @@ INLINE void quantize_transposed(Matrix x, const Fp8Tensor& out, const Tile& tile
   tile.each([&](Index row, Span span) {
     staged.put(tile, row, span, to_fp8(x(row, span) * multipliers[slot(span)], Type::e4m3));
   });
-  tile.transpose(staged.codes[0], GROUP, out.codes);
+  tile.transpose(staged.data[0], GROUP, out.data);
 }
 
 INLINE auto values_in(const Tensor& x) {
@@ -176,7 +176,7 @@ void dequantize(const Context& context, Fp8Tensor x, Tensor out) {
       for (Index left = 0; left < out.columns; left += width) {
         const float scale = x.scales.at<float>(x.block_rows == 1 ? row : x.block_rows ? row / GROUP : 0, left / GROUP);
         each_span(left, lesser(out.columns, left + width),
-                  [&](Span span) { store(out.row(row), span, load_fp8(x.codes.row(row), span) * scale); });
+                  [&](Span span) { store(out.row(row), span, load_fp8(x.data.row(row), span) * scale); });
       }
     }
   });

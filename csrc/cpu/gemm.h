@@ -10,7 +10,7 @@ constexpr Index DEPTH_WORDS = 512;  // Of one pass. Later passes add to FP32 tot
 constexpr Index BLOCK = 1152;       // Rows and columns of those totals. Each block packs its operands anew.
 
 struct Product {
-  Fp8Tensor a, b;  // Without scales, the codes are values of any float type.
+  Fp8Tensor a, b;  // Without scales, the data may be of any float type.
   Tensor out, bias;
   bool accumulate;
 };
@@ -21,8 +21,10 @@ struct GemmScratch {
   Tensor totals, row_scales, column_scales;
 
   GemmScratch(Arena& arena, Index block, Index pass)
-      : a(arena.panels<PAIRS>(block, pass)), b(arena.panels<PAIRS>(SLAB, pass)),
-        totals(arena.matrix(block / SLAB * block, SLAB)), row_scales(arena.matrix(1, block)),
+      : a(arena.panels<PAIRS>(block, pass)),
+        b(arena.panels<PAIRS>(SLAB, pass)),
+        totals(arena.matrix(block / SLAB * block, SLAB)),
+        row_scales(arena.matrix(1, block)),
         column_scales(arena.matrix(1, SLAB)) {}
 };
 
@@ -37,14 +39,14 @@ inline void read_scales(const Fp8Tensor& x, Index first, Index count, Index dept
 template <bool PAIRS>
 LOOP void multiply_block(Product p, Index top, Index rows, Index left, Index columns, Index pass,
                          GemmScratch<PAIRS> scratch) {
-  const Index whole_depth = p.a.codes.columns;
+  const Index whole_depth = p.a.data.columns;
   for (Index start = 0; start < whole_depth; start += pass) {
     const Index depth = lesser(pass, whole_depth - start);
-    pack(part(p.a.codes, top, rows, start, depth), scratch.a);
+    pack(part(p.a.data, top, rows, start, depth), scratch.a);
     read_scales(p.a, top, rows, start, scratch.row_scales);
     for (Index slab = 0; slab < columns; slab += SLAB) {
       const Index column = left + slab, width = lesser(SLAB, columns - slab);
-      pack(part(p.b.codes, column, width, start, depth), scratch.b);
+      pack(part(p.b.data, column, width, start, depth), scratch.b);
       read_scales(p.b, column, width, start, scratch.column_scales);
       const Tensor totals = part(scratch.totals, slab / SLAB * rows, rows, 0, width);
       const Tensor out = part(p.out, top, rows, column, width);
@@ -73,7 +75,7 @@ LOOP void multiply_block(Product p, Index top, Index rows, Index left, Index col
 // Each thread takes a stretch of the output's longer side, and its own part of the workspace.
 template <bool PAIRS>
 void run_product(const Context& context, Product p) {
-  const Index rows = p.out.rows, columns = p.out.columns, depth = p.a.codes.columns;
+  const Index rows = p.out.rows, columns = p.out.columns, depth = p.a.data.columns;
   const Index pass = p.a.block_rows ? GROUP : DEPTH_WORDS * Panels<PAIRS>::PER_WORD;
   const auto bytes_for = [&](Index block) {
     Arena counter;
@@ -99,7 +101,7 @@ void run_product(const Context& context, Product p) {
 
 void gemm_fp8(const Context& context, Fp8Tensor a, Fp8Tensor b, Tensor out, Tensor bias, bool accumulate, bool) {
   const Product product{a, b, out, bias, accumulate};
-  takes_pairs(context, a.codes.type) ? run_product<true>(context, product) : run_product<false>(context, product);
+  takes_pairs(context, a.data.type) ? run_product<true>(context, product) : run_product<false>(context, product);
 }
 
 void gemm(const Context& context, Tensor a, Tensor b, Tensor out, Tensor bias, bool accumulate) {

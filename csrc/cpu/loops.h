@@ -7,11 +7,12 @@ namespace megafp8::BACKEND {
 
 constexpr Index THREAD_ELEMENTS = 1 << 15;  // Less work than this does not pay for waking a thread.
 
-// Share `items` of about `elements` each among the threads, as calls of `body(begin, end)`.
-// Each thread calls a copy of the body, since a store through `char*` would make it reload what others can reach.
-template <class Body>
-void in_parallel([[maybe_unused]] const Context& context, Index items, [[maybe_unused]] Index elements, Body body) {
-  const auto run = [&](Index begin, Index end) __attribute__((noinline, flatten)) { Body{body}(begin, end); };
+// Share `items` of about `elements` each among the threads, as calls of `function(begin, end)`.
+// Each thread calls a copy of the function, since a store through `char*` would make it reload what others can reach.
+template <class Function>
+void in_parallel([[maybe_unused]] const Context& context, Index items, [[maybe_unused]] Index elements,
+                 Function function) {
+  const auto run = [&](Index begin, Index end) __attribute__((noinline, flatten)) { Function{function}(begin, end); };
 #ifdef _OPENMP
   const Index shares = lesser(lesser<Index>(context.threads, items), items * elements / THREAD_ELEMENTS);
   if (shares > 1) {
@@ -24,10 +25,10 @@ void in_parallel([[maybe_unused]] const Context& context, Index items, [[maybe_u
   run(0, items);
 }
 
-template <class Body>
-INLINE void each_span(Index begin, Index end, Body body) {
-  for (; begin + LANES <= end; begin += LANES) body(Span{begin});
-  if (begin < end) body(Span{begin, int(end - begin)});
+template <class Function>
+INLINE void each_span(Index begin, Index end, Function function) {
+  for (; begin + LANES <= end; begin += LANES) function(Span{begin});
+  if (begin < end) function(Span{begin, int(end - begin)});
 }
 
 // The sum of `term(span)` over a row. Short runs in FP32 are joined in FP64, so a long row loses no precision.
@@ -43,14 +44,14 @@ INLINE double sum_over(Index begin, Index end, Term term) {
 }
 
 // The greatest magnitude that one thread has seen.
-struct Largest {
+struct RunningAmax {
   Bits seen{};
 
   INLINE void add(Real x) { seen = greater(seen, magnitude(x)); }
 
-  INLINE void raise(const Tensor& largest) const {
-    if (!largest) return;
-    int32_t *target = &largest.at<int32_t>(0, 0), old = __atomic_load_n(target, __ATOMIC_RELAXED);
+  INLINE void raise(const Tensor& amax_out) const {
+    if (!amax_out) return;
+    int32_t *target = &amax_out.at<int32_t>(0, 0), old = __atomic_load_n(target, __ATOMIC_RELAXED);
     const int32_t found = group_maximum(seen)[0];
     while (old < found && (old & ~SIGN) <= INFINITE_BITS &&
            !__atomic_compare_exchange_n(target, &old, found, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
@@ -59,16 +60,16 @@ struct Largest {
 };
 
 // Fill a tensor's `scale`, and return the multiplier of its cast.
-INLINE float start_cast(const Tensor& limit, const Tensor& scale, Type format) {
-  const float multiplier = multiplier_for(real(limit.at<float>(0, 0)), format)[0];
+INLINE float start_cast(const Tensor& amax, const Tensor& scale, Type format) {
+  const float multiplier = multiplier_for(real(amax.at<float>(0, 0)), format)[0];
   scale.at<float>(0, 0) = 1.0f / multiplier;
   return multiplier;
 }
 
-// Add sums over rows to one or two `totals`. `body(row, first, second)` adds a row's terms to two partial sums.
+// Add sums over rows to one or two `totals`. `function(row, first, second)` adds a row's terms to two partial sums.
 // The shape alone decides which rows share a partial sum.
-template <class Body>
-void sum_rows(const Context& context, Index rows, Tensor first_total, Tensor second_total, Body body) {
+template <class Function>
+void sum_rows(const Context& context, Index rows, Tensor first_total, Tensor second_total, Function function) {
   const Index columns = first_total.columns, width = pieces(columns, GROUP) * GROUP,
               stride = second_total ? 2 * width : width;
   const Index parts = lesser(lesser<Index>(pieces(rows, 32), 128), context.workspace_bytes / 4 / stride);
@@ -79,7 +80,7 @@ void sum_rows(const Context& context, Index rows, Tensor first_total, Tensor sec
       float* sums = partials + part * stride;
       memset(sums, 0, stride * 4);
       for (Index row = rows * part / parts; row < rows * (part + 1) / parts; ++row)
-        body(row, floats_at(sums), floats_at(sums + width));
+        function(row, floats_at(sums), floats_at(sums + width));
     }
   });
   in_parallel(context, stride / GROUP, parts * GROUP, [=](Index begin, Index end) {

@@ -130,7 +130,7 @@ void pack_as(Tensor x, Panels<PAIRS> out) {
   else pack_squares<PAIRS, TYPE, false>(turned(x), out);
 }
 
-// `x` is [rows, depth]. FP8 codes are taken without their scales.
+// `x` is [rows, depth]. FP8 data is taken without its scales.
 template <bool PAIRS>
 LOOP void pack(Tensor x, Panels<PAIRS> out) {
   if (x.type == Type::bf16) pack_as<Type::bf16>(x, out);

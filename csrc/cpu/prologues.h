@@ -43,7 +43,7 @@ void norm_forward(const Context& context, Input x, Tensor branch, Tensor gain, T
 }
 
 void norm_backward(const Context& context, Tensor grad, Input x, Tensor gain, float gain_offset, float eps,
-                   Tensor residual_grad, Tensor x_grad, Tensor gain_grad, Tensor bias_grad, Tensor largest) {
+                   Tensor residual_grad, Tensor x_grad, Tensor gain_grad, Tensor bias_grad, Tensor amax_out) {
   const Index columns = grad.columns;
   sum_rows(context, grad.rows, gain_grad, bias_grad, [=](Index row, Row gain_sums, Row bias_sums) {
     NormRow norm = measured(x, grad.type, row, bool(bias_grad), eps);
@@ -51,7 +51,7 @@ void norm_backward(const Context& context, Tensor grad, Input x, Tensor gain, fl
     const auto scaled = [&](Span span) { return load(grad.row(row), span) * (load(gain.row(), span) + gain_offset); };
     norm.mean_aligned = sum_over(0, columns, [&](Span span) { return scaled(span) * unit(span); }) / columns;
     if (bias_grad) norm.mean_scaled = sum_over(0, columns, scaled) / columns;
-    Largest found;
+    RunningAmax found;
     each_span(0, columns, [&](Span span) {
       const Real upstream = load(grad.row(row), span), standard = unit(span);
       Real result = norm.gradient(standard, upstream * (load(gain.row(), span) + gain_offset));
@@ -61,7 +61,7 @@ void norm_backward(const Context& context, Tensor grad, Input x, Tensor gain, fl
       store(x_grad.row(row), span, result);
       found.add(span.padded(result));
     });
-    Largest{magnitude(rounded_to(grad.type, as_real(found.seen)))}.raise(largest);  // Rounding keeps the order.
+    RunningAmax{magnitude(rounded_to(grad.type, as_real(found.seen)))}.raise(amax_out);  // Rounding keeps the order.
   });
 }
 

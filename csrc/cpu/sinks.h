@@ -22,7 +22,7 @@ struct OpenSink : Sink {
 
   OpenSink(const Sink& sink, Type type) : Sink(sink), type(type) {
     for (const Fp8Tensor& form : {cast, transposed})
-      if (limit && form) multiplier = start_cast(limit, form.scales, format());
+      if (amax && form) multiplier = start_cast(amax, form.scales, format());
   }
 };
 
@@ -32,7 +32,7 @@ class Emitter {
   explicit Emitter(const OpenSink& sink) : sink(sink), writes(sink.out || sink.cast || sink.transposed) {}
 
   // Rounding keeps the order, so only the greatest magnitude needs it.
-  ~Emitter() { Largest{magnitude(rounded_to(sink.type, as_real(found.seen)))}.raise(sink.largest); }
+  ~Emitter() { RunningAmax{magnitude(rounded_to(sink.type, as_real(found.seen)))}.raise(sink.amax_out); }
 
   INLINE void put(const Tile& tile, Index row, Span span, Real exact) {
     found.add(span.padded(exact));
@@ -45,7 +45,7 @@ class Emitter {
       return load_raw<Real>(floats_at(values[row - tile.top]), span + -tile.left);
     };
     if (const Tensor out = sink.out) tile.each([&](Index row, Span span) { store(out.row(row), span, x(row, span)); });
-    if (sink.limit) {
+    if (sink.amax) {
       return sink.format() == Type::e4m3 ? flush_with_one_scale<Type::e4m3>(tile, x)
                                          : flush_with_one_scale<Type::e5m2>(tile, x);
     }
@@ -58,20 +58,20 @@ class Emitter {
  private:
   template <Type FORMAT, class Matrix>
   INLINE void flush_with_one_scale(const Tile& tile, Matrix x) const {
-    const Tensor plain = sink.cast.codes;
+    const Tensor plain = sink.cast.data;
     const float multiplier = sink.multiplier;
     Staged staged;
     tile.each([&](Index row, Span span) {
-      const Bytes codes = to_fp8(x(row, span) * multiplier, FORMAT);
-      if (plain) store_raw(plain.row(row), span, codes);
-      staged.put(tile, row, span, codes);
+      const Bytes data = to_fp8(x(row, span) * multiplier, FORMAT);
+      if (plain) store_raw(plain.row(row), span, data);
+      staged.put(tile, row, span, data);
     });
-    if (sink.transposed) tile.transpose(staged.codes[0], GROUP, sink.transposed.codes);
+    if (sink.transposed) tile.transpose(staged.data[0], GROUP, sink.transposed.data);
   }
 
   const OpenSink sink;
   const bool writes;
-  Largest found;
+  RunningAmax found;
   alignas(64) float values[GROUP][GROUP];
 };
 
@@ -82,17 +82,17 @@ struct Bands {
 
   Bands(Index rows, Index columns, bool transposes) : rows(rows), columns(columns), height(transposes ? GROUP : 8) {}
 
-  template <class Body>
-  void in_parallel(const Context& context, Body body) const {
-    BACKEND::in_parallel(context, pieces(rows, height), height * columns, body);
+  template <class Function>
+  void in_parallel(const Context& context, Function function) const {
+    BACKEND::in_parallel(context, pieces(rows, height), height * columns, function);
   }
 
-  // Call `body(tile)` for the tiles of these bands, each band's from left to right.
-  template <class Body>
-  INLINE void each_tile(Index begin, Index end, Body body) const {
+  // Call `function(tile)` for the tiles of these bands, each band's from left to right.
+  template <class Function>
+  INLINE void each_tile(Index begin, Index end, Function function) const {
     for (Index top = begin * height; top < end * height; top += height)
       for (Index left = 0; left < columns; left += GROUP)
-        body(Tile{top, left, int(lesser<Index>(height, rows - top)), int(lesser<Index>(GROUP, columns - left))});
+        function(Tile{top, left, int(lesser<Index>(height, rows - top)), int(lesser<Index>(GROUP, columns - left))});
   }
 };
 

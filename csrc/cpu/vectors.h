@@ -1,4 +1,4 @@
-// Vectors of floats, as wide as the instruction set that this copy of the bodies is compiled for.
+// Vectors of floats, as wide as the instruction set that this copy of the kernels is compiled for.
 #pragma once
 
 #include <math.h>

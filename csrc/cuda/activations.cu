@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(THREADS, TILE_BLOCKS<A>) activation_kernel(con
 }
 
 void run(const Context& context, Type type, const Pass& pass) {
-  const bool whole = whole_packs(pass.x.values, pass.saved[0].codes, pass.grad) && whole_packs_in(pass.activated) &&
+  const bool whole = whole_packs(pass.x.values, pass.saved[0].data, pass.grad) && whole_packs_in(pass.activated) &&
                      whole_packs_in(pass.x_grad[0]) && pass.tiling.columns % PACK == 0;
   for_access(type, whole, [&](auto access) {
     using A = decltype(access);

@@ -1,4 +1,4 @@
-// The FP8 GEMM on cuBLASLt, and the table of all the GPU's bodies.
+// The FP8 GEMM on cuBLASLt, and the table of all the GPU's kernels.
 //
 // cuBLAS is column-major, and takes FP8 only as `transpose(A) * B`. Our row-major `out = a @ b.T` is therefore its
 // `D = transpose(A) * B` with A = b and B = a, and the scales change places with their operands.
@@ -72,25 +72,16 @@ struct Product {
 
   uint32_t alignment() const {
     uintptr_t addresses = 0;
-    for (const char* data : {a.codes.data, b.codes.data, d.data, bias.data, a.scales.data, b.scales.data})
-      addresses |= reinterpret_cast<uintptr_t>(data);
+    for (const char* address : {a.data.data, b.data.data, d.data, bias.data, a.scales.data, b.scales.data})
+      addresses |= reinterpret_cast<uintptr_t>(address);
     return addresses % 256 ? 16 : 256;
   }
 
   // All that a plan depends on.
   std::array<Index, 12> key(int device) const {
-    return {device,
-            d.rows,
-            d.columns,
-            a.codes.columns,
-            data_type(a.codes),
-            data_type(b.codes),
-            data_type(d),
-            a.block_rows,
-            b.block_rows,
-            bool(bias),
-            fast,
-            alignment()};
+    const Index m = d.rows, n = d.columns, k = a.data.columns;
+    const Index a_type = data_type(a.data), b_type = data_type(b.data), d_type = data_type(d);
+    return {device, m, n, k, a_type, b_type, d_type, a.block_rows, b.block_rows, bool(bias), fast, alignment()};
   }
 
   void point(const Library& library, Opaque operation) const {
@@ -118,7 +109,7 @@ struct Plan {
       library.set(operation, BIAS_DATA_TYPE, data_type(product.bias));
     }
     product.point(library, operation);  // The heuristic looks at the pointers.
-    for (auto [layout, x] : {std::pair{&a, product.a.codes}, {&b, product.b.codes}, {&d, product.d}})
+    for (auto [layout, x] : {std::pair{&a, product.a.data}, {&b, product.b.data}, {&d, product.d}})
       require(library.MatrixLayoutCreate(layout, data_type(x), x.columns, x.rows, x.columns), "describing a matrix");
 
     Opaque preference;
@@ -133,7 +124,7 @@ struct Plan {
     int found = 0;
     const Status status = library.MatmulAlgoGetHeuristic(handle, operation, a, b, d, d, preference, 1, &choice, &found);
     library.MatmulPreferenceDestroy(preference);
-    // Python sees this as a ValueError, and gives the product to the next body. Nothing has been written yet.
+    // Python sees this as a ValueError, and gives the product to the next kernel. Nothing has been written yet.
     if (status == STATUS_NOT_SUPPORTED || (!status && !found))
       throw std::domain_error("cuBLASLt: no algorithm suits this product");
     require(status, "choosing an algorithm");
@@ -168,16 +159,16 @@ void gemm_fp8(const Context& context, Fp8Tensor a, Fp8Tensor b, Tensor out, Tens
   product.point(library, plan.operation);
   const float alpha = 1, beta = accumulate;
   require(
-      library.Matmul(handle, plan.operation, &alpha, b.codes.data, plan.a, a.codes.data, plan.b, &beta, out.data,
-                     plan.d, out.data, plan.d, plan.choice.algo, context.workspace, workspace_bytes, context.stream),
+      library.Matmul(handle, plan.operation, &alpha, b.data.data, plan.a, a.data.data, plan.b, &beta, out.data, plan.d,
+                     out.data, plan.d, plan.choice.algo, context.workspace, workspace_bytes, context.stream),
       "the product");
 }
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) const Bodies* megafp8_cuda_bodies() {
-  static const Bodies bodies{MEGAFP8_OPERATIONS(MEGAFP8_LIST) gemm_fp8};
-  return &bodies;
+extern "C" __attribute__((visibility("default"))) const Kernels* megafp8_cuda_kernels() {
+  static const Kernels kernels{MEGAFP8_OPERATIONS(MEGAFP8_LIST) gemm_fp8};
+  return &kernels;
 }
 
 }  // namespace megafp8::gpu

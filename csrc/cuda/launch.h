@@ -79,12 +79,12 @@ bool whole_packs(const Tensors&... tensors) {
   return (whole(tensors) && ...);
 }
 
-// Call `body` with an `Access` for the type.
-template <class Body>
-void for_access(Type type, bool whole, Body body) {
-  if (type == Type::bf16) whole ? body(Access<Type::bf16, true>()) : body(Access<Type::bf16, false>());
-  else if (type == Type::f16) whole ? body(Access<Type::f16, true>()) : body(Access<Type::f16, false>());
-  else whole ? body(Access<Type::f32, true>()) : body(Access<Type::f32, false>());
+// Call `function` with an `Access` for the type.
+template <class Function>
+void for_access(Type type, bool whole, Function function) {
+  if (type == Type::bf16) whole ? function(Access<Type::bf16, true>()) : function(Access<Type::bf16, false>());
+  else if (type == Type::f16) whole ? function(Access<Type::f16, true>()) : function(Access<Type::f16, false>());
+  else whole ? function(Access<Type::f32, true>()) : function(Access<Type::f32, false>());
 }
 
 }  // namespace megafp8::gpu

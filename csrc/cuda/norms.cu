@@ -16,21 +16,21 @@ struct Share {
 
   INLINE Span span(int slot) const { return span_at<int>((slot * blockDim.x + threadIdx.x) * PACK, columns); }
 
-  // Call `body(span, slot)`. The slot is a constant, and `HELD` for any pack that is not held.
-  template <class Body>
-  INLINE void each(Body body) const {
-    UNROLLED(slot, HELD) if (span(slot)) body(span(slot), slot);
+  // Call `function(span, slot)`. The slot is a constant, and `HELD` for any pack that is not held.
+  template <class Function>
+  INLINE void each(Function function) const {
+    UNROLLED(slot, HELD) if (span(slot)) function(span(slot), slot);
 #pragma unroll 1
-    for (int slot = HELD; span(slot); ++slot) body(span(slot), HELD);
+    for (int slot = HELD; span(slot); ++slot) function(span(slot), HELD);
   }
 
-  // The same for every thread of the block, with empty spans past the row's end, so that `body` may use shuffles.
-  template <class Body>
-  INLINE void each_together(int width, Body body) const {
+  // The same for every thread of the block, with empty spans past the row's end, so that `function` may use shuffles.
+  template <class Function>
+  INLINE void each_together(int width, Function function) const {
     const auto reached = [&](int slot) { return Index(slot) * blockDim.x * PACK < width; };
-    UNROLLED(slot, HELD) if (reached(slot)) body(span(slot), slot);
+    UNROLLED(slot, HELD) if (reached(slot)) function(span(slot), slot);
 #pragma unroll 1
-    for (int slot = HELD; reached(slot); ++slot) body(span(slot), HELD);
+    for (int slot = HELD; reached(slot); ++slot) function(span(slot), HELD);
   }
 
   // Narrow rows share a warp. Half a warp is the least, so that it always holds one group.
@@ -245,7 +245,7 @@ struct HeldSums {
 
 struct Backward {
   Input x;
-  Tensor grad, gain, residual_grad, x_grad, largest;
+  Tensor grad, gain, residual_grad, x_grad, amax_out;
   float gain_offset, eps;
 };
 
@@ -259,7 +259,7 @@ struct RowSums {
 
 template <class A, bool CENTRED, int HELD>
 INLINE void backward_row(const Backward& in, Index row, HeldSums<HELD>& gain_sums, HeldSums<HELD>& bias_sums,
-                         Largest<A>& found) {
+                         RunningAmax<A>& found) {
   const Index columns = in.grad.columns;
   const Share<HELD> share{row < in.grad.rows ? int(columns) : 0};
   HeldRow<A, HELD> x(in.x, row, share);
@@ -303,7 +303,7 @@ __global__ void __launch_bounds__(ROW_THREADS) backward_kernel(Backward in, Part
     gain_sums.start(span, slot);
     if (CENTRED) bias_sums.start(span, slot);
   });
-  Largest<A> found;
+  RunningAmax<A> found;
   for (Index row = part; row - threadIdx.y < in.grad.rows; row += partials.parts) {
     // So few threads cannot keep the memory busy through their reductions, unless the next row is on its way.
     if (const Index next = row + partials.parts; next < in.grad.rows) {
@@ -315,7 +315,7 @@ __global__ void __launch_bounds__(ROW_THREADS) backward_kernel(Backward in, Part
     }
     backward_row<A, CENTRED>(in, row, gain_sums, bias_sums, found);
   }
-  found.raise(in.largest);
+  found.raise(in.amax_out);
   share.each([&](Span span, int slot) {
     gain_sums.finish(span, slot);
     if (CENTRED) bias_sums.finish(span, slot);
@@ -346,7 +346,7 @@ __global__ void __launch_bounds__(WARP* SUM_ROWS) column_sums_kernel(Tensor x, P
 
 void norm_forward(const Context& context, Input x, Tensor branch, Tensor gain, Tensor bias, float gain_offset,
                   float eps, Sink sink, Fp8Tensor saved) {
-  const bool whole = whole_packs(x.values, branch, gain, bias, saved.codes) && whole_packs_in(sink);
+  const bool whole = whole_packs(x.values, branch, gain, bias, saved.data) && whole_packs_in(sink);
   for_access(gain.type, whole, [&](auto access) {
     const auto run = bias ? run_forward<decltype(access), true> : run_forward<decltype(access), false>;
     run(context, {x, branch, gain, bias, gain_offset, eps}, sink, saved);
@@ -354,7 +354,7 @@ void norm_forward(const Context& context, Input x, Tensor branch, Tensor gain, T
 }
 
 void norm_backward(const Context& context, Tensor grad, Input x, Tensor gain, float gain_offset, float eps,
-                   Tensor residual_grad, Tensor x_grad, Tensor gain_grad, Tensor bias_grad, Tensor largest) {
+                   Tensor residual_grad, Tensor x_grad, Tensor gain_grad, Tensor bias_grad, Tensor amax_out) {
   for_access(grad.type, whole_packs(grad, x.values, gain, residual_grad, x_grad), [&](auto access) {
     using A = decltype(access);
     const dim3 threads = Share<HELD_BACKWARD<A>>::threads(grad.columns);
@@ -363,7 +363,7 @@ void norm_backward(const Context& context, Tensor grad, Input x, Tensor gain, fl
     const Partials partials(context, grad.columns, bias_grad ? 2 : 1, blocks, threads.y);
     const auto kernel = bias_grad ? backward_kernel<A, true> : backward_kernel<A, false>;
     launch(context, kernel, partials.parts / threads.y, threads,
-           Backward{x, grad, gain, residual_grad, x_grad, largest, gain_offset, eps}, partials);
+           Backward{x, grad, gain, residual_grad, x_grad, amax_out, gain_offset, eps}, partials);
     add_totals(context, partials, gain_grad, bias_grad);
   });
 }

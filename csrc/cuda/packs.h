@@ -192,33 +192,33 @@ using Floats = Access<Type::f32, A::WHOLE>;
 
 #if __CUDA_ARCH__ >= 890
 INLINE Raw<1> to_fp8(const Values& values, Type format) {
-  Raw<1> codes{};
+  Raw<1> data{};
   const auto convert = [&](__nv_fp8_interpretation_t kind) {
     UNROLLED(i, PACK / 2) {
       const Bits pair = __nv_cvt_float2_to_fp8x2({values[2 * i], values[2 * i + 1]}, __NV_SATFINITE, kind);
-      codes.words[i / 2] |= pair << (i % 2 * 16);
+      data.words[i / 2] |= pair << (i % 2 * 16);
     }
   };
   format == Type::e4m3 ? convert(__NV_E4M3) : convert(__NV_E5M2);
-  return codes;
+  return data;
 }
 #else
 // Cards before Ada lack the FP8 instructions, and CUDA's substitute for them goes through FP64.
 CALLED Raw<1> to_fp8(Values values, Type format) {
-  Raw<1> codes{};
-  UNROLLED(i, PACK) codes.insert(i, fp8_code(values[i], format));
-  return codes;
+  Raw<1> data{};
+  UNROLLED(i, PACK) data.insert(i, fp8_code(values[i], format));
+  return data;
 }
 #endif
 
-INLINE Values from_fp8(const Raw<1>& codes, Type format) {
-  if (format == Type::e5m2) return values_of([&](int i) { return from_half(codes.get(i) << 8); });
+INLINE Values from_fp8(const Raw<1>& data, Type format) {
+  if (format == Type::e5m2) return values_of([&](int i) { return from_half(data.get(i) << 8); });
   return values_of([&](int i) {
 #if __CUDA_ARCH__ >= 890
-    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(uint16_t(codes.words[i / 4] >> (i / 2 % 2 * 16)), __NV_E4M3);
+    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(uint16_t(data.words[i / 4] >> (i / 2 % 2 * 16)), __NV_E4M3);
     return from_half(i % 2 ? pair.y : pair.x);
 #else
-    return from_half(e4m3_as_half(codes.get(i) << 8)) * 256;
+    return from_half(e4m3_as_half(data.get(i) << 8)) * 256;
 #endif
   });
 }

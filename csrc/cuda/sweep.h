@@ -34,10 +34,10 @@ struct Sweep {
   }
 
  private:
-  template <class Body>
-  INLINE void at(Index pack, Body body) const {
+  template <class Function>
+  INLINE void at(Index pack, Function function) const {
     const Index row = __umul64hi(2 * pack, reciprocal), start = (pack - row * across) * PACK;
-    if (pack < packs) body(row, span_at(start, columns));
+    if (pack < packs) function(row, span_at(start, columns));
   }
 };
 

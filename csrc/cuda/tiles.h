@@ -73,12 +73,12 @@ struct Square {
 
   // Write the tile's bytes to their place in the transposed matrix `out`.
   template <bool WHOLE>
-  INLINE void put_transposed(const Raw<1> (&codes)[PACK], const Tensor& out) const {
+  INLINE void put_transposed(const Raw<1> (&data)[PACK], const Tensor& out) const {
     // A row of `staged` spans all 32 banks. The exclusive or gives each lane of a half warp its own pair, both ways.
     __shared__ uint2 staged[GROUP][GROUP_LANES];
     __syncthreads();  // Slower warps may still be reading the last call's bytes.
     UNROLLED(column, PACK) {
-      staged[across * PACK + column][down ^ across] = {gathered(codes, column), gathered(codes + 4, column)};
+      staged[across * PACK + column][down ^ across] = {gathered(data, column), gathered(data + 4, column)};
     }
     __syncthreads();
     const auto target =
@@ -108,27 +108,27 @@ INLINE void fetch_square(const Square& square, const Input& x, Index offset, Pac
     return;
   }
   const Span columns = square.columns + offset;
-  const auto codes = square.bytes_in<A::WHOLE>(x.values, offset);
+  const auto data = square.bytes_in<A::WHOLE>(x.values, offset);
   const char* scales = &x.scales.at<char>(square.rows.start, uint64_t(columns.start) / GROUP);
   const Index to_last = Bits(columns.start) % GROUP + columns.count > GROUP ? x.scales.column_bytes : 0;
   UNROLLED(slot, COUNT) {
     const int i = first + slot;
     const char* scale = scales + i * x.scales.row_bytes;
-    const Raw<1> fetched = codes.fetch(i);
+    const Raw<1> fetched = data.fetch(i);
     raw[i] = {fetched.words[0], fetched.words[1]};
-    if (i < codes.rows) raw[i].words[2] = *reinterpret_cast<const Bits*>(scale);
-    if (i < codes.rows && !A::WHOLE) raw[i].words[3] = *reinterpret_cast<const Bits*>(scale + to_last);
+    if (i < data.rows) raw[i].words[2] = *reinterpret_cast<const Bits*>(scale);
+    if (i < data.rows && !A::WHOLE) raw[i].words[3] = *reinterpret_cast<const Bits*>(scale + to_last);
   }
 }
 
 // Cast the tile with a scale for each of its rows.
 template <class A>
 INLINE void put_row_groups(const Square& square, const Packs<A>& raw, const Fp8Tensor& out) {
-  const auto codes = square.bytes_in<A::WHOLE>(out.codes);
+  const auto data = square.bytes_in<A::WHOLE>(out.data);
   Real own = 1;  // Lane i writes the scale of row i, so that neighbouring scales go out together.
   UNROLLED(i, PACK) {
     const Real multiplier = group_multiplier<A>(raw[i]);
-    codes.put(i, to_fp8(A::widened(raw[i]) * multiplier, Type::e4m3));
+    data.put(i, to_fp8(A::widened(raw[i]) * multiplier, Type::e4m3));
     if (square.across == i) own = multiplier;
   }
   if (square.across < square.rows.count && square.left < square.matrix.columns)
@@ -161,25 +161,25 @@ INLINE Values column_multipliers(const Square& square, const Packs<A>& raw, cons
 template <class A>
 INLINE void put_column_groups(const Square& square, const Packs<A>& raw, const Fp8Tensor& transposed) {
   const Values multipliers = column_multipliers<A>(square, raw, transposed);
-  Raw<1> codes[PACK];
-  UNROLLED(i, PACK) codes[i] = to_fp8(A::widened(raw[i]) * multipliers, Type::e4m3);
-  square.put_transposed<A::WHOLE>(codes, transposed.codes);
+  Raw<1> data[PACK];
+  UNROLLED(i, PACK) data[i] = to_fp8(A::widened(raw[i]) * multipliers, Type::e4m3);
+  square.put_transposed<A::WHOLE>(data, transposed.data);
 }
 
 // Cast the whole tile with one multiplier, into either form or both.
 template <class A>
 INLINE void put_scaled(const Square& square, const Packs<A>& raw, Real multiplier, Type format, const Tensor& out,
                        const Tensor& transposed) {
-  Raw<1> codes[PACK];
-  if (format == Type::e4m3) UNROLLED(i, PACK) codes[i] = to_fp8(A::widened(raw[i]) * multiplier, Type::e4m3);
-  else UNROLLED(i, PACK) codes[i] = to_fp8(A::widened(raw[i]) * multiplier, Type::e5m2);
-  if (out) square.bytes_in<A::WHOLE>(out).put(codes);
-  if (transposed) square.put_transposed<A::WHOLE>(codes, transposed);
+  Raw<1> data[PACK];
+  if (format == Type::e4m3) UNROLLED(i, PACK) data[i] = to_fp8(A::widened(raw[i]) * multiplier, Type::e4m3);
+  else UNROLLED(i, PACK) data[i] = to_fp8(A::widened(raw[i]) * multiplier, Type::e5m2);
+  if (out) square.bytes_in<A::WHOLE>(out).put(data);
+  if (transposed) square.put_transposed<A::WHOLE>(data, transposed);
 }
 
 template <class A>
-INLINE Largest<A> largest_of(const Packs<A>& raw) {
-  Largest<A> found;
+INLINE RunningAmax<A> amax_of(const Packs<A>& raw) {
+  RunningAmax<A> found;
   UNROLLED(i, PACK) found.add(raw[i]);
   return found;
 }
@@ -187,9 +187,9 @@ INLINE Largest<A> largest_of(const Packs<A>& raw) {
 template <class A>
 INLINE void emit_tile(const Square& square, const Packs<A>& raw, const Sink& sink) {
   if (sink.out) square.floats_in<A>(sink.out).put(raw);
-  if (sink.largest) largest_of<A>(raw).raise(sink.largest);
-  if (sink.limit)
-    return put_scaled<A>(square, raw, start_cast(sink), sink.format(), sink.cast.codes, sink.transposed.codes);
+  if (sink.amax_out) amax_of<A>(raw).raise(sink.amax_out);
+  if (sink.amax)
+    return put_scaled<A>(square, raw, start_cast(sink), sink.format(), sink.cast.data, sink.transposed.data);
   if (sink.cast) put_row_groups<A>(square, raw, sink.cast);
   if (sink.transposed) put_column_groups<A>(square, raw, sink.transposed);
 }

@@ -41,14 +41,14 @@ INLINE Curve activated(Real x) {
   }
 }
 
-// Call `body` with the kind as a constant.
-template <class Body>
-void for_activation(Activation kind, Body body) {
+// Call `function` with the kind as a constant.
+template <class Function>
+void for_activation(Activation kind, Function function) {
   switch (kind) {
-    case Activation::gelu: return body(std::integral_constant<Activation, Activation::gelu>());
-    case Activation::gelu_tanh: return body(std::integral_constant<Activation, Activation::gelu_tanh>());
-    case Activation::squared_relu: return body(std::integral_constant<Activation, Activation::squared_relu>());
-    case Activation::swiglu: return body(std::integral_constant<Activation, Activation::swiglu>());
+    case Activation::gelu: return function(std::integral_constant<Activation, Activation::gelu>());
+    case Activation::gelu_tanh: return function(std::integral_constant<Activation, Activation::gelu_tanh>());
+    case Activation::squared_relu: return function(std::integral_constant<Activation, Activation::squared_relu>());
+    case Activation::swiglu: return function(std::integral_constant<Activation, Activation::swiglu>());
   }
 }
 

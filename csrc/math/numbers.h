@@ -19,9 +19,9 @@ INLINE Real exponential(Real x) { return power_of_two(x * LOG2_E); }
 
 INLINE float largest_in(Type format) { return format == Type::e4m3 ? 448.0f : 57344.0f; }
 
-INLINE Real multiplier_for(Real limit, Type format) {
-  const Real ratio = limit > 0.0f ? at_most(largest_in(format) / limit, real(0x1p126f)) : real(1);
-  return magnitude(limit) < INFINITE_BITS ? ratio : as_real(bits(NAN_BITS));
+INLINE Real multiplier_for(Real amax, Type format) {
+  const Real ratio = amax > 0.0f ? at_most(largest_in(format) / amax, real(0x1p126f)) : real(1);
+  return magnitude(amax) < INFINITE_BITS ? ratio : as_real(bits(NAN_BITS));
 }
 
 // Round to a float format with `E` exponent and `M` mantissa bits, saturating at `limit`.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 Arguments = tuple[Any, ...]
-Body = Callable[..., None]
+Kernel = Callable[..., None]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

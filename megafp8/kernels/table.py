@@ -1,4 +1,4 @@
-"""The kernel table: for each operation, the body that this run uses."""
+"""The kernel table: for each operation, the kernel that this run uses."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megafp8.errors import UserError
-from megafp8.kernels.arguments import Body, signature
+from megafp8.kernels.arguments import Kernel, signature
 from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Backend, Offer
 from megafp8.kernels.checks import rules
@@ -26,7 +26,7 @@ CHECKED_SHAPE = (24, 144)
 
 
 class Check(NamedTuple):
-    """How one body compared with its definition on this rank's device."""
+    """How one kernel compared with its definition on this rank's device."""
 
     operation: str
     source: str
@@ -36,38 +36,38 @@ class Check(NamedTuple):
 class Kernels:
     """Each attribute is called exactly like its definition."""
 
-    def __init__(self, pick: Callable[[Body], Body], summary: str, has_fp8_gemm: bool = True) -> None:
-        """`pick` maps a definition to the body that stands for it."""
+    def __init__(self, pick: Callable[[Kernel], Kernel], summary: str, has_fp8_gemm: bool = True) -> None:
+        """`pick` maps a definition to the kernel that stands for it."""
         self.summary = summary
         self.has_fp8_gemm = has_fp8_gemm  # False on a GPU without FP8 tensor cores.
         self.checks: list[Check] = []
-        self.sources: dict[str, str] = {}  # Whose body each operation has, unless it runs on its definition.
-        self.workspace: Tensor | None = None  # The only memory that the bodies keep.
+        self.sources: dict[str, str] = {}  # Whose kernel each operation has, unless it runs on its definition.
+        self.workspace: Tensor | None = None  # The only memory that the kernels keep.
 
-        def body(definition: Operation) -> Operation:
+        def kernel(definition: Operation) -> Operation:
             return cast(Operation, pick(definition))
 
-        self.amax = body(casts.amax)
-        self.quantize = body(casts.quantize)
-        self.transpose = body(casts.transpose)
-        self.quantize_blocks = body(casts.quantize_blocks)
-        self.dequantize = body(casts.dequantize)
-        self.gemm = body(gemm.gemm)
-        self.gemm_fp8 = body(gemm.gemm_fp8)
-        self.norm_forward = body(prologues.norm_forward)
-        self.norm_backward = body(prologues.norm_backward)
-        self.activation_forward = body(prologues.activation_forward)
-        self.activation_backward = body(prologues.activation_backward)
-        self.rope = body(pointwise.rope)
-        self.qkv_gradient = body(pointwise.qkv_gradient)
-        self.dropout = body(pointwise.dropout)
-        self.column_sums = body(pointwise.column_sums)
-        self.loss_statistics = body(loss.loss_statistics)
-        self.loss_gradient = body(loss.loss_gradient)
-        self.sum_squares = body(gradients.sum_squares)
-        self.sum_shards = body(gradients.sum_shards)
-        self.add_stochastically = body(gradients.add_stochastically)
-        self.adam = body(adam.adam)
+        self.amax = kernel(casts.amax)
+        self.quantize = kernel(casts.quantize)
+        self.transpose = kernel(casts.transpose)
+        self.quantize_blocks = kernel(casts.quantize_blocks)
+        self.dequantize = kernel(casts.dequantize)
+        self.gemm = kernel(gemm.gemm)
+        self.gemm_fp8 = kernel(gemm.gemm_fp8)
+        self.norm_forward = kernel(prologues.norm_forward)
+        self.norm_backward = kernel(prologues.norm_backward)
+        self.activation_forward = kernel(prologues.activation_forward)
+        self.activation_backward = kernel(prologues.activation_backward)
+        self.rope = kernel(pointwise.rope)
+        self.qkv_gradient = kernel(pointwise.qkv_gradient)
+        self.dropout = kernel(pointwise.dropout)
+        self.column_sums = kernel(pointwise.column_sums)
+        self.loss_statistics = kernel(loss.loss_statistics)
+        self.loss_gradient = kernel(loss.loss_gradient)
+        self.sum_squares = kernel(gradients.sum_squares)
+        self.sum_shards = kernel(gradients.sum_shards)
+        self.add_stochastically = kernel(gradients.add_stochastically)
+        self.adam = kernel(adam.adam)
 
     @classmethod
     def select(
@@ -80,7 +80,7 @@ class Kernels:
     ) -> "Kernels":
         """The table for `device` under `--kernels MODE`. `agree` gathers a value from every rank.
 
-        Given the run's `dtype`, a body is not rejected for failing in a type that the run does not use.
+        Given the run's `dtype`, a kernel is not rejected for failing in a type that the run does not use.
         """
         if device.type == "meta":
             table = cls.of(lambda definition: lambda *arguments: None, device, "none")
@@ -96,9 +96,9 @@ class Kernels:
 
     @classmethod
     def of(
-        cls, pick: Callable[[Body], Body], device: torch.device, summary: str, key: Signature = signature
+        cls, pick: Callable[[Kernel], Kernel], device: torch.device, summary: str, key: Signature = signature
     ) -> "Kernels":
-        """The bodies that `pick` gives, behind the validator."""
+        """The kernels that `pick` gives, behind the validator."""
         device = torch.empty(0, device=device).device  # With its index.
         return cls(
             lambda definition: validated(
@@ -128,14 +128,14 @@ class Kernels:
         summary = f"PyTorch definitions: {missing}" if missing else backend.summary
         summary += "".join(f"; {name}: {o.source}" for name, o in chosen.items() if o.source != "native")
         summary += f"; failed their check: {', '.join(failures)}" if failures else ""
-        bodies = {name: _first_that_accepts(offers, strict) for name, offers in passing.items()}
-        table = cls.of(lambda definition: _body_for(definition, bodies), backend.device, summary, backend.signature)
+        kernels = {name: _first_that_accepts(offers, strict) for name, offers in passing.items()}
+        table = cls.of(lambda definition: _kernel_for(definition, kernels), backend.device, summary, backend.signature)
         table.checks, table.workspace = checks, backend.workspace
         table.sources = {name: offer.source for name, offer in chosen.items()}
         return table
 
-    def wrapped(self, wrap: Callable[[str, Body], Body]) -> "Kernels":
-        """A copy whose every body is `wrap(name, body)`, for counting or tracing."""
+    def wrapped(self, wrap: Callable[[str, Kernel], Kernel]) -> "Kernels":
+        """A copy whose every kernel is `wrap(name, kernel)`, for counting or tracing."""
         table = Kernels(lambda d: wrap(d.__name__, getattr(self, d.__name__)), self.summary, self.has_fp8_gemm)
         table.checks, table.sources, table.workspace = self.checks, self.sources, self.workspace
         return table
@@ -144,18 +144,18 @@ class Kernels:
 DEFINITIONS = Kernels(lambda definition: definition, "PyTorch definitions, without the validator")
 
 
-def definition_of(operation: str) -> Body:
+def definition_of(operation: str) -> Kernel:
     return getattr(DEFINITIONS, "gemm_fp8" if operation == BLOCKS else operation)
 
 
 @torch.no_grad()
 def check(offer: Offer, device: torch.device, dtypes: Dtypes = rules.FLOATS) -> Check:
-    """Hold a body to its definition in each of these types."""
+    """Hold a kernel to its definition in each of these types."""
     definition = definition_of(offer.operation)
     calls = (call for dtype in dtypes for call in getattr(Samples(dtype, *CHECKED_SHAPE), offer.operation)())
     try:
         problem = next(
-            filter(None, (mismatch(offer.body, definition, call, device, offer.error) for call in calls)), ""
+            filter(None, (mismatch(offer.kernel, definition, call, device, offer.error) for call in calls)), ""
         )
     except (RuntimeError, TypeError, ValueError) as error:  # How PyTorch and the extension refuse a call.
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -172,36 +172,36 @@ def _report(missing: str, failures: list[str], strict: bool) -> None:
         warnings.warn(f"{message}. Every rank will use slower ones instead.", RuntimeWarning, stacklevel=4)
 
 
-def _first_that_accepts(offers: list[Offer], strict: bool) -> Body:
+def _first_that_accepts(offers: list[Offer], strict: bool) -> Kernel:
     """cuBLASLt plans each shape when it first meets it, and may find no algorithm. That shape goes to the last."""
     first = offers[0]
     if not first.may_refuse or len(offers) == 1:
-        return first.body
+        return first.kernel
     spare = offers[-1]
     refused: set[Hashable] = set()
 
-    def body(*arguments: Any) -> None:
+    def kernel(*arguments: Any) -> None:
         if refused and signature(arguments) in refused:
-            return spare.body(*arguments)
+            return spare.kernel(*arguments)
         try:
-            return first.body(*arguments)
+            return first.kernel(*arguments)
         except ValueError as error:
             message = f"{error}: {' x '.join(str(list(x.shape)) for x in arguments[:2])}"
         if strict:
             raise UserError(f"--kernels native: {message}. Pass --kernels auto, which gives it to {spare.source}.")
         warnings.warn(f"{message}. It goes to {spare.source} instead.", RuntimeWarning, stacklevel=2)
         refused.add(signature(arguments))
-        return spare.body(*arguments)
+        return spare.kernel(*arguments)
 
-    return body
+    return kernel
 
 
-def _body_for(definition: Body, bodies: dict[str, Body]) -> Body:
-    body, blocks = (bodies.get(name, definition) for name in (definition.__name__, BLOCKS))
-    if definition is not gemm.gemm_fp8 or body == blocks:
-        return body
+def _kernel_for(definition: Kernel, kernels: dict[str, Kernel]) -> Kernel:
+    kernel, blocks = (kernels.get(name, definition) for name in (definition.__name__, BLOCKS))
+    if definition is not gemm.gemm_fp8 or kernel == blocks:
+        return kernel
 
     def by_scales(a: Fp8Tensor, *rest: Any) -> None:
-        (blocks if a.block_rows else body)(a, *rest)
+        (blocks if a.block_rows else kernel)(a, *rest)
 
     return by_scales

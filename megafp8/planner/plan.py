@@ -34,7 +34,7 @@ class Plan:
     ranks: tuple[DryRun, ...]  # By pipeline rank, unless only some were planned.
 
     @property
-    def fullest(self) -> DryRun:
+    def largest_rank(self) -> DryRun:
         return max(self.ranks, key=lambda rank: rank.memory.peak_bytes)
 
     @property

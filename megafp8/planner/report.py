@@ -67,7 +67,7 @@ class Findings(NamedTuple):
 def memory_lines(plan: Plan) -> list[str]:
     """The table, with a column for the pipeline's ends and its fullest rank, and the verdict."""
     config, last = plan.config, len(plan.ranks) - 1
-    shown = sorted({0, plan.ranks.index(plan.fullest), last})
+    shown = sorted({0, plan.ranks.index(plan.largest_rank), last})
     columns = [["", "weights", "gradients", "optimizer state", "activations", "temporaries", "peak", "margin"]]
     columns[0] += ["needed", "parameters", "bytes a parameter"]
     for index in shown:
@@ -83,7 +83,7 @@ def memory_lines(plan: Plan) -> list[str]:
         sizes += [use.peak_bytes, extra, use.peak_bytes + extra]
         title = f"pipeline rank {index}" if last else "each GPU"
         columns.append([title, *map(size_text, sizes), f"{parameters:,}", f"{use.resident_bytes / parameters:.2f}"])
-    context, nccl, kernels, allocator = map(size_text, margin(config, plan.fullest.memory))
+    context, nccl, kernels, allocator = map(size_text, margin(config, plan.largest_rank.memory))
     spare = plan.gpu.memory_bytes - plan.needed_bytes
     verdict = f"Fits, with {size_text(spare)} to spare" if plan.fits else f"Does not fit, by {size_text(-spare)}"
     return [
@@ -165,7 +165,7 @@ def _search_lines(typed: Config, options: Sequence[Option], budget: Budget) -> l
 
 
 def _plan_fields(plan: Plan, timing: Estimate, budget: Budget) -> dict[str, Any]:
-    use = plan.fullest.memory
+    use = plan.largest_rank.memory
     return {
         **dataclasses.asdict(use),
         "margin_bytes": plan.needed_bytes - use.peak_bytes,

@@ -40,14 +40,14 @@ class GpuProducts(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
-def _decoded(codes, scales, kind):
-    (rows, depth), blocks = codes.shape, -(-codes.shape[1] // 128)
-    assert codes.is_contiguous() and scales.stride() == (1, len(scales))
+def _decoded(data, scales, kind):
+    (rows, depth), blocks = data.shape, -(-data.shape[1] // 128)
+    assert data.is_contiguous() and scales.stride() == (1, len(scales))
     if kind == F.ScalingType.BlockWise128x128.value:
         assert scales.shape == (-(-blocks // 4) * 4, -(-rows // 128))
         scales = scales.t().repeat_interleave(128, dim=0)[:rows, :blocks]
     assert scales.shape == (rows, blocks)
-    return codes.float() * scales.repeat_interleave(128, dim=1)[:, :depth]
+    return data.float() * scales.repeat_interleave(128, dim=1)[:, :depth]
 
 
 @contextmanager
@@ -67,16 +67,16 @@ def extension(flags=PLAIN, reverse=False):
     library = simulator(flags)
     counter(library, "reversed_order").value = reverse
     counter(library, "multiprocessor_count").value = 2 if reverse else 132
-    return SimpleNamespace(**{**vars(_native), "cuda": library.megafp8_cuda_bodies()})
+    return SimpleNamespace(**{**vars(_native), "cuda": library.megafp8_cuda_kernels()})
 
 
 def gpu_backend(native, norm_backend="native", adds_in_place=True):
     """What the backend offers on the current `card`."""
 
-    def on_stand_ins(body):
+    def on_stand_ins(kernel):
         def run(*arguments):
             with GpuProducts(adds_in_place):
-                body(*arguments)
+                kernel(*arguments)
 
         return run
 
@@ -87,5 +87,5 @@ def gpu_backend(native, norm_backend="native", adds_in_place=True):
         backend = discovery.on_gpu(CPU, native, "" if native else discovery.NOT_BUILT, norm_backend)
     ours = ("native", "cuBLASLt")
     return backend._replace(
-        offers=[o if o.source in ours else o._replace(body=on_stand_ins(o.body)) for o in backend.offers]
+        offers=[o if o.source in ours else o._replace(kernel=on_stand_ins(o.kernel)) for o in backend.offers]
     )

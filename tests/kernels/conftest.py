@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.bodies import ON_CPU, ON_GPU, backend_named, from_cpu, table_of
+from tests.kernels.harness import ON_CPU, ON_GPU, backend_named, from_cpu, table_of
 
 
 @pytest.fixture(params=["reference", *ON_CPU, "simulated", ON_GPU])

@@ -7,7 +7,7 @@ import torch
 
 from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor
 from megafp8.kernels.table import DEFINITIONS
-from tests.kernels.bodies import CPU, hostile_groups
+from tests.kernels.harness import CPU, hostile_groups
 
 FORMATS = {E4M3: (3, 7, 127), E5M2: (2, 15, 124)}  # Mantissa bits, exponent bias, and the number of finite magnitudes.
 EVERY_BF16 = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256)
@@ -29,20 +29,20 @@ def nearest_codes(x, format):
     return (down.where(down % 2 == 0, up) + 128 * x.signbit()).to(torch.uint8)
 
 
-def assert_codes_of(x, codes):
-    assert torch.equal(codes.float().isnan(), x.isnan())
-    assert torch.equal(codes.view(torch.uint8)[~x.isnan()], nearest_codes(x, codes.dtype)[~x.isnan()])
+def assert_is_cast_of(x, data):
+    assert torch.equal(data.float().isnan(), x.isnan())
+    assert torch.equal(data.view(torch.uint8)[~x.isnan()], nearest_codes(x, data.dtype)[~x.isnan()])
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_all_65536_bf16_values_round_to_the_nearest_code(kernels, format):
-    codes, turned, scale = torch.empty(256, 256, dtype=format), torch.empty(256, 256, dtype=format), torch.empty(1)
-    for limit in torch.finfo(format).max, 3.0, 2.0**-100:
-        scaled = EVERY_BF16.float() * (torch.tensor(torch.finfo(format).max) / torch.tensor(limit))
-        kernels.quantize(EVERY_BF16, torch.tensor([limit]), scale, codes, None, None)
-        kernels.quantize(EVERY_BF16, torch.tensor([limit]), scale, None, turned, None)
-        assert_codes_of(scaled, codes)
-        assert_codes_of(scaled, turned.t())
+    data, turned, scale = torch.empty(256, 256, dtype=format), torch.empty(256, 256, dtype=format), torch.empty(1)
+    for amax in torch.finfo(format).max, 3.0, 2.0**-100:
+        scaled = EVERY_BF16.float() * (torch.tensor(torch.finfo(format).max) / torch.tensor(amax))
+        kernels.quantize(EVERY_BF16, torch.tensor([amax]), scale, data, None, None)
+        kernels.quantize(EVERY_BF16, torch.tensor([amax]), scale, None, turned, None)
+        assert_is_cast_of(scaled, data)
+        assert_is_cast_of(scaled, turned.t())
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -59,9 +59,9 @@ def test_fp32_values_beside_a_tie_are_rounded_only_once(kernels, format):
     table = magnitudes(format).float()
     ties = (table[1:] + table[:-1]) / 2
     x = torch.stack([ties.nextafter(table[:-1]), ties, ties.nextafter(table[1:])])
-    codes = torch.empty_like(x, dtype=format)
-    kernels.quantize(x, table[-1:], torch.empty(1), codes, None, None)
-    assert_codes_of(x, codes)
+    data = torch.empty_like(x, dtype=format)
+    kernels.quantize(x, table[-1:], torch.empty(1), data, None, None)
+    assert_is_cast_of(x, data)
 
 
 def cast(kernels, x, block_rows, format=E4M3):
@@ -70,9 +70,9 @@ def cast(kernels, x, block_rows, format=E4M3):
         result = Fp8Tensor.empty(*x.shape, block_rows, CPU)
         kernels.quantize_blocks(x, result, None)
     else:
-        result, limit = Fp8Tensor(torch.empty_like(x, dtype=format), torch.empty(1)), torch.zeros(1)
-        kernels.amax(x, limit)
-        kernels.quantize(x, limit, result.scales, result.data, None, None)
+        result, amax = Fp8Tensor(torch.empty_like(x, dtype=format), torch.empty(1)), torch.zeros(1)
+        kernels.amax(x, amax)
+        kernels.quantize(x, amax, result.scales, result.data, None, None)
     decoded = torch.empty(x.shape)
     kernels.dequantize(result, decoded)
     return result, decoded
@@ -102,10 +102,10 @@ def test_saturation_never_hides_a_value_that_is_not_finite(kernels, block_rows, 
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_running_maximum_never_forgets_a_nan(kernels, sign):
-    largest = torch.tensor([math.copysign(math.nan, sign)])
-    kernels.amax(torch.full((3, 5), math.inf), largest)
-    assert largest.isnan()
+def test_a_running_amax_never_forgets_a_nan(kernels, sign):
+    amax_out = torch.tensor([math.copysign(math.nan, sign)])
+    kernels.amax(torch.full((3, 5), math.inf), amax_out)
+    assert amax_out.isnan()
 
 
 @pytest.mark.parametrize("seed", range(3))

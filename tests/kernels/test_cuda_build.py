@@ -14,7 +14,7 @@ REPORT = r"Compiling entry function '(\w+)' for '(\w+)'\n.*\n\s*(\d+) bytes stac
 WITHOUT_A_CARD = """
 import torch, _native
 try:
-    _native.bodies_at(_native.cuda, torch.empty(1024))["amax"](torch.ones(2, 8), torch.zeros(1))
+    _native.kernels_at(_native.cuda, torch.empty(1024))["amax"](torch.ones(2, 8), torch.zeros(1))
 except RuntimeError as error:
     print(error)
 """

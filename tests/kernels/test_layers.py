@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megafp8.kernels import E4M3, E5M2, Fp8Tensor, Sink
 from megafp8.kernels.definitions.prologues import ACTIVATIONS
 from megafp8.kernels.definitions.random import make_key
-from tests.kernels.bodies import CPU, same_bytes
+from tests.kernels.harness import CPU, same_bytes
 
 CURVES = {
     "gelu": F.gelu,
@@ -68,10 +68,10 @@ def test_activations_hold_far_into_both_tails(kernels, kind):
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_an_activation_passes_a_nan_to_its_maximum(kernels, kind):
-    x, largest = normal(3, 16), torch.zeros(1)
+    x, amax_out = normal(3, 16), torch.zeros(1)
     x[1, 2] = math.nan
-    kernels.activation_forward(x, kind, Sink(None, largest), None)
-    assert largest.isnan()
+    kernels.activation_forward(x, kind, Sink(amax_out=amax_out), None)
+    assert amax_out.isnan()
 
 
 @pytest.mark.parametrize("centred", [False, True])
@@ -135,18 +135,21 @@ def test_fusing_the_casts_into_a_kernel_changes_no_bit(kernels, format):
             return Fp8Tensor.empty(rows, columns, 1, CPU)
         return Fp8Tensor(torch.empty(rows, columns, dtype=format), torch.empty(1))
 
-    limit = None if format == "groups" else torch.tensor([2.0])
+    amax = None if format == "groups" else torch.tensor([2.0])
     for width, produce in producers(kernels, normal(136, 512).bfloat16()):
         out = torch.empty(136, width, dtype=torch.bfloat16)
-        fused, apart = (Sink(None, torch.zeros(1), limit, room(136, width), room(width, 136)) for _ in range(2))
+        fused, apart = (
+            Sink(amax_out=torch.zeros(1), amax=amax, cast=room(136, width), transposed=room(width, 136))
+            for _ in range(2)
+        )
         produce(fused)
         produce(Sink(out))
         kernels.amax(out, apart.amax_out)
-        if limit is None:
+        if amax is None:
             kernels.quantize_blocks(out, apart.cast, apart.transposed)
         else:
-            kernels.quantize(out, limit, apart.cast.scales, apart.cast.data, None, None)
-            kernels.quantize(out, limit, apart.transposed.scales, None, apart.transposed.data, None)
+            kernels.quantize(out, amax, apart.cast.scales, apart.cast.data, None, None)
+            kernels.quantize(out, amax, apart.transposed.scales, None, apart.transposed.data, None)
         assert same_bytes(fused, apart)
 
 
@@ -159,12 +162,14 @@ def test_saving_and_decoding_inside_a_kernel_changes_no_bit(kernels):
     assert same_bytes(by_norm, apart) and same_bytes(by_activation, apart)
 
     def results(source):
-        outs, gain_grad, largest = [], torch.zeros(512), torch.zeros(1)
+        outs, gain_grad, amax_out = [], torch.zeros(512), torch.zeros(1)
         for width, produce in producers(kernels, source)[:4]:
             outs.append(x.new_empty(136, width))
             produce(Sink(outs[-1]))
-        kernels.norm_backward(x, source, gain, 0.0, 1e-5, None, x_grad := torch.empty_like(x), gain_grad, None, largest)
-        assert largest == x_grad.abs().max()
+        kernels.norm_backward(
+            x, source, gain, 0.0, 1e-5, None, x_grad := torch.empty_like(x), gain_grad, None, amax_out
+        )
+        assert amax_out == x_grad.abs().max()
         return *outs, x_grad, gain_grad
 
     kernels.dequantize(apart, decoded := torch.empty_like(x))

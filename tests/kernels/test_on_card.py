@@ -6,7 +6,7 @@ import torch
 from megafp8.kernels.checks.comparison import copied, mismatch
 from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.table import definition_of
-from tests.kernels.bodies import ON_GPU, OPERATIONS, same_bytes
+from tests.kernels.harness import ON_GPU, OPERATIONS, same_bytes
 
 pytestmark = [
     pytest.mark.parametrize("backend", [ON_GPU], indirect=True),
@@ -19,26 +19,26 @@ def preferred(backend, operation):
     return next(offers, None) or pytest.skip("this card has no FP8 GEMMs")
 
 
-def test_a_body_runs_in_the_current_stream_and_never_waits(backend, operation):
+def test_a_kernel_runs_in_the_current_stream_and_never_waits(backend, operation):
     """A graph records only the work in its own stream, and its capture fails at a wait."""
-    body = preferred(backend, operation).body
+    kernel = preferred(backend, operation).kernel
     for call in getattr(Samples(torch.bfloat16, 32, 256), operation)():
         direct, recorded, graph = copied(call, backend.device), copied(call, backend.device), torch.cuda.CUDAGraph()
-        body(*direct)
+        kernel(*direct)
         with torch.cuda.graph(graph):
-            body(*recorded)
+            kernel(*recorded)
         assert same_bytes(recorded, call)
         graph.replay()
         assert same_bytes(recorded, direct)
 
 
-def test_a_body_that_fills_the_card_is_right_and_repeats_exactly(backend, operation):
+def test_a_kernel_that_fills_the_card_is_right_and_repeats_exactly(backend, operation):
     offer = preferred(backend, operation)
     for call in getattr(Samples(torch.bfloat16, 1104, 4096), operation)():
         first, second = copied(call, backend.device), copied(call, backend.device)
-        offer.body(*first)
-        offer.body(*second)
+        offer.kernel(*first)
+        offer.kernel(*second)
         assert same_bytes(first, second)
         # Fast accumulation keeps about 13 bits of a running sum, and here there are 4,096 terms.
         error = 2.0**-5 if operation == "gemm_fp8" and call[-1] else offer.error
-        assert mismatch(offer.body, definition_of(operation), call, backend.device, error) == ""
+        assert mismatch(offer.kernel, definition_of(operation), call, backend.device, error) == ""

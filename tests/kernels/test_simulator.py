@@ -13,7 +13,7 @@ from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.table import definition_of
 from tests.engines import trajectory
 from tests.kernels import cards, test_casts, toolchain
-from tests.kernels.bodies import CPU, OPERATIONS, backend_named, problems, table_of
+from tests.kernels.harness import CPU, OPERATIONS, backend_named, problems, table_of
 from tests.runs import GPT, LLAMA, relative_error
 
 SMALL_STATE = "--use-distributed-optimizer --use-precision-aware-optimizer --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8"
@@ -25,14 +25,14 @@ def train_on_the_simulator(*flags, steps=3):
     backend, seen = backend_named("simulated"), set()
 
     def watched(offer):
-        def body(*arguments):
+        def kernel(*arguments):
             call = (offer.operation, offer.source, signature(tuple(tensors_in(arguments))))
             if call not in seen:
                 seen.add(call)
-                assert mismatch(offer.body, definition_of(offer.operation), arguments, CPU, offer.error) == "", call
-            offer.body(*arguments)
+                assert mismatch(offer.kernel, definition_of(offer.operation), arguments, CPU, offer.error) == "", call
+            offer.kernel(*arguments)
 
-        return offer._replace(body=body)
+        return offer._replace(kernel=kernel)
 
     kernels = table_of(backend._replace(offers=[watched(offer) for offer in backend.offers]))
     with patch.object(Kernels, "select", return_value=kernels):

@@ -11,7 +11,7 @@ from megafp8.kernels import E4M3, GROUP
 from megafp8.kernels.definitions.adam import AdamStep
 from megafp8.kernels.definitions.random import make_key
 from megafp8.kernels.definitions.state import Moment, decode_moment, join_master, split_master
-from tests.kernels.bodies import ON_CPU, ON_GPU, hostile_groups
+from tests.kernels.harness import ON_CPU, ON_GPU, hostile_groups
 
 FP32, BF16, TINY = torch.float32, torch.bfloat16, 2.0**-126
 LONG_RUNS = pytest.mark.parametrize("backend", [ON_CPU[0], "simulated", ON_GPU], indirect=True)
@@ -129,7 +129,7 @@ def exact_adam(gradients, beta2):
 
 @LONG_RUNS
 @pytest.mark.parametrize("beta2", [0.95, 0.999])
-def test_one_byte_moments_follow_exact_adam_through_800_recorded_steps(kernels, beta2):
+def test_fp8_moments_follow_exact_adam_through_800_recorded_steps(kernels, beta2):
     updates, square = replayed(kernels, recorded_gradients(), beta2, (E4M3, torch.uint8))
     wanted, wanted_square = exact_adam(recorded_gradients(), beta2)
     assert (updates - wanted).norm() / wanted.norm() < 0.06

@@ -78,7 +78,7 @@ def simulator_path(flags):
 @functools.cache
 def simulator(flags):
     library = ctypes.CDLL(str(simulator_path(flags)))
-    library.megafp8_cuda_bodies.restype = ctypes.c_size_t
+    library.megafp8_cuda_kernels.restype = ctypes.c_size_t
     return library
 
 

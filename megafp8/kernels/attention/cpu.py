@@ -1,8 +1,8 @@
-"""Attention through the extension's CPU body."""
+"""Attention through the extension's CPU kernel."""
 
 from torch import Tensor
 
-from megafp8.kernels.arguments import Body
+from megafp8.kernels.arguments import Kernel
 from megafp8.kernels.attention.definition import Attention, AttentionBackward, Mask, empty_gradients
 
 
@@ -11,8 +11,8 @@ class CpuAttention:
 
     name = "native"
 
-    def __init__(self, body: Body, definition: Attention) -> None:
-        self.body, self.definition = body, definition
+    def __init__(self, kernel: Kernel, definition: Attention) -> None:
+        self.kernel, self.definition = kernel, definition
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
@@ -21,9 +21,9 @@ class CpuAttention:
         settings = mask.starts, length, head_size, length if mask.window is None else mask.window, dropout, key
 
         def run(out: Tensor, *gradients: Tensor) -> None:
-            # A view that cannot be one row a token raises here, so the body never sees other strides.
+            # A view that cannot be one row a token raises here, so the kernel never sees other strides.
             tensors = [x.view(batch * length, -1) for x in (q, k, v, out, *gradients)]
-            self.body((*settings, *tensors, None, None, None))
+            self.kernel((*settings, *tensors, None, None, None))
 
         def backward(grad: Tensor) -> list[Tensor]:
             gradients = empty_gradients(q, k, v)

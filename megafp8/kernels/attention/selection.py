@@ -62,13 +62,13 @@ def _on_cpu(needs: Needs, kernels: Kernels, strict: bool) -> Attention | None:
 
 
 def survey(needs: Needs, device: torch.device, kernels: Kernels, choice: str = "auto") -> Iterator[Verdict]:
-    """Try each library that `choice` allows, the preferred ones first. A CPU has only the extension's body."""
+    """Try each library that `choice` allows, the preferred ones first. A CPU has only the extension's kernel."""
     if (major := generation(device)) is None:
-        if body := cpu_attention(kernels.workspace):
+        if kernel := cpu_attention(kernels.workspace):
             kv_heads = min(2, needs.kv_heads)  # Few tokens and heads, since here the definition would take seconds.
             heads = kv_heads * min(2, needs.heads // needs.kv_heads)
             trial = Trial(needs._replace(batch=1, length=None, heads=heads, kv_heads=kv_heads), device)
-            yield _judged("native", CpuAttention(body, BlockedAttention(kernels)), trial, kernels)
+            yield _judged("native", CpuAttention(kernel, BlockedAttention(kernels)), trial, kernels)
         return
     for library in LIBRARIES:
         if choice in ("auto", library.choice):

@@ -54,7 +54,7 @@ class ApexNorms:
         x_grad: Tensor,
         gain_grad: Tensor,
         bias_grad: Tensor | None,
-        largest: Tensor | None,
+        amax_out: Tensor | None,
     ) -> None:
         """Apex's backward pass needs the statistics of its forward pass, so that runs again."""
         totals = [gain_grad, *([] if bias_grad is None else [bias_grad])]
@@ -68,8 +68,8 @@ class ApexNorms:
             x_grad[rows] = result if residual_grad is None else result + residual_grad[rows]
             for total, terms in zip(totals, sums, strict=True):
                 total += terms
-        if largest is not None:
-            amax(x_grad, largest)
+        if amax_out is not None:
+            amax(x_grad, amax_out)
 
     def _normalized(self, x: Tensor, parameters: list[Tensor], eps: float) -> Tensor:
         norm = self.apex.fused_layer_norm_affine if len(parameters) == 2 else self.apex.fused_rms_norm_affine

@@ -1,4 +1,4 @@
-"""The bodies that this installation can offer for a device, before any has been checked."""
+"""The kernels that this installation can offer for a device, before any has been checked."""
 
 import importlib
 import os
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megafp8.errors import UserError
-from megafp8.kernels.arguments import Body, signature
+from megafp8.kernels.arguments import Kernel, signature
 from megafp8.kernels.backends.apex_norms import ApexNorms
 from megafp8.kernels.backends.gpu_gemm import GpuGemm, scaled_mm, scaled_mm_blocks
 from megafp8.kernels.checks.comparison import FP32_ERROR
@@ -29,7 +29,7 @@ NO_CUDA = "the extension was built without CUDA; put nvcc on the PATH and reinst
 class Offer(NamedTuple):
     operation: str
     source: str
-    body: Body
+    kernel: Kernel
     error: float = FP32_ERROR  # How far it may be from the definition, relative to an output's greatest magnitude.
     may_refuse: bool = False  # It raises ValueError for a shape that it cannot take, and writes nothing.
 
@@ -38,7 +38,7 @@ class Backend(NamedTuple):
     device: torch.device
     offers: list[Offer]  # The preferred ones first.
     summary: str = ""
-    missing: str = ""  # Why there are no native bodies, and the fix.
+    missing: str = ""  # Why there are no native kernels, and the fix.
     workspace: Tensor | None = None
     signature: Signature = signature
 
@@ -76,17 +76,17 @@ def has_block_scales(device: torch.device) -> bool:
 
 def on_gpu(device: torch.device, native: ModuleType | None, missing: str, norm_backend: str) -> Backend:
     """Without the CUDA kernels, the GEMMs still run on tensor cores, through PyTorch."""
-    workspace, bodies = None, {}
+    workspace, kernels = None, {}
     if native and native.cuda:
         workspace = new_workspace(device)
-        bodies = native.bodies_at(native.cuda, workspace)
-    cublaslt = bodies.pop("gemm_fp8", None)
+        kernels = native.kernels_at(native.cuda, workspace)
+    cublaslt = kernels.pop("gemm_fp8", None)
     offers = []
     if norm_backend == "apex":
         apex = ApexNorms()
-        offers += [Offer(body.__name__, "apex", body) for body in (apex.norm_forward, apex.norm_backward)]
-    offers += [Offer(operation, "native", body) for operation, body in bodies.items()]
-    products = GpuGemm(device, bodies.get("dequantize", casts.dequantize))
+        offers += [Offer(kernel.__name__, "apex", kernel) for kernel in (apex.norm_forward, apex.norm_backward)]
+    offers += [Offer(operation, "native", kernel) for operation, kernel in kernels.items()]
+    products = GpuGemm(device, kernels.get("dequantize", casts.dequantize))
     offers.append(Offer("gemm", "torch.mm", products.gemm, BF16_ERROR))
     if has_fp8_gemm(device):
         blocks = has_block_scales(device)
@@ -97,35 +97,37 @@ def on_gpu(device: torch.device, native: ModuleType | None, missing: str, norm_b
             (BLOCKS, "F.scaled_mm", scaled_mm_blocks if blocks else None),
             (BLOCKS, "decoded to BF16", products.decoded),
         ]
-        for operation, source, body in candidates:
-            if body:
-                offers.append(Offer(operation, source, body, BF16_ERROR, may_refuse=body is cublaslt))
+        for operation, source, kernel in candidates:
+            if kernel:
+                offers.append(Offer(operation, source, kernel, BF16_ERROR, may_refuse=kernel is cublaslt))
     summary = f"native (CUDA, {torch.cuda.get_device_name(device)})"
     key = native.signature if native else signature
-    return Backend(device, offers, summary, "" if bodies else missing or NO_CUDA, workspace, key)
+    return Backend(device, offers, summary, "" if kernels else missing or NO_CUDA, workspace, key)
 
 
-def cpu_attention(workspace: Tensor | None) -> Body | None:
+def cpu_attention(workspace: Tensor | None) -> Kernel | None:
     """The extension's attention, for a table of CPU kernels that has this workspace."""
     if workspace is None or workspace.device.type != "cpu":
         return None
-    return _cpu_bodies(importlib.import_module("megafp8.kernels._native"), workspace)[0]["attention"]
+    return _cpu_kernels(importlib.import_module("megafp8.kernels._native"), workspace)[0]["attention"]
 
 
-def _cpu_bodies(native: ModuleType, workspace: Tensor) -> tuple[dict[str, Body], str, bool]:
+def _cpu_kernels(native: ModuleType, workspace: Tensor) -> tuple[dict[str, Kernel], str, bool]:
     """Also the instruction set, and whether products take BF16 pairs."""
     available = native.instruction_sets()
     name = _switch("MEGAFP8_CPU", list(available))
     modes = ["bf16", "fp32"] if name == "avx512" and native.has_bf16_instructions() else ["fp32", "bf16"]
     in_bf16 = _switch("MEGAFP8_CPU_GEMM", modes) == "bf16"
-    return native.bodies_at(available[name], workspace, in_bf16), name, in_bf16
+    return native.kernels_at(available[name], workspace, in_bf16), name, in_bf16
 
 
 def _on_cpu(native: ModuleType) -> Backend:
     workspace = new_workspace(torch.device("cpu"))
-    bodies, name, in_bf16 = _cpu_bodies(native, workspace)
-    del bodies["attention"]
-    offers = [Offer(operation, "native", body) for operation, body in {**bodies, BLOCKS: bodies["gemm_fp8"]}.items()]
+    kernels, name, in_bf16 = _cpu_kernels(native, workspace)
+    del kernels["attention"]
+    offers = [
+        Offer(operation, "native", kernel) for operation, kernel in {**kernels, BLOCKS: kernels["gemm_fp8"]}.items()
+    ]
     count = torch.get_num_threads()
     threads = "no OpenMP" if not native.threaded else "1 thread" if count == 1 else f"{count} threads"
     summary = f"native ({INSTRUCTION_SETS[name]}, {threads}{', BF16 GEMMs' if in_bf16 else ''})"

@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megafp8.arithmetic import round_up
-from megafp8.kernels.arguments import Body, misalignment
+from megafp8.kernels.arguments import Kernel, misalignment
 from megafp8.kernels.fp8_tensor import Fp8Tensor
 
 FP32, BF16 = torch.float32, torch.bfloat16
 
 
 class GpuGemm:
-    def __init__(self, device: torch.device, dequantize: Body) -> None:
+    def __init__(self, device: torch.device, dequantize: Kernel) -> None:
         self.dequantize, self.adds_in_place = dequantize, _adds_in_place(device)
 
     def gemm(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool) -> None:

@@ -1,9 +1,9 @@
-"""Run a body and its definition on copies of the same arguments, and say how they differ."""
+"""Run a kernel and its definition on copies of the same arguments, and say how they differ."""
 
 import torch
 from torch import Tensor
 
-from megafp8.kernels.arguments import Arguments, Body, map_tensors, tensors_in
+from megafp8.kernels.arguments import Arguments, Kernel, map_tensors, tensors_in
 from megafp8.kernels.definitions.state import join_master
 
 # These round exactly as their definitions do. The others sum in another order, or have their own exponential.
@@ -30,12 +30,12 @@ def copied(arguments: Arguments, device: torch.device) -> Arguments:
 
 
 def mismatch(
-    body: Body, definition: Body, arguments: Arguments, device: torch.device, error: float = FP32_ERROR
+    kernel: Kernel, definition: Kernel, arguments: Arguments, device: torch.device, error: float = FP32_ERROR
 ) -> str:
     """Empty if they agree. The definition runs on the CPU, so that it shares no fault with the device."""
     name, cpu = definition.__name__, torch.device("cpu")
     got, want = copied(arguments, device), copied(arguments, cpu)
-    body(*got)
+    kernel(*got)
     definition(*want)
     got = got if device == cpu else copied(got, cpu)
     if name == "adam":  # A remainder means nothing without its weight.

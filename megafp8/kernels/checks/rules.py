@@ -1,6 +1,6 @@
 """What each operation accepts, on every backend: shapes, types, and the layouts that a GPU demands.
 
-Each function has its definition's name and arguments. A native body that is given what passes here stays in bounds.
+Each function has its definition's name and arguments. A native kernel that is given what passes here stays in bounds.
 """
 
 import torch
@@ -22,32 +22,32 @@ MAX_SUMMED_COLUMNS = 1 << 19  # So that partial sums over rows fit in the worksp
 MAX_TRANSPOSED_ROWS = 1 << 22  # So that a norm's statistics do.
 
 
-def amax(call: Call, x: Tensor, largest: Tensor) -> None:
+def amax(call: Call, x: Tensor, amax_out: Tensor) -> None:
     call.reads(x, FLOATS, MATRIX)
-    call.writes(largest, FP32, (1,))
+    call.writes(amax_out, FP32, (1,))
 
 
 def quantize(
     call: Call,
     x: Tensor,
-    limit: Tensor,
+    amax: Tensor,
     scale: Tensor,
-    codes: Tensor | None,
+    data: Tensor | None,
     transposed: Tensor | None,
-    largest: Tensor | None,
+    amax_out: Tensor | None,
 ) -> None:
     shape = call.reads(x, FLOATS, MATRIX)
-    call.require(codes is not None or transposed is not None, "`codes` or `transposed` must be given")
-    call.reads(limit, FP32, (1,))
+    call.require(data is not None or transposed is not None, "`data` or `transposed` must be given")
+    call.reads(amax, FP32, (1,))
     call.writes(scale, FP32, (1,))
-    call.may_write(codes, FORMATS, shape)
-    call.may_write(transposed, FORMATS if codes is None else codes.dtype, shape[::-1])
-    call.may_write(largest, FP32, (1,))
+    call.may_write(data, FORMATS, shape)
+    call.may_write(transposed, FORMATS if data is None else data.dtype, shape[::-1])
+    call.may_write(amax_out, FP32, (1,))
 
 
-def transpose(call: Call, codes: Tensor, out: Tensor) -> None:
-    shape = call.reads(codes, (*FORMATS, torch.uint8), MATRIX)
-    call.writes(out, codes.dtype, shape[::-1])
+def transpose(call: Call, data: Tensor, out: Tensor) -> None:
+    shape = call.reads(data, (*FORMATS, torch.uint8), MATRIX)
+    call.writes(out, data.dtype, shape[::-1])
 
 
 def quantize_blocks(call: Call, x: Tensor, out: Fp8Tensor | None, transposed: Fp8Tensor | None) -> None:
@@ -128,7 +128,7 @@ def norm_backward(
     x_grad: Tensor,
     gain_grad: Tensor,
     bias_grad: Tensor | None,
-    largest: Tensor | None,
+    amax_out: Tensor | None,
 ) -> None:
     column_sums(call, grad, gain_grad)
     _input(call, x, grad.dtype, grad.shape)
@@ -136,7 +136,7 @@ def norm_backward(
     call.may_read(residual_grad, grad.dtype, grad.shape)
     call.writes(x_grad, grad.dtype, grad.shape)
     call.may_write(bias_grad, FP32, grad.shape[1:])
-    call.may_write(largest, FP32, (1,))
+    call.may_write(amax_out, FP32, (1,))
 
 
 def activation_forward(call: Call, x: Tensor, kind: str, sink: Sink, saved: Fp8Tensor | None) -> None:
@@ -281,11 +281,11 @@ def _sink(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...]) ->
     call.may_write(sink.out, dtype, shape)
     call.may_write(sink.amax_out, FP32, (1,))
     call.may_read(sink.amax, FP32, (1,))
-    call.require(sink.amax is None or sink.cast or sink.transposed, "a limit needs a cast")
+    call.require(sink.amax is None or sink.cast or sink.transposed, "an amax needs a cast")
     formats: tuple[torch.dtype, ...] = (E4M3,) if sink.amax is None else FORMATS
     for form, form_shape in (sink.cast, shape), (sink.transposed, shape[::-1]):
         if form is not None:
-            call.require(form.block_rows == (sink.amax is None), "a cast needs either a limit or blocks of one row")
+            call.require(form.block_rows == (sink.amax is None), "a cast needs either an amax or blocks of one row")
             call.writes(form.data, formats, form_shape)
             _scales(call, form)
             call.require_apart(form.scales)

@@ -83,9 +83,9 @@ class Samples:
 
     def quantize(self) -> Calls:
         for format, plain, turned in (E4M3, True, False), (E5M2, True, True), (E4M3, False, True):
-            codes = self.matrix(format) if plain else None
+            data = self.matrix(format) if plain else None
             transposed = self.normal(self.columns, self.rows, dtype=format) if turned else None
-            yield self.matrix(), _number(2.5), _number(0), codes, transposed, _number(0) if plain else None
+            yield self.matrix(), _number(2.5), _number(0), data, transposed, _number(0) if plain else None
 
     def transpose(self) -> Calls:
         yield self.matrix(E4M3), self.normal(self.columns, self.rows, dtype=E4M3)
@@ -143,8 +143,8 @@ class Samples:
             grad, gain, residual = self.matrix(), self.normal(self.columns), None if centred else self.matrix()
             totals = self.normal(self.columns, dtype=FP32), self.normal(self.columns, dtype=FP32) if centred else None
             x, x_grad = self.matrix().add_(0.5), self.matrix() if centred else grad
-            source, largest = (self.saved(x), _number(0)) if from_saved else (x, None)
-            yield grad, source, gain, float(centred), 1e-5, residual, x_grad, *totals, largest
+            source, amax_out = (self.saved(x), _number(0)) if from_saved else (x, None)
+            yield grad, source, gain, float(centred), 1e-5, residual, x_grad, *totals, amax_out
 
     def activation_input(self, kind: str, width: int, sink: Sink) -> Tensor:
         """Far in GELU's tail even the definition keeps no digit, and a short group there would scale that noise up."""

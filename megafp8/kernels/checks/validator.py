@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megafp8.kernels.arguments import Arguments, Body, map_tensors, tensors_in
+from megafp8.kernels.arguments import Arguments, Kernel, map_tensors, tensors_in
 
 Shape = tuple[int | EllipsisType, ...]  # `...` is any size.
 Types = torch.dtype | tuple[torch.dtype, ...]
@@ -36,7 +36,7 @@ class Call:
         self.require(holds, f"`{self.names[id(x)]}` {rule}, but is {found}")
 
     def strided(self, x: Tensor, types: Types, shape: Shape) -> tuple[int, ...]:
-        """A tensor that bodies take with any strides. Returns its shape."""
+        """A tensor that kernels take with any strides. Returns its shape."""
         self.require(isinstance(x, Tensor), f"a tensor was expected, not {type(x).__name__}")
         types = types if isinstance(types, tuple) else (types,)
         fits = x.dim() == len(shape) and all(want in (..., size) for want, size in zip(shape, x.shape, strict=True))
@@ -72,21 +72,21 @@ class Call:
             extent += stride * (size - 1)
 
 
-def validated(body: Body, rule: Body, definition: Body, device: torch.device, signature: Signature) -> Body:
-    """`body`, refusing any call that breaks `rule` or has a tensor that is not on `device`."""
+def validated(kernel: Kernel, rule: Kernel, definition: Kernel, device: torch.device, signature: Signature) -> Kernel:
+    """`kernel`, refusing any call that breaks `rule` or has a tensor that is not on `device`."""
     names = list(inspect.signature(definition).parameters)
     ignored = sum(1 << index for index, name in enumerate(names) if name in CHANGING)
-    known: dict[Hashable, Body] = {}
+    known: dict[Hashable, Kernel] = {}
 
-    def examine(arguments: Arguments) -> Body:
+    def examine(arguments: Arguments) -> Kernel:
         arguments = map_tensors(Tensor.detach, arguments)  # So that a tensor passed twice has two identities.
         call = Call(definition.__name__, dict(zip(names, arguments, strict=True)))
         for x in tensors_in(arguments):
             call.require(x.device == device, f"`{call.names[id(x)]}` is on {x.device}, not on {device}")
         rule(call, *arguments)
-        return _on_copies(body, [call.copies.get(id(x)) for x in tensors_in(arguments)]) if call.copies else body
+        return _on_copies(kernel, [call.copies.get(id(x)) for x in tensors_in(arguments)]) if call.copies else kernel
 
-    def learn(key: Hashable, arguments: Arguments) -> Body:
+    def learn(key: Hashable, arguments: Arguments) -> Kernel:
         if len(known) >= MAX_SIGNATURES:
             known.clear()
         known[key] = examine(arguments)
@@ -101,13 +101,13 @@ def validated(body: Body, rule: Body, definition: Body, device: torch.device, si
     return twin(known, learn, ignored) if twin else checked
 
 
-def _on_copies(body: Body, written: list[bool | None]) -> Body:
-    """`written` has an entry for each tensor, which is None unless the body needs a copy of it."""
+def _on_copies(kernel: Kernel, written: list[bool | None]) -> Kernel:
+    """`written` has an entry for each tensor, which is None unless the kernel needs a copy of it."""
 
     def run(*arguments: Any) -> None:
         plan = iter(written)
         copies = map_tensors(lambda x: x if next(plan) is None else x.contiguous(), arguments)
-        body(*copies)
+        kernel(*copies)
         for x, copy, changed in zip(tensors_in(arguments), tensors_in(copies), written, strict=True):
             if changed:
                 x.copy_(copy)

@@ -1,4 +1,4 @@
-"""What each operation computes, in plain PyTorch. Every faster body is held to these.
+"""What each operation computes, in plain PyTorch. Every faster kernel is held to these.
 
 The rules that all of them share:
 

@@ -11,14 +11,14 @@ from megafp8.kernels.fp8_tensor import GROUP, Fp8Tensor
 MAX_MULTIPLIER = 2.0**126  # Keeps the multiplier and its reciprocal normal, however small the tensor is.
 
 
-def multiplier_for(limit: Tensor, format: torch.dtype) -> Tensor:
-    """What maps `limit` to the format's largest value: 1 if it is 0, and NaN if it is not finite.
+def multiplier_for(amax: Tensor, format: torch.dtype) -> Tensor:
+    """What maps `amax` to the format's largest value: 1 if it is 0, and NaN if it is not finite.
 
     Saturation would hide an infinity. The NaN makes sure that it reaches the step's guard instead.
     """
     # Two tensors, because PyTorch divides a number by a tensor through a reciprocal, which rounds twice.
-    ratio = (torch.full_like(limit, torch.finfo(format).max) / limit).clamp(max=MAX_MULTIPLIER)
-    return torch.where(limit.isfinite(), torch.where(limit > 0, ratio, 1.0), torch.nan)
+    ratio = (torch.full_like(amax, torch.finfo(format).max) / amax).clamp(max=MAX_MULTIPLIER)
+    return torch.where(amax.isfinite(), torch.where(amax > 0, ratio, 1.0), torch.nan)
 
 
 def saturating_cast(x: Tensor, format: torch.dtype) -> Tensor:
@@ -26,43 +26,42 @@ def saturating_cast(x: Tensor, format: torch.dtype) -> Tensor:
     return x.clamp(-largest, largest).to(format)  # PyTorch's own overflow differs by format and version.
 
 
-def amax(x: Tensor, largest: Tensor) -> None:
-    """Raise `largest`, FP32 `[1]`, to the greatest magnitude in the matrix `x`. NaN counts as the greatest.
+def amax(x: Tensor, amax_out: Tensor) -> None:
+    """Raise `amax_out`, FP32 `[1]`, to the greatest magnitude in the matrix `x`. NaN counts as the greatest.
 
-    `largest` must itself hold a magnitude, such as zero, and not a negative number.
+    `amax_out` must itself hold a magnitude, such as zero, and not a negative number.
     """
-    for rows in row_slices(*x.shape):
-        torch.maximum(largest, x[rows].abs().max().float(), out=largest)
+    _raise_amax(x, amax_out)
 
 
 def quantize(
-    x: Tensor, limit: Tensor, scale: Tensor, codes: Tensor | None, transposed: Tensor | None, largest: Tensor | None
+    x: Tensor, amax: Tensor, scale: Tensor, data: Tensor | None, transposed: Tensor | None, amax_out: Tensor | None
 ) -> None:
-    """Cast the matrix `x` so that the magnitude `limit`, FP32 `[1]`, becomes the format's largest value.
+    """Cast the matrix `x` so that the magnitude `amax`, FP32 `[1]`, becomes the format's largest value.
 
-    Fills `codes`, their transpose, and the `scale` that decodes them, and raises `largest` as `amax` does.
+    Fills the FP8 `data`, its transpose, and the `scale` that decodes them. Raises `amax_out` to the amax of `x`.
     """
-    target = codes if codes is not None else transposed
+    target = data if data is not None else transposed
     assert target is not None
-    multiplier = multiplier_for(limit, target.dtype)
+    multiplier = multiplier_for(amax, target.dtype)
     scale.copy_(multiplier.reciprocal())
     for rows in row_slices(*x.shape):
         cast = saturating_cast(x[rows].float() * multiplier, target.dtype)
-        if codes is not None:
-            codes[rows] = cast
+        if data is not None:
+            data[rows] = cast
         if transposed is not None:
             transposed[:, rows] = cast.t()
-    if largest is not None:
-        amax(x, largest)
+    if amax_out is not None:
+        _raise_amax(x, amax_out)
 
 
-def transpose(codes: Tensor, out: Tensor) -> None:
+def transpose(data: Tensor, out: Tensor) -> None:
     """Transpose a matrix of single bytes."""
-    out.view(torch.uint8).copy_(codes.view(torch.uint8).t())
+    out.view(torch.uint8).copy_(data.view(torch.uint8).t())
 
 
 def quantize_blocks(x: Tensor, out: Fp8Tensor | None, transposed: Fp8Tensor | None) -> None:
-    """Cast the matrix `x`, its transpose or both to E4M3, each block scaled by its own greatest magnitude."""
+    """Cast the matrix `x`, its transpose or both to E4M3, each block scaled by its own amax."""
     if out is not None and x.numel():
         _quantize_blocks(x, out)
     if transposed is not None and x.numel():
@@ -77,10 +76,15 @@ def dequantize(x: Fp8Tensor, out: Tensor) -> None:
 
 def decoded(x: Fp8Tensor, rows: slice, columns: slice) -> Tensor:
     """A tile of `x` in FP32. It starts on a block's corner."""
-    codes, scales, height = x.tile(rows, columns)
+    data, scales, height = x.tile(rows, columns)
     if height:
-        scales = scales.repeat_interleave(height, dim=0).repeat_interleave(GROUP, dim=1)[: len(codes), : codes.shape[1]]
-    return codes.float() * scales
+        scales = scales.repeat_interleave(height, dim=0).repeat_interleave(GROUP, dim=1)[: len(data), : data.shape[1]]
+    return data.float() * scales
+
+
+def _raise_amax(x: Tensor, amax_out: Tensor) -> None:
+    for rows in row_slices(*x.shape):
+        torch.maximum(amax_out, x[rows].abs().max().float(), out=amax_out)
 
 
 def _quantize_blocks(x: Tensor, out: Fp8Tensor) -> None:

@@ -22,7 +22,7 @@ def gemm(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: boo
 
 
 def gemm_fp8(a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool) -> None:
-    """As `gemm`, under Hopper's rules: contiguous codes, M, N and K multiples of 16, and never two E5M2 operands.
+    """As `gemm`, under Hopper's rules: contiguous data, M, N and K multiples of 16, and never two E5M2 operands.
 
     Both operands have one scale, or both have blocks, and then at most one has blocks of 128 rows. `fast` lets a
     GPU skip its periodic promotion of partial sums, which suits only the forward pass with one scale.

@@ -55,9 +55,9 @@ def norm_backward(
     x_grad: Tensor,
     gain_grad: Tensor,
     bias_grad: Tensor | None,
-    largest: Tensor | None,
+    amax_out: Tensor | None,
 ) -> None:
-    """Fill `x_grad`, plus `residual_grad`, raise `largest` to its amax, and add to the FP32 gradients of the rest.
+    """Fill `x_grad`, plus `residual_grad`, raise `amax_out` to its amax, and add to the FP32 gradients of the rest.
 
     It is LayerNorm if there is a `bias_grad`. `x_grad` may be `grad` itself. The statistics are taken afresh from
     `x`, which may have been rounded since the forward pass.
@@ -73,8 +73,8 @@ def norm_backward(
             result -= scaled.mean(dim=1, keepdim=True)
         result *= inverse_deviation
         x_grad[rows] = result if residual_grad is None else result + residual_grad[rows].float()
-    if largest is not None:
-        amax(x_grad, largest)
+    if amax_out is not None:
+        amax(x_grad, amax_out)
 
 
 def activation_forward(x: Tensor, kind: str, sink: Sink, saved: Fp8Tensor | None) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megafp8.hardware import Gpu
 from megafp8.kernels import Fp8Tensor, Kernels
-from megafp8.kernels.arguments import Body, tensors_in
+from megafp8.kernels.arguments import Kernel, tensors_in
 from megafp8.kernels.attention.definition import AttentionBackward, DryAttention, Mask
 from megafp8.parallel import Traffic
 from megafp8.planner.dry_run.waits import Event, Route
@@ -87,7 +87,7 @@ class Meter:
 
         return out, backward
 
-    def _body(self, name: str) -> Body:
+    def _body(self, name: str) -> Kernel:
         updated = _UPDATED.get(name, ())
 
         def stream(*arguments: Any) -> None:

@@ -101,7 +101,7 @@ def _confirmed(config: Config, plan: Plan, changes: Changes, parts: Parts) -> Op
             config, adds_cache = cached, True
     if not changes and not adds_cache:
         return None
-    suspects = sorted({0, 1 % ranks, plan.ranks.index(plan.fullest), ranks - 1})
+    suspects = sorted({0, 1 % ranks, plan.ranks.index(plan.largest_rank), ranks - 1})
     changed = plan_with_cache_fitted(config, parts.gpu, suspects)
     if adds_cache and changed.config.precision.fp8_weight_cache_layers != 0:
         changes = changes | dict(fp8_weight_cache=True)

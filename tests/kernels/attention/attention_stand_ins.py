@@ -118,7 +118,7 @@ MODULES = {
 
 
 def register_torch_flash(library):
-    """Give PyTorch's flash operations CPU bodies, so that their real schemas and autograd formula run."""
+    """Give PyTorch's flash operations CPU kernels, so that their real schemas and autograd formula run."""
 
     def settings(starts, dropout, seed, causal, scale=None, window_size_left=None, window_size_right=None):
         return starts, dropout, seed, scale, causal, (window_size_left, window_size_right)

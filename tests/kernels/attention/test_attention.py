@@ -74,7 +74,7 @@ def test_dropout_follows_its_key_and_keeps_the_mean(backend):
 
 @pytest.mark.parametrize("backend", NATIVE, indirect=True)
 @pytest.mark.parametrize(("length", "head_size"), [(1, 8), (65, 5), (470, 33)])
-def test_the_native_body_drops_the_same_weights_as_the_definition_on_any_threads(backend, length, head_size):
+def test_the_native_kernel_drops_the_same_weights_as_the_definition_on_any_threads(backend, length, head_size):
     random = torch.Generator().manual_seed(1)
     qkv, grad = (torch.randn(2, length, heads, head_size, generator=random) for heads in (8, 4))
     arguments, threads = (qkv, grad, [4, 2, 2], Mask(400), 0.3, 7), torch.get_num_threads()

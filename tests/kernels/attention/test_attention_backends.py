@@ -209,15 +209,15 @@ def test_without_a_gpu_an_explicit_choice_is_reported_as_having_no_effect():
     assert "no effect" not in chosen()
 
 
-def test_a_cpu_takes_the_native_body_unless_it_fails_its_check(monkeypatch):
+def test_a_cpu_takes_the_native_kernel_unless_it_fails_its_check(monkeypatch):
     def name(*flags):
         return select_attention(config(LLAMA, "--window-size 4,0", *flags), CPU, BF16, kernels).name
 
     def without_the_window(call):
-        body((*call[:3], call[1], *call[4:]))
+        kernel((*call[:3], call[1], *call[4:]))
 
     kernels = Kernels.select(CPU, "native")
-    body = selection.cpu_attention(kernels.workspace)
+    kernel = selection.cpu_attention(kernels.workspace)
     assert (name(), name("--attention-backend unfused")) == ("native", "blocked PyTorch")
     monkeypatch.setattr(selection, "cpu_attention", lambda workspace: without_the_window)
     with pytest.warns(RuntimeWarning, match="native attention failed its check: its output differs"):

@@ -12,7 +12,7 @@ from megafp8.kernels.backends.discovery import BLOCKS
 from megafp8.kernels.checks.comparison import copied
 from megafp8.parallel.grid import Control, Grid
 from tests.kernels import cards, toolchain
-from tests.kernels.bodies import CPU, ON_GPU, backend_named, problems
+from tests.kernels.harness import CPU, ON_GPU, backend_named, problems
 from tests.runs import LLAMA, config
 
 HEADER = toolchain.ROOT / "csrc/cuda/cublaslt.h"
@@ -77,12 +77,12 @@ def test_the_real_library_takes_each_setting_in_the_size_that_the_stand_in_deman
 
 
 def operand(rows, depth, format, block_rows, generator):
-    """Random codes under scales that all differ, and the float64 values that they stand for."""
-    codes = (torch.randn(rows, depth, generator=generator) * 20).to(format)
+    """Random FP8 data under scales that all differ, and the float64 values that they stand for."""
+    data = (torch.randn(rows, depth, generator=generator) * 20).to(format)
     scales = Fp8Tensor.empty(rows, depth, block_rows, CPU).scales if block_rows else torch.empty(4)[1:2]  # Unaligned.
     scales.copy_((4 * torch.rand(scales.shape, generator=generator) - 6).exp2())
     spread = scales[torch.arange(rows) // block_rows][:, torch.arange(depth) // GROUP] if block_rows else scales
-    return Fp8Tensor(codes, scales, block_rows), codes.double() * spread.double()
+    return Fp8Tensor(data, scales, block_rows), data.double() * spread.double()
 
 
 OPERANDS = [(E4M3, E4M3, 0, 0), (E5M2, E4M3, 0, 0), (E4M3, E5M2, 0, 0)]
@@ -110,14 +110,14 @@ def test_every_offer_multiplies_uneven_operands_as_float64_does(backend, format_
     ):
         for offer in offers:
             call = copied((a, b, out, bias, accumulate, not (accumulate or blocks_a)), backend.device)
-            offer.body(*call)
+            offer.kernel(*call)
             assert (call[2].cpu() - wanted).norm() < 0.004 * wanted.norm(), offer.source  # BF16's rounding.
 
 
 def test_a_shape_is_planned_once_for_each_way_to_accumulate():
     generator, library = torch.Generator().manual_seed(0), toolchain.simulator(toolchain.PLAIN)
     plans, fast = (toolchain.counter(library, name) for name in ("heuristic_count", "fast_count"))
-    body = next(offer.body for offer in backend_named("simulated").offers if offer.source == "cuBLASLt")
+    kernel = next(offer.kernel for offer in backend_named("simulated").offers if offer.source == "cuBLASLt")
     (a, left), (b, right), out = (
         operand(16, 80, E4M3, 0, generator),
         operand(48, 80, E4M3, 0, generator),
@@ -125,7 +125,7 @@ def test_a_shape_is_planned_once_for_each_way_to_accumulate():
     )
     plans.value = fast.value = 0
     for factor, is_fast in (1, True), (2, True), (4, False), (8, False):
-        body(a._replace(scales=a.scales * factor), b, out, None, False, is_fast)
+        kernel(a._replace(scales=a.scales * factor), b, out, None, False, is_fast)
         torch.testing.assert_close(out, (factor * left @ right.t()).float())  # A plan keeps no old scale.
     assert (plans.value, fast.value) == (2, 2)
 
@@ -133,9 +133,9 @@ def test_a_shape_is_planned_once_for_each_way_to_accumulate():
 @pytest.mark.parametrize(("dtype", "schemes"), [(torch.float32, 7), (torch.bfloat16, 2)])
 def test_cublaslt_is_offered_32_mib_and_every_split_sum_that_stays_in_fp32(dtype, schemes):
     generator, library = torch.Generator().manual_seed(0), toolchain.simulator(toolchain.PLAIN)
-    body = next(offer.body for offer in backend_named("simulated").offers if offer.source == "cuBLASLt")
+    kernel = next(offer.kernel for offer in backend_named("simulated").offers if offer.source == "cuBLASLt")
     (a, _), (b, _) = (operand(16, 112, E4M3, 0, generator) for _ in range(2))
-    body(a, b, torch.empty(16, 16, dtype=dtype), None, False, False)
+    kernel(a, b, torch.empty(16, 16, dtype=dtype), None, False, False)
     assert toolchain.counter(library, "offered_bytes").value >= 32 << 20
     assert toolchain.counter(library, "allowed_schemes").value == schemes
 

@@ -1,4 +1,4 @@
-"""The start-up check: which body each operation gets, on each kind of card, and when one is wrong or missing."""
+"""The start-up check: which kernel each operation gets, on each kind of card, and when one is wrong or missing."""
 
 import sys
 import warnings
@@ -18,7 +18,7 @@ from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.table import DEFINITIONS, check, definition_of
 from tests.kernels import cards, toolchain
-from tests.kernels.bodies import CPU, NEEDS_GPU, ON_CPU, OPERATIONS, backend_named, problems
+from tests.kernels.harness import CPU, NEEDS_GPU, ON_CPU, OPERATIONS, backend_named, problems
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -32,17 +32,17 @@ def only(backend, *operations):
     return backend._replace(offers=[offer for offer in backend.offers if offer.operation in operations])
 
 
-def doubled_maximum(x, largest):
-    DEFINITIONS.amax(2 * x, largest)
+def doubled_amax(x, amax_out):
+    DEFINITIONS.amax(2 * x, amax_out)
 
 
 def with_wrong_amax():
-    return backend_named(ON_CPU[0])._replace(offers=[Offer("amax", "native", doubled_maximum)])
+    return backend_named(ON_CPU[0])._replace(offers=[Offer("amax", "native", doubled_amax)])
 
 
-def maximum_of_three(kernels):
-    kernels.amax(torch.full((2, 2), 3.0), largest := torch.zeros(1))
-    return float(largest)
+def amax_of_three(kernels):
+    kernels.amax(torch.full((2, 2), 3.0), amax_out := torch.zeros(1))
+    return float(amax_out)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
@@ -55,15 +55,15 @@ def test_every_operation_passes_its_check_on_this_device(device):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_the_check_notices_a_body_that_does_nothing_or_spoils_its_last_value(operation):
+def test_the_check_notices_a_kernel_that_does_nothing_or_spoils_its_last_value(operation):
     def spoils(*arguments):
         before = [x.clone() for x in tensors_in(arguments)]
         definition_of(operation)(*arguments)
         written = next(x for x, old in zip(tensors_in(arguments), before, strict=True) if (x != old).any())
         written[(-1,) * written.dim()] = -1.5 * written.double().abs().max().clamp(max=200) - 1
 
-    for body in spoils, lambda *arguments: None:
-        assert "differ" in check(Offer(operation, "native", body, discovery.BF16_ERROR), CPU).problem
+    for kernel in spoils, lambda *arguments: None:
+        assert "differ" in check(Offer(operation, "native", kernel, discovery.BF16_ERROR), CPU).problem
 
 
 def test_the_comparison_notices_truncation_and_a_write_beside_a_view():
@@ -82,21 +82,21 @@ def test_the_comparison_notices_truncation_and_a_write_beside_a_view():
     assert "1 values differ" in mismatch(strays, DEFINITIONS.column_sums, next(samples.column_sums()), CPU)
 
 
-def test_a_wrong_body_is_replaced_by_its_definition_with_a_warning():
+def test_a_wrong_kernel_is_replaced_by_its_definition_with_a_warning():
     with pytest.warns(RuntimeWarning, match=r"amax \(native\) on rank 0: 1 values differ"):
         kernels = Kernels.checked(with_wrong_amax(), False, alone)
-    assert maximum_of_three(kernels) == 3
+    assert amax_of_three(kernels) == 3
     assert kernels.summary.endswith("failed their check: amax")
 
 
-def test_kernels_native_stops_at_a_wrong_body():
+def test_kernels_native_stops_at_a_wrong_kernel():
     with pytest.raises(UserError, match=r"--kernels native: .*amax.*--kernels auto"):
         Kernels.checked(with_wrong_amax(), True, alone)
 
 
-def test_a_body_is_judged_only_in_the_types_of_the_run(monkeypatch):
-    def wrong_in_fp16(x, largest):
-        (doubled_maximum if x.dtype == torch.float16 else DEFINITIONS.amax)(x, largest)
+def test_a_kernel_is_judged_only_in_the_types_of_the_run(monkeypatch):
+    def wrong_in_fp16(x, amax_out):
+        (doubled_amax if x.dtype == torch.float16 else DEFINITIONS.amax)(x, amax_out)
 
     monkeypatch.setattr(discovery, "find", lambda *_: discovery.Backend(CPU, [Offer("amax", "native", wrong_in_fp16)]))
     Kernels.select(CPU, "native", dtype=torch.bfloat16)
@@ -112,14 +112,14 @@ def check_with_a_fault_on_rank_1():
 
     calls = []
 
-    def body(*arguments):
+    def kernel(*arguments):
         calls.append(1)
-        (doubled_maximum if dist.get_rank() else DEFINITIONS.amax)(*arguments)
+        (doubled_amax if dist.get_rank() else DEFINITIONS.amax)(*arguments)
 
     with warnings.catch_warnings(record=True) as heard:
-        kernels = Kernels.checked(discovery.Backend(CPU, [Offer("amax", "native", body)]), False, gathered)
+        kernels = Kernels.checked(discovery.Backend(CPU, [Offer("amax", "native", kernel)]), False, gathered)
     calls.clear()
-    return maximum_of_three(kernels), calls, ["on rank 1" in str(each.message) for each in heard]
+    return amax_of_three(kernels), calls, ["on rank 1" in str(each.message) for each in heard]
 
 
 def test_all_ranks_fall_back_together():
@@ -129,7 +129,7 @@ def test_all_ranks_fall_back_together():
 def test_without_the_extension_auto_says_so_and_native_stops(monkeypatch):
     monkeypatch.setitem(sys.modules, "megafp8.kernels._native", None)
     kernels = Kernels.select(CPU, "auto")
-    assert "the extension was not built" in kernels.summary and maximum_of_three(kernels) == 3
+    assert "the extension was not built" in kernels.summary and amax_of_three(kernels) == 3
     with pytest.raises(UserError, match=r"install a C\+\+ compiler"):
         Kernels.select(CPU, "native")
 
@@ -163,7 +163,7 @@ def test_when_cublaslt_refuses_pytorchs_product_takes_over():
         raise RuntimeError("cuBLASLt: choosing an algorithm failed with status 15")
 
     backend = only(backend_named("simulated"), "gemm_fp8", BLOCKS)
-    offers = [offer._replace(body=refuses) if offer.source == "cuBLASLt" else offer for offer in backend.offers]
+    offers = [offer._replace(kernel=refuses) if offer.source == "cuBLASLt" else offer for offer in backend.offers]
     with pytest.warns(RuntimeWarning, match="status 15"):
         kernels = Kernels.checked(backend._replace(offers=offers), False, alone)
     assert "gemm_fp8: torch._scaled_mm; gemm_fp8_blocks: F.scaled_mm" in kernels.summary

@@ -1,4 +1,4 @@
-"""Calls that a GPU would refuse or get wrong are refused on every device, before a body sees them."""
+"""Calls that a GPU would refuse or get wrong are refused on every device, before a kernel sees them."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from megafp8.kernels.arguments import map_tensors, signature, tensors_in
 from megafp8.kernels.checks import rules, validator
 from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.definitions import pointwise
-from tests.kernels.bodies import CPU, OPERATIONS
+from tests.kernels.harness import CPU, OPERATIONS
 
 META = torch.device("meta")
 KEYS = pytest.mark.parametrize("key", [signature, _native.signature], ids=["python", "native"])
@@ -64,26 +64,26 @@ def spoiled(call, index, change):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_no_tensor_of_any_call_may_be_short_or_of_a_strange_type(operation, key):
     """The right call goes first, so a wrong one must also not be mistaken for it."""
-    body = getattr(idle(key=key), operation.replace("fp8_blocks", "fp8"))
+    kernel = getattr(idle(key=key), operation.replace("fp8_blocks", "fp8"))
     for call in getattr(Samples(torch.bfloat16, 32, 256), operation)():
-        body(*call)
+        kernel(*call)
         for index, _ in enumerate(tensors_in(call)):
             free_size = index == 0 and operation.startswith(("amax", "sum_squares", "loss"))
             changes = [lambda x: torch.zeros(x.shape, dtype=torch.int32), lambda x: x[None, None]]
             for change in changes if free_size else [*changes, lambda x: x[..., :-1]]:
                 with pytest.raises(ValueError, match=operation[:4]):
-                    body(*spoiled(call, index, change))
+                    kernel(*spoiled(call, index, change))
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_every_tensor_must_be_on_the_tables_device(operation):
-    body = getattr(idle(META), operation.replace("fp8_blocks", "fp8"))
+    kernel = getattr(idle(META), operation.replace("fp8_blocks", "fp8"))
     call = next(getattr(Samples(torch.bfloat16, 32, 256), operation)())
     call = map_tensors(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META), call)
-    body(*call)
+    kernel(*call)
     for index, _ in enumerate(tensors_in(call)):
         with pytest.raises(ValueError, match="is on cpu, not on meta"):
-            body(*spoiled(call, index, lambda x: torch.empty_like(x, device=CPU)))
+            kernel(*spoiled(call, index, lambda x: torch.empty_like(x, device=CPU)))
 
 
 def test_the_validator_reads_no_value(monkeypatch):
@@ -107,10 +107,10 @@ def test_rules_run_once_for_a_signature_whatever_its_random_key(key, monkeypatch
         examined.append(len(x))
         rules.dropout(call, x, *rest)
 
-    body = validator.validated(lambda *arguments: None, rule, pointwise.dropout, CPU, key)
+    kernel = validator.validated(lambda *arguments: None, rule, pointwise.dropout, CPU, key)
     for random_key, rows in enumerate([4, 4, 5, 4, 5, 6, 4]):
         x = torch.empty(rows, 8)
-        body(x, None, None, 0.1, random_key, torch.arange(rows), x)
+        kernel(x, None, None, 0.1, random_key, torch.arange(rows), x)
     assert examined == [4, 5, 6, 4]  # The third signature empties the cache.
 
 

@@ -1,4 +1,4 @@
-// The simulated GPU: a fiber for each CUDA thread, one block at a time, and the few runtime calls that the bodies make.
+// The simulated GPU: a fiber for each CUDA thread, one block at a time, and the few runtime calls that the kernels make.
 //
 // Each warp runs as far as it can before the next starts, so a missing barrier gives wrong numbers in one of the two
 // orders. Not simulated: races between blocks, streams and speed.

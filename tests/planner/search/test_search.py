@@ -98,7 +98,7 @@ def test_the_counted_flops_are_megatrons():
 def test_the_parts_add_up_to_the_whole_model(flags):
     settings = settled(SMALL, "--micro-batch-size 8 --global-batch-size 24", flags)
     timing, plan = estimate(settings, Parts(H100)), make_plan(settings, H100)
-    assert timing.step_seconds == pytest.approx(plan.fullest.total.device_seconds, rel=0.03)
+    assert timing.step_seconds == pytest.approx(plan.largest_rank.total.device_seconds, rel=0.03)
     assert timing.rough_bytes == pytest.approx(plan.needed_bytes, rel=0.03)
 
 

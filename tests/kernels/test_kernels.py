@@ -1,4 +1,4 @@
-"""Every body against its definition."""
+"""Every kernel against its definition."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from megafp8.kernels.arguments import map_tensors
 from megafp8.kernels.checks.comparison import copied, mismatch
 from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.table import definition_of
-from tests.kernels.bodies import (
+from tests.kernels.harness import (
     CPU,
     GEMMS,
     ON_CPU,
@@ -26,7 +26,7 @@ POINTWISE = [operation for operation in OPERATIONS if operation not in GEMMS]
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("name", [*ON_CPU, "simulated", "simulated-reversed", ON_GPU])
-def test_a_body_matches_its_definition(name, operation, threads):
+def test_a_kernel_matches_its_definition(name, operation, threads):
     threads(1)
     assert problems(backend_named(name), operation) == []
 
@@ -39,15 +39,15 @@ def test_each_cpu_gemm_mode_matches_across_its_tiles_on_any_number_of_threads(mo
     [offer] = [offer for offer in backend.offers if offer.operation == operation]
     for shape in (5, 2200), (1170, 16):  # Several passes deep, and several blocks high and wide.
         for call in getattr(Samples(torch.bfloat16, *shape), operation)():
-            assert_threads_change_no_bit(offer.body, call, threads)
-            assert mismatch(offer.body, definition_of(operation), call, CPU, offer.error) == ""
+            assert_threads_change_no_bit(offer.kernel, call, threads)
+            assert mismatch(offer.kernel, definition_of(operation), call, CPU, offer.error) == ""
 
 
-def assert_threads_change_no_bit(body, call, threads):
+def assert_threads_change_no_bit(kernel, call, threads):
     alone, shared = copied(call, CPU), copied(call, CPU)
     for count, arguments in (2, shared), (1, alone):
         threads(count)
-        body(*arguments)
+        kernel(*arguments)
     assert same_bytes(alone, shared)
 
 
@@ -55,18 +55,18 @@ def assert_threads_change_no_bit(body, call, threads):
 @pytest.mark.parametrize("name", ON_CPU)
 def test_a_second_thread_changes_no_bit(name, operation, threads):
     backend = backend_named(name)
-    body = getattr(table_of(backend), operation)
+    kernel = getattr(table_of(backend), operation)
     for call in getattr(Samples(torch.bfloat16, 261, 517, 1), operation)():  # Enough to be shared out.
-        assert_threads_change_no_bit(body, call, threads)
-        assert mismatch(body, definition_of(operation), call, CPU) == ""
+        assert_threads_change_no_bit(kernel, call, threads)
+        assert mismatch(kernel, definition_of(operation), call, CPU) == ""
 
 
 @pytest.mark.parametrize("operation", POINTWISE)
 def test_a_rank_with_no_tokens_changes_no_total(backend, operation):
-    body = getattr(table_of(backend), operation)
+    kernel = getattr(table_of(backend), operation)
     for call in getattr(Samples(torch.bfloat16, 0, 16), operation)():
         there = copied(call, backend.device)
-        body(*there)
+        kernel(*there)
         for scale in single_scales(operation, there):  # They decode nothing.
             scale.zero_()
         assert same_bytes(there, call)
@@ -87,11 +87,11 @@ def relaid(call, device, change):
 
 
 def assert_layout_changes_nothing(backend, operation, rows, change):
-    body = getattr(table_of(backend), operation)
+    kernel = getattr(table_of(backend), operation)
     for call in getattr(Samples(torch.bfloat16, rows, 144), operation)():
         plain, changed = copied(call, backend.device), relaid(call, backend.device, change)
-        body(*plain)
-        body(*changed)
+        kernel(*plain)
+        kernel(*changed)
         assert same_bytes(plain, changed)
 
 

@@ -42,18 +42,18 @@ def backend_named(name, gemm_mode=""):
 
 
 def table_of(backend):
-    """The preferred bodies behind the validator, with no check that could swap one for its definition."""
-    first = {offer.operation: offer.body for offer in reversed(backend.offers)}
+    """The preferred kernels behind the validator, with no check that could swap one for its definition."""
+    first = {offer.operation: offer.kernel for offer in reversed(backend.offers)}
     return Kernels.of(lambda definition: first.get(definition.__name__, definition), backend.device, "")
 
 
 def from_cpu(table, device):
     """The same table, for tensors on the CPU."""
 
-    def wrap(name, body):
+    def wrap(name, kernel):
         def run(*arguments):
             there = copied(arguments, device)
-            body(*there)
+            kernel(*there)
             for x, result in zip(tensors_in(arguments), tensors_in(there), strict=True):
                 x.copy_(result)
 
@@ -70,7 +70,7 @@ def same_bytes(ours, theirs):
 
 
 def problems(backend, operation, shapes=None):
-    """Every way in which the backend's bodies for `operation` differ from its definition."""
+    """Every way in which the backend's kernels for `operation` differ from its definition."""
     offers = [offer for offer in backend.offers if offer.operation == operation]
     assert offers, f"nothing is offered for {operation}. {backend.missing}"
     by_rows = operation.startswith(("norm", "loss", "column"))
@@ -80,8 +80,8 @@ def problems(backend, operation, shapes=None):
             for index, call in enumerate(getattr(Samples(dtype, *shape), operation)()):
                 for offer in offers:
                     if backend.workspace is not None:
-                        backend.workspace[: 1 << 20] = 0xFF  # NaN, for a body that reads what it has not written.
-                    if problem := mismatch(offer.body, definition_of(operation), call, backend.device, offer.error):
+                        backend.workspace[: 1 << 20] = 0xFF  # NaN, for a kernel that reads what it has not written.
+                    if problem := mismatch(offer.kernel, definition_of(operation), call, backend.device, offer.error):
                         found.append(f"{operation} ({offer.source}), {dtype} {shape}, call {index}: {problem}")
     return found
 
