@@ -1,13 +1,14 @@
-"""Write a file so that it appears whole or not at all."""
+"""Write files that survive a power cut, and that appear whole or not at all."""
 
 import contextlib
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from megafp8.errors import UserError
+
+SCRATCH = ".unfinished-"  # Starts the name of anything that a killed job may leave behind.
 
 
 @contextlib.contextmanager
@@ -24,20 +25,54 @@ def made(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def open_synced(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file to write, whose bytes are on the disk when the block has ended."""
+    with open(path, "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with open_synced(path) as file:
+        file.write(data)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_synced(path: Path, data: bytes) -> None:
+    """A kill leaves the old contents or the new."""
+    with _replacing(path) as file:
+        file.write(data)
+    sync_folder(path.parent)
+
+
+@contextlib.contextmanager
 def staged(path: Path) -> Iterator[BinaryIO]:
-    """Yield a hidden file that replaces `path` if the block succeeds, and is deleted otherwise."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    """Yield a file that becomes `path` if the block succeeds. Makes its folder, and explains a failure to the user."""
     try:
         if path.is_dir():
             raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
-        with made(path.parent):
-            try:
-                with open(draft, "wb") as file:
-                    yield file
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(draft, path)
-            finally:
-                draft.unlink(missing_ok=True)
+        with made(path.parent), _replacing(path) as file:
+            yield file
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. Check the folder and its space.") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a hidden file that replaces `path` if the block succeeds, and is deleted otherwise."""
+    draft = path.with_name(f"{SCRATCH}{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open_synced(draft) as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)

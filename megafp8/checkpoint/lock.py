@@ -9,9 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from megafp8.checkpoint.folder import SCRATCH
 from megafp8.errors import UserError
-from megafp8.files import made
+from megafp8.files import SCRATCH, made
 from megafp8.parallel.grid import Control
 
 PATIENCE_SECONDS = 5.0  # For the last attempt's processes to die.

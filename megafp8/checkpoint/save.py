@@ -15,11 +15,12 @@ from torch import Tensor
 
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import OwnedBox, owned_boxes
-from megafp8.checkpoint.folder import SCRATCH, TRACKER, step_folder, sync_folder, write_synced
+from megafp8.checkpoint.folder import TRACKER, step_folder
 from megafp8.checkpoint.interface import Progress
 from megafp8.checkpoint.tensor_file import DTYPE_NAMES, write_tensors
 from megafp8.config import Config
 from megafp8.errors import UserError
+from megafp8.files import SCRATCH, sync_folder, write_synced
 from megafp8.model import GPT
 from megafp8.optim import Optimizer
 from megafp8.parallel import Grid

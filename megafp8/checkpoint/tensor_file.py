@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.checkpoint.reading import Extent, crc32, parsing, raw_bytes
+from megafp8.files import open_synced
 
 DTYPE_NAMES = {
     torch.float32: "F32",
@@ -38,7 +39,7 @@ def write_tensors(
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     placed = []
-    with open(path, "wb") as file, ThreadPoolExecutor(1) as pool:
+    with open_synced(path) as file, ThreadPoolExecutor(1) as pool:
         file.write(len(text).to_bytes(8, "little") + text)
         for chunk in chunks:
             data = raw_bytes(chunk.cpu().contiguous())
@@ -48,8 +49,6 @@ def write_tensors(
                 os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
             placed.append((offset, checksum.result()))
         assert file.tell() == 8 + len(text) + size, "the chunks do not match the layout"
-        file.flush()
-        os.fsync(file.fileno())
     return placed
 
 

@@ -5,12 +5,13 @@ import hashlib
 import os
 from pathlib import Path
 
-from megafp8.checkpoint.folder import TRACKER, replace_synced, saved_steps, step_folder
+from megafp8.checkpoint.folder import TRACKER, saved_steps, step_folder
 from megafp8.checkpoint.interface import Progress
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.config import sections
 from megafp8.errors import UserError
+from megafp8.files import replace_synced
 from megafp8.formats.detect import open_folder
 
 

@@ -10,7 +10,8 @@ from unittest.mock import patch
 
 import pytest
 
-from megafp8.checkpoint.folder import SCRATCH, saved_steps
+from megafp8.checkpoint.folder import saved_steps
+from megafp8.files import SCRATCH
 from megafp8.training import run
 from tests.ranks import start_ranks
 from tests.reference import assert_tensors_close

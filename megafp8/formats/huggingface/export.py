@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megafp8.checkpoint.folder import SCRATCH, sync_folder, write_synced
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import Lazy, concatenated, new_chunk, row_chunks, stripes, transposed
 from megafp8.checkpoint.restore import weight_reader
 from megafp8.checkpoint.tensor_file import write_tensors
 from megafp8.errors import UserError
+from megafp8.files import SCRATCH, made, sync_folder, write_synced
 from megafp8.formats.foreign import split_name
 from megafp8.formats.huggingface.config import is_gpt2, tensor_name, to_config
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
@@ -133,21 +133,21 @@ def _chunks(tensors: dict[str, Lazy]) -> Iterator[Tensor]:
 @contextlib.contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
     """A place to write, whose files then move to `folder`. Nothing loads from there until the last has arrived."""
-    scratch, existed = folder / f"{SCRATCH}export", folder.exists()
+    scratch = folder / f"{SCRATCH}export"
     try:
-        if existed and (not folder.is_dir() or any(path != scratch for path in folder.iterdir())):
+        if folder.exists() and (not folder.is_dir() or any(path != scratch for path in folder.iterdir())):
             raise UserError(f"{folder} is in use, and is never overwritten. Name a new or empty folder.")
-        try:
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir(parents=True)
-            yield scratch
-            for path in sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG):
-                path.rename(folder / path.name)
-            sync_folder(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-            if not existed and folder.is_dir() and not any(folder.iterdir()):
-                folder.rmdir()
+        with made(folder):
+            try:
+                shutil.rmtree(scratch, ignore_errors=True)  # From an export that was killed.
+                scratch.mkdir()
+                yield scratch
+                config_last = sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG)
+                for path in config_last:
+                    path.rename(folder / path.name)
+                sync_folder(folder)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         raise UserError(
             f"Cannot write {folder}: {error.strerror}. Free some space, or choose another folder."

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from megafp8.checkpoint import manifest
-from megafp8.checkpoint.folder import SCRATCH, TRACKER, replace_synced, saved_steps, step_folder
+from megafp8.checkpoint.folder import TRACKER, saved_steps, step_folder
 from megafp8.console import warn
 from megafp8.errors import DamagedCheckpoint, RunFailed, UserError
+from megafp8.files import SCRATCH, replace_synced
 from megafp8.formats.detect import open_folder
 from megafp8.training.guards import skips
 from megafp8.training.guards.skips import Rollback

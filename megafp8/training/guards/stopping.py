@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from megafp8.checkpoint.folder import write_synced
 from megafp8.config import Config
 from megafp8.errors import UserError
+from megafp8.files import write_synced
 from megafp8.parallel.grid import Control
 from megafp8.training.guards.signals import Signals
 
