@@ -1,15 +1,16 @@
 """An optional folder of sample indices. One process builds an entry, and the rest map it and so share its memory."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import filelock
 import numpy as np
 
+from megafp8.arithmetic import round_up
 from megafp8.files import staged
 
 _VERSION = 1
@@ -26,13 +27,14 @@ class IndexCache:
         """The arrays stored under `key`, which must cover all that `build` depends on."""
         if self._folder is None:
             return build()
-        path = Path(self._folder, f"megafp8-{_VERSION}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.index")
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+        path = Path(self._folder, f"megafp8-{_VERSION}-{digest}.index")
         if stored := _load(path):
             return stored
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # The lock only saves work: without it, each process builds its own.
-                path.parent.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(stack.enter_context(open(path.with_suffix(".lock"), "a")), fcntl.LOCK_EX)
+            # The lock only saves work: without it, each process builds its own. A soft lock would outlive a killed job.
+            with contextlib.suppress(OSError):
+                stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), fallback_to_soft=False))
             if stored := _load(path):
                 return stored
             built = build()
@@ -49,16 +51,18 @@ def _store(path: Path, arrays: Sequence[np.ndarray]) -> None:
     with staged(path) as file:
         for block in (memoryview(header + b"\n"), *(array.data for array in arrays)):
             file.write(block)
-            file.write(bytes(-file.tell() % 8))
+            file.write(bytes(round_up(file.tell(), 8) - file.tell()))
 
 
 def _load(path: Path) -> list[np.ndarray] | None:
+    """The arrays that `_store` wrote, mapped. None if the entry is missing or damaged."""
     try:
         data = np.asarray(np.memmap(path, mode="r"))
         header = data[:4096].tobytes().partition(b"\n")[0]
-        end, arrays = len(header) + 1, []
+        end = len(header) + 1
+        arrays = []
         for dtype, size, checksum in json.loads(header):
-            start = end + -end % 8
+            start = round_up(end, 8)
             end = start + size
             if zlib.crc32(data[start:end].data) != checksum:
                 return None

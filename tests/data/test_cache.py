@@ -1,4 +1,6 @@
 import contextlib
+import errno
+import fcntl
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,6 +66,15 @@ def test_jobs_that_share_a_cache_build_an_entry_once(tmp_path):
         return [np.arange(100_001, dtype=np.uint32), np.arange(3)]
 
     with ThreadPoolExecutor(4) as jobs:
-        results = list(jobs.map(lambda _: IndexCache(str(tmp_path)).arrays("key", build), range(4)))
+        results = list(jobs.map(lambda _: IndexCache(str(tmp_path / "new")).arrays("key", build), range(4)))
     assert len(builds) == 1
     assert all(first[-1] == 100_000 and second.tolist() == [0, 1, 2] for first, second in results)
+
+
+def test_a_file_system_without_locks_still_holds_a_cache(flags, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert samples(*flags, "--data-cache-path", tmp_path / "cache") == samples(*flags)
+    assert len(list((tmp_path / "cache").glob("*.index"))) == 1
