@@ -18,33 +18,54 @@ from megafp8.preprocess.documents import DocumentReader, InputConfig
 from megafp8.preprocess.encode import OutputConfig, Tally, preprocess
 from megafp8.tokenizer.tokenizers import build_tokenizer
 
+_REDRAW_SECONDS = 0.2
+
 
 def main(argv: Sequence[str]) -> None:
     values = _read_flags(argv)
-    config, output = build(InputConfig, values), build(OutputConfig, values)
-    reader, tokenizer = DocumentReader(config), build_tokenizer(build(TokenizerConfig, values))
-    console, began, logged = Console(stderr=True), time.monotonic(), 0
-    columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
-    task, drawn = bar.add_task("starting", total=reader.total_bytes or None), began
-
-    def report(tally: Tally) -> None:
-        nonlocal logged, drawn
-        if console.is_terminal and time.monotonic() > drawn + 0.2:
-            drawn = time.monotonic()
-            bar.update(task, completed=reader.done_bytes, description=f"{tally.documents:,} documents", refresh=True)
-        elif not console.is_terminal and tally.documents >= logged + output.log_interval:
-            logged = tally.documents
-            print(f"Processed {logged:,} documents, {reader.done_bytes / 1e6:,.0f} MB.", file=sys.stderr)
-
+    config = build(InputConfig, values)
+    output = build(OutputConfig, values)
+    reader = DocumentReader(config)
+    tokenizer = build_tokenizer(build(TokenizerConfig, values))
+    began = time.monotonic()
+    display = _Display(reader, output.log_interval)
     # A scheduler's SIGTERM must also remove the unfinished files.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with bar:
-            tally = preprocess(reader, tokenizer, config, output, report)
+        with display.bar:
+            tally = preprocess(reader, tokenizer, config, output, report=display.update)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    _summarise(tally, reader, time.monotonic() - began, output.append_eod)
+    _summarise(tally, reader, seconds=time.monotonic() - began, append_eod=output.append_eod)
+
+
+class _Display:
+    """Progress on standard error: a bar on a terminal, and otherwise a line every `log_interval` documents."""
+
+    def __init__(self, reader: DocumentReader, log_interval: int) -> None:
+        self._reader = reader
+        self._log_interval = log_interval
+        console = Console(stderr=True)
+        self._on_terminal = console.is_terminal
+        columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+        self.bar = Progress(
+            *columns, console=console, transient=True, auto_refresh=False, disable=not self._on_terminal
+        )
+        self._task = self.bar.add_task("starting", total=reader.total_bytes or None)
+        self._drawn_at = time.monotonic()
+        self._logged_documents = 0
+
+    def update(self, tally: Tally) -> None:
+        done_bytes = self._reader.done_bytes
+        if self._on_terminal:
+            if time.monotonic() > self._drawn_at + _REDRAW_SECONDS:
+                self._drawn_at = time.monotonic()
+                self.bar.update(
+                    self._task, completed=done_bytes, description=f"{tally.documents:,} documents", refresh=True
+                )
+        elif tally.documents >= self._logged_documents + self._log_interval:
+            self._logged_documents = tally.documents
+            print(f"Processed {tally.documents:,} documents, {done_bytes / 1e6:,.0f} MB.", file=sys.stderr)
 
 
 def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
@@ -55,14 +76,17 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
     values = parser.read(argv)
     if not values.get("output_prefix"):
         raise UserError("Give --output-prefix: the files will be PREFIX_text_document.bin and .idx.")
-    cases = [*tokenizer_cases(build(TokenizerConfig, values).tokenizer_type), (True, "", "padded_vocab_size")]
-    if idle := dict(values["idle"]) | idle_among(values, cases):
+    tokenizer_type = build(TokenizerConfig, values).tokenizer_type
+    padding_is_always_idle = (True, "", "padded_vocab_size")
+    cases = [*tokenizer_cases(tokenizer_type), padding_is_always_idle]
+    idle = dict(values["idle"]) | idle_among(values, cases)
+    if idle:
         print(f"No effect here: {idle_line(idle.items())}.", file=sys.stderr)
     return values
 
 
 def _summarise(tally: Tally, reader: DocumentReader, seconds: float, append_eod: bool) -> None:
-    files = f"{len(reader.files):,} file{'s' * (len(reader.files) != 1)}"
+    files = "1 file" if len(reader.files) == 1 else f"{len(reader.files):,} files"
     print(f"Read {tally.documents:,} documents from {files} ({reader.total_bytes / 1e6:,.1f} MB) in {seconds:.1f} s.")
     if reader.passed_over:
         print(f"Passed over {len(reader.passed_over):,} other files, such as {reader.passed_over[0]}.")

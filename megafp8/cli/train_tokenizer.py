@@ -25,18 +25,22 @@ def main(argv: Sequence[str]) -> None:
     parser.add_section(InputConfig)
     parser.add_section(TrainingConfig)
     values = parser.read(argv)
-    config, training = build(InputConfig, values), build(TrainingConfig, values)
+    config = build(InputConfig, values)
+    training = build(TrainingConfig, values)
     if not training.output:
         raise UserError("Give --output: the tokenizer file to write, such as tokenizer.model.")
-    reader, output, skipped = DocumentReader(config), Path(training.output), 0
+    reader = DocumentReader(config)
+    output = Path(training.output)
     if output.resolve() in [path.resolve() for path in reader.files]:
         raise UserError(f"--output {output} is one of the input files. Name another.")
+    skipped = 0
 
     def all_texts() -> Iterator[str]:
         nonlocal skipped
         for record in reader:
             try:
-                yield from (text for strings in texts(record, config) for text in strings)
+                for strings in texts(record, config):
+                    yield from strings
             except UserError:
                 if not config.skip_bad_lines:
                     raise

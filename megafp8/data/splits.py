@@ -163,9 +163,11 @@ def _per_split_words(path: str) -> dict[str, Sequence[str]]:
 def _read(path: str, flag: str) -> str:
     try:
         data = Path(path).read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"Cannot read {flag} {path}: {getattr(error, 'strerror', 'it is not UTF-8')}.") from None
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise UserError(f"Cannot read {flag} {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise UserError(f"Cannot read {flag} {path}: it is not UTF-8. Save it as UTF-8.") from None
 
 
 def _blend(words: Sequence[str]) -> tuple[list[str], tuple[float, ...] | None]:

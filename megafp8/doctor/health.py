@@ -15,7 +15,7 @@ from megafp8.kernels.attention.check import Needs
 from megafp8.kernels.attention.selection import survey
 from megafp8.version import VERSION
 
-OPTIONAL = ("flash-attn", "flash-attn-3", "flash-attn-4", "apex", "tensorboard", "wandb", "pyarrow", "zstandard")
+OPTIONAL = ("flash-attn", "flash-attn-3", "flash-attn-4", "apex", "tensorboard", "wandb", "pyarrow")
 ATTENTION_SHAPE = """--hidden-size 256 --num-attention-heads 2 --group-query-attention --num-query-groups 1
     --micro-batch-size 2 --seq-length 256 --attention-dropout 0"""
 ATTENTION_KINDS = {"causal": "", "dropout": "--attention-dropout 0.1", "documents": "--reset-attention-mask"}

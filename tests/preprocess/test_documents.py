@@ -35,6 +35,7 @@ RESAVED = {
     **{name: lambda text, name=name: text.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "gzip": in_two(gzip.compress),
     "zstd": in_two(zstd),
+    "pzstd": lambda text: b"P*M\x18\x04\0\0\0size" + zstd(text.encode()),
     "bzip2": in_two(bz2.compress),
     "xz": in_two(lzma.compress),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
@@ -59,6 +60,23 @@ def test_resaved_files_give_the_same_documents(tmp_path, variant):
     assert documents(saved(tmp_path / "a.txt", RESAVED[variant](PROSE))) == [PROSE]
 
 
+@pytest.mark.parametrize("variant", ["plain", "gzip", "zstd", "bzip2", "xz"])
+@pytest.mark.parametrize("suffix", [".gz", ".zst", ".bz2", ".xz"])
+def test_the_content_tells_the_compression_whatever_the_suffix(tmp_path, variant, suffix):
+    assert documents(saved(tmp_path / f"a.jsonl{suffix}", RESAVED[variant](JSONL))) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("start", ["“Quoted”", "Жизнь", "一", "BZh9"])
+def test_prose_may_start_with_anything(tmp_path, start, encoding):
+    assert documents(saved(tmp_path / "a.txt", (start + PROSE).encode(encoding))) == [start + PROSE]
+
+
+@pytest.mark.parametrize("value", ["NaN", "-Infinity", "1e99999999999999999999", "9" * 40, '"\\ud83d cut"'])
+def test_an_array_may_hold_whatever_python_reads_beside_the_text(tmp_path, value):
+    assert documents(saved(tmp_path / "a.json", f'[{{"other": {value}, "text": "a"}}]')) == ["a"]
+
+
 @pytest.mark.parametrize("name", ["a.json", "A.JSONL", "a.txt", "data"])
 @pytest.mark.parametrize(
     "content",
@@ -80,7 +98,7 @@ def test_an_array_is_read_wherever_its_buffer_ends(tmp_path, monkeypatch):
     rows = [{"text": "é😀\n" * count, "score": -1.5e-7, "kept": [True, None]} for count in range(9)]
     path = saved(tmp_path / "a.json", json.dumps(rows))
     for size in range(1, 60):
-        monkeypatch.setattr("megafp8.preprocess.documents.HEAD_BYTES", 1000 if size == 1 else size)
+        monkeypatch.setattr("megafp8.preprocess.json_values._READ_CHARS", size)
         assert documents(path, input_format="json") == [row["text"] for row in rows]
 
 
@@ -137,6 +155,13 @@ def test_a_compressed_file_that_was_cut_short_is_refused(tmp_path, compress):
         documents(saved(tmp_path / "a.jsonl", compress(JSONL.encode())[:-3]))
 
 
+@pytest.mark.parametrize("compress", [gzip.compress, zstd, bz2.compress, lzma.compress])
+def test_a_compressed_file_that_was_altered_is_refused(tmp_path, compress):
+    data = compress(JSONL.encode())
+    with pytest.raises(UserError, match=r"a\.jsonl: it is damaged"):
+        documents(saved(tmp_path / "a.jsonl", data[:10] + b"\xff" * 20 + data[30:]))
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -144,6 +169,7 @@ def test_a_compressed_file_that_was_cut_short_is_refused(tmp_path, compress):
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: not valid JSON"),
         ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
         ("a.json", '["a", "b"]', "line 1: expected an object"),
+        ("a.json", '[{"text": "a"},\n{"text": "\\ud83d b"}]', "line 2: .* half of a surrogate pair"),
         ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: the JSON cannot be read"),
         ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "line 3: the text is not valid UTF-8"),
         ("a.txt", "one two".encode("utf-16")[:-1], "cut short"),
@@ -152,7 +178,7 @@ def test_a_compressed_file_that_was_cut_short_is_refused(tmp_path, compress):
         ("a.bin", bytes(range(8)) * 100 + bytes(999), "is not text"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_files_name_their_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
