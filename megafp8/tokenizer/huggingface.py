@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from megafp8 import hub
 from megafp8.errors import UserError
 
 _ROLES = ("bos", "eos", "unk", "pad")
@@ -14,11 +15,14 @@ _ROLES = ("bos", "eos", "unk", "pad")
 
 def gather(source: str) -> dict[str, bytes]:
     """Reduce a folder, its tokenizer.json or a Hub name to tokenizer.json and a complete tokenizer_config.json."""
-    path = Path(source)
-    folder, name = (str(path.parent), path.name) if path.is_file() else (source, "tokenizer.json")
-    model, settings = _fetch(folder, name), json.loads(_fetch(folder, "tokenizer_config.json") or "{}")
+    place, name = source, "tokenizer.json"
+    if Path(source).is_file():
+        place, name = str(Path(source).parent), Path(source).name
+    model = _read(place, name)
+    settings = _read_json(place, "tokenizer_config.json")
     if model is None:
-        vocabulary, merges = _fetch(folder, "vocab.json"), _fetch(folder, "merges.txt")
+        vocabulary = _read(place, "vocab.json")
+        merges = _read(place, "merges.txt")
         # Other families ship the same two files, but split text by rules that only their code holds.
         gpt2 = settings.get("tokenizer_class", "GPT2").startswith("GPT2") and not settings.get("add_prefix_space")
         if vocabulary is None or merges is None or not gpt2:
@@ -28,9 +32,9 @@ def gather(source: str) -> dict[str, bytes]:
             )
         model = byte_level_bpe(vocabulary, merges).to_str().encode()
     if "added_tokens_decoder" not in settings:  # Only older folders keep their special tokens apart.
-        settings |= json.loads(_fetch(folder, "special_tokens_map.json") or "{}")
+        settings |= _read_json(place, "special_tokens_map.json")
     if not settings.get("eos_token"):  # GPT-2 and its kin name them only in the model's configuration.
-        described = json.loads(_fetch(folder, "config.json") or "{}")
+        described = _read_json(place, "config.json")
         tokenizer = Tokenizer.from_buffer(model)
         for role in ("bos", "eos"):
             if isinstance(token := described.get(f"{role}_token_id"), int):
@@ -38,23 +42,22 @@ def gather(source: str) -> dict[str, bytes]:
     return {"tokenizer.json": model, "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
 
-def _fetch(source: str, name: str) -> bytes | None:
-    if os.path.isdir(source):
-        return Path(source, name).read_bytes() if Path(source, name).is_file() else None
-    if os.path.isabs(source) or source.startswith((".", "~")) or source.count("/") > 1:
-        raise UserError(f"--tokenizer-model {source} does not exist. Name a folder, or a model on the Hub.")
-    from huggingface_hub import errors, hf_hub_download  # Slow to import, and only a name needs it.
+def _read(place: str, name: str) -> bytes | None:
+    """A file of a folder or of a model on the Hub, or None if it has no such file."""
+    if os.path.isdir(place):
+        folder = Path(place)
+    elif os.path.isabs(place) or place.startswith((".", "~")) or place.count("/") > 1:
+        raise UserError(f"--tokenizer-model {place} does not exist. Name a folder, or a model on the Hub.")
+    else:
+        try:  # Every tokenizer needs the last two, and the client warns of a request that matches no file.
+            folder = hub.fetch(place, optional=[name, "tokenizer.json", "tokenizer_config.json"])
+        except UserError as error:
+            raise UserError(f"--tokenizer-model {error}") from None
+    return (folder / name).read_bytes() if (folder / name).is_file() else None
 
-    try:
-        return Path(hf_hub_download(source, name)).read_bytes()
-    except Exception as error:  # The Hub's client passes on the errors of whichever HTTP library it uses.
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not (unreachable and name == "tokenizer.json"):
-            return None
-        raise UserError(
-            f"--tokenizer-model {source} is no folder, and the Hugging Face Hub did not give it "
-            f"({type(error).__name__}). Check the name and the network; a gated model needs `hf auth login`."
-        ) from None
+
+def _read_json(place: str, name: str) -> dict[str, Any]:
+    return json.loads(_read(place, name) or "{}")
 
 
 def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:

@@ -1,6 +1,7 @@
 import base64
 import json
 import pydoc_data.topics
+import shutil
 
 import pytest
 import tokenizers
@@ -9,6 +10,7 @@ from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import build_tokenizer, stored_tokenizer
 from megafp8.tokenizer.train import sample_text, train_sentencepiece
+from tests.hub import MockHub
 
 PROSE = pydoc_data.topics.topics["specialnames"][:30_000]
 AWKWARD = [
@@ -95,6 +97,16 @@ def test_a_folder_matches_transformers_despite_saved_truncation_and_padding(conf
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_hub_name_matches_transformers(name):
     assert_matches_transformers(name)
+
+
+def test_a_hub_name_fetches_only_the_tokenizer_s_files(configs, tmp_path, monkeypatch):
+    mock = MockHub(tmp_path, monkeypatch)
+    shutil.copytree(configs["hf"]["tokenizer_model"], mock.model, dirs_exist_ok=True)
+    (mock.model / "config.json").touch()
+    assert make(configs, "hf", tokenizer_model="owner/model").files() == make(configs, "hf").files()
+    assert mock.fetched() == {"tokenizer.json", "tokenizer_config.json"}
+    with pytest.raises(UserError, match="--tokenizer-model owner/modle does not exist here, and the Hugging Face Hub"):
+        make(configs, "hf", tokenizer_model="owner/modle")
 
 
 def test_tiktoken_shifts_its_ranks_and_splits_by_its_pattern(configs):

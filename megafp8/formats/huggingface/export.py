@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from megafp8.checkpoint.interface import Checkpoint
@@ -44,16 +45,21 @@ def export(
     special = {f"{role}_token_id": token for role, token in _special_tokens(tokenizer).items()}
     config |= {**special, **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))}
     files = tokenizer_files(tokenizer) if tokenizer else {}
-    shards = _shards(_tensors(checkpoint, dtype), shard_bytes)
-    if len(shards) > 1:
-        places = {key: file for file, tensors in shards.items() for key in tensors}
-        size = sum(_size(tensor) for tensors in shards.values() for tensor in tensors.values())
-        files["model.safetensors.index.json"] = _json({"metadata": {"total_size": size}, "weight_map": places})
+    tensors = _tensors(checkpoint, dtype)
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: math.prod(tensor.shape) * tensor.dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        files["model.safetensors.index.json"] = _json(index)
     files |= {"generation_config.json": _json(special), CONFIG: _json(config)}
     with _staged(folder) as scratch:
-        for file, tensors in shards.items():
-            layout = [(key, dtype, tensor.shape) for key, tensor in tensors.items()]
-            write_tensors(scratch / file, layout, _chunks(tensors))
+        for file, keys in split.filename_to_tensors.items():
+            layout = [(key, dtype, tensors[key].shape) for key in keys]
+            write_tensors(scratch / file, layout, _chunks({key: tensors[key] for key in keys}))
         for file, data in files.items():
             write_synced(scratch / file, data)
     return config
@@ -101,21 +107,6 @@ def _paired_by_halves(tensor: Lazy, head_size: int) -> Lazy:
     return concatenated([reordered(stripes(tensor, at, head_size, rows)) for at in range(0, rows, head_size)], 0)
 
 
-def _shards(tensors: dict[str, Lazy], limit: int) -> dict[str, dict[str, Lazy]]:
-    """A tensor is never split, so one that is larger than `limit` has a file to itself."""
-    shards: list[dict[str, Lazy]] = []
-    room = 0
-    for key, tensor in tensors.items():
-        if _size(tensor) > room:
-            shards.append({})
-            room = limit
-        shards[-1][key] = tensor
-        room -= _size(tensor)
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{index:05d}-of-{len(shards):05d}.safetensors": shard for index, shard in enumerate(shards, 1)}
-
-
 def _chunks(tensors: dict[str, Lazy]) -> Iterator[Tensor]:
     for key, tensor in tensors.items():
         for box in row_chunks(tensor.shape):
@@ -152,10 +143,6 @@ def _staged(folder: Path) -> Iterator[Path]:
         raise UserError(
             f"Cannot write {folder}: {error.strerror}. Free some space, or choose another folder."
         ) from None
-
-
-def _size(tensor: Lazy) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
 def _json(content: dict[str, Any]) -> bytes:

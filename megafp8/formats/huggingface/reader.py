@@ -65,29 +65,38 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
 
 def read_architecture(name: str) -> ModelConfig:
     """The architecture of a model's folder or Hub name, from its `config.json` alone."""
-    path = hub.fetch(name, CONFIG, required=True) if hub.is_hub_name(name) else Path(name).expanduser() / CONFIG
-    assert path
-    return from_config(f"{name}'s {CONFIG}" if hub.is_hub_name(name) else path, read_json(path))
+    if hub.is_hub_name(name):
+        return from_config(f"{name}'s {CONFIG}", read_json(hub.fetch(name, required=[CONFIG]) / CONFIG))
+    path = Path(name).expanduser() / CONFIG
+    return from_config(path, read_json(path))
 
 
 def download(name: str) -> Path:
     """The folder of a Hub model, with one set of weights and the tokenizer. An unsupported model fetches no weights."""
     read_architecture(name)
-    entry = next((path for file in WEIGHTS if (path := hub.fetch(name, file))), None)
-    if entry is None:
-        raise UserError(f"The Hugging Face Hub gave no weights for {name}. Check the name and the network.")
-    for file in _shards(entry):
-        hub.fetch(name, file, required=True)
-    older = () if hub.fetch(name, "tokenizer.json") else ("vocab.json", "merges.txt", "tokenizer.model")
-    for file in ("tokenizer_config.json", "special_tokens_map.json", *older):
-        hub.fetch(name, file)
-    return entry.parent
+    shards = _shards(_fetch_entry(name))
+    tokenizer = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    folder = hub.fetch(name, required=shards, optional=tokenizer, progress=True)
+    if not (folder / "tokenizer.json").exists():
+        hub.fetch(name, required=[CONFIG], optional=["vocab.json", "merges.txt", "tokenizer.model"])
+    return folder
+
+
+def _fetch_entry(name: str) -> Path:
+    """The first of `WEIGHTS` that the model has. Many models hold the same weights in several formats."""
+    for file in WEIGHTS:
+        folder = hub.fetch(name, required=[CONFIG], optional=[file], progress=not file.endswith(".json"))
+        if (folder / file).exists():
+            return folder / file
+    raise UserError(f"The Hugging Face Hub gave no weights for {name}. Check the name and the network.")
 
 
 def _shards(entry: Path) -> list[str]:
+    """The files that hold the weights: `entry` itself, or those that it is the index of."""
     if entry.suffix != ".json":
         return [entry.name]
-    return sorted(set(map(str, Settings(entry, read_json(entry)).section("weight_map").values())))
+    weight_map = Settings(entry, read_json(entry)).section("weight_map")
+    return sorted({str(file) for file in weight_map.values()})
 
 
 def _stored(folder: Path) -> dict[str, Any]:

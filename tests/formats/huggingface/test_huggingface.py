@@ -12,6 +12,7 @@ from megafp8.checkpoint import lazy
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.huggingface.reader import read_architecture
 from tests.checkpoint.models import assert_same_logits, command, edit_json, load_with_transformers, random_model
+from tests.hub import MockHub
 
 LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA_3 |= dict(original_max_position_embeddings=8192)
@@ -121,24 +122,30 @@ def test_a_git_lfs_pointer_is_explained(llama, tmp_path):
         megafp8.load_model(tmp_path)
 
 
-def test_a_hub_name_fetches_only_what_is_needed(llama, tmp_path, monkeypatch):
-    from huggingface_hub.errors import EntryNotFoundError
-
-    asked = []
-
-    def download(model, file):
-        asked.append(file)
-        if model != "owner/model" or not (tmp_path / file).exists():
-            raise EntryNotFoundError(file)
-        return tmp_path / file
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+@pytest.mark.parametrize("shard_size", ["1GB", "30KB"])
+def test_a_hub_name_fetches_only_what_is_needed(shard_size, tmp_path, monkeypatch):
+    mock, llama = MockHub(tmp_path, monkeypatch), random_model("Llama")
+    llama.save_pretrained(mock.model, max_shard_size=shard_size)
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "tokenizer.json", "tokenizer.model"):
+        (mock.model / name).touch()
     assert read_architecture("owner/model").kv_heads == 2
-    assert asked == ["config.json"]
+    assert mock.fetched() == {"config.json"}
     assert_same_logits("owner/model", llama)
-    assert "pytorch_model.bin" not in asked
+    assert mock.fetched() == {"config.json", "tokenizer.json", *(path.name for path in mock.model.glob("model*"))}
     with pytest.raises(UserError, match="owner/modle does not exist here, and the Hugging Face Hub"):
         megafp8.load_model("owner/modle")
+
+
+def test_without_a_network_the_cache_need_hold_only_the_weights(tmp_path, monkeypatch):
+    mock, llama = MockHub(tmp_path, monkeypatch), random_model("Llama")
+    llama.save_pretrained(mock.model, max_shard_size="30KB")
+    assert_same_logits("owner/model", llama)
+    (mock.model / "special_tokens_map.json").touch()
+    mock.online = False
+    assert_same_logits("owner/model", llama)
+    next(mock.cache.glob("model-00002-*")).unlink()
+    with pytest.raises(UserError, match=r"did not give its model-00002-.* and the network"):
+        megafp8.load_model("owner/model")
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
