@@ -112,7 +112,7 @@ def scaling(rounds: int, precisions: list[str]) -> None:
 
 def stub_kernels(runtime: Runtime) -> None:
     """The validator stays, since it runs on the host too."""
-    stubs = Kernels.of(lambda definition: lambda *arguments: None, runtime.device, "none", _native.signature)
+    stubs = Kernels.of(lambda definition: lambda *arguments: None, runtime.device, "none", _native.checker)
     runtime.kernels, runtime.attention = stubs, DryAttention()
 
 

@@ -216,8 +216,8 @@ py::object signature(const py::tuple& arguments, uint64_t ignored) {
   return py::int_(signature.digest());
 }
 
-// The validator's `checked`, whose `state` is its `known`, `learn` and `ignored`. It is bound by hand, since a Python
-// frame or pybind11's dispatch would take as long as the work.
+// The twin of what the validator's `python_checker` makes. `state` holds its `known`, `learn` and `ignored`. It is
+// bound by hand, since a Python frame or pybind11's dispatch would take as long as the work.
 PyObject* checked(PyObject* state, PyObject* arguments) {
   try {
     const auto given = py::reinterpret_borrow<py::tuple>(arguments);
@@ -253,7 +253,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("kernels_at", kernels_at, py::arg("address"), py::arg("workspace"), py::arg("pairs") = false);
   module.def("instruction_sets", instruction_sets);
   module.def("has_bf16_instructions", has_bf16_instructions);
-  module.def("signature", signature);
   module.def("checker", checker);
 #ifdef __linux__
   module.attr("cuda") = megafp8_cuda_kernels ? uintptr_t(megafp8_cuda_kernels()) : 0;

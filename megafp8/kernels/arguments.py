@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 Arguments = tuple[Any, ...]
-Kernel = Callable[..., None]
+Kernel = Callable[..., None]  # An implementation of one operation. It is called like the operation's definition.
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -20,7 +20,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """The same tree with each tensor changed, in the order of `tensors_in`."""
     if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)([map_tensors(change, item) for item in value])
+        rebuild = getattr(value, "_make", tuple)  # A named tuple keeps its type.
+        return rebuild([map_tensors(change, item) for item in value])
     return change(value) if isinstance(value, Tensor) else value
 
 

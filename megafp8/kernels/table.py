@@ -1,20 +1,25 @@
-"""The kernel table: for each operation, the kernel that this run uses."""
+"""The kernel table: for each operation, the kernel that this run uses.
+
+A backend offers one or more kernels for an operation, in its order of preference. At start-up every rank compares each
+offer with the operation's definition, and the ranks exchange what they found. An operation gets the first offer that
+passed on all of them, or else its definition, so every rank computes with the same kernels.
+"""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from megafp8.errors import UserError
-from megafp8.kernels.arguments import Kernel, signature
+from megafp8.kernels.arguments import Arguments, Kernel, signature
 from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Backend, Offer
 from megafp8.kernels.checks import rules
 from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.checks.samples import Samples
-from megafp8.kernels.checks.validator import Signature, validated
+from megafp8.kernels.checks.validator import Checker, python_checker, validated
 from megafp8.kernels.definitions import adam, casts, gemm, gradients, loss, pointwise, prologues
 from megafp8.kernels.fp8_tensor import Fp8Tensor
 
@@ -31,6 +36,13 @@ class Check(NamedTuple):
     operation: str
     source: str
     problem: str  # Empty if they agree.
+
+
+class Findings(NamedTuple):
+    """What one rank tells the others about its backend."""
+
+    missing: str  # Why it has no native kernels, if it has none.
+    checks: list[Check]
 
 
 class Kernels:
@@ -92,52 +104,50 @@ class Kernels:
             return cls.of(lambda definition: definition, device, "PyTorch definitions")
         dtypes = tuple(each for each in rules.FLOATS if dtype is None or each in (dtype, torch.float32))
         backend = discovery.find(device, norm_backend)
-        return cls.checked(backend, mode == "native", agree or (lambda value: [value]), dtypes)
+        return cls.checked(backend, strict=mode == "native", agree=agree or _alone, dtypes=dtypes)
 
     @classmethod
     def of(
-        cls, pick: Callable[[Kernel], Kernel], device: torch.device, summary: str, key: Signature = signature
+        cls, pick: Callable[[Kernel], Kernel], device: torch.device, summary: str, checker: Checker = python_checker
     ) -> "Kernels":
         """The kernels that `pick` gives, behind the validator."""
         device = torch.empty(0, device=device).device  # With its index.
-        return cls(
-            lambda definition: validated(
-                pick(definition), getattr(rules, definition.__name__), definition, device, key
-            ),
-            summary,
-            discovery.has_fp8_gemm(device),
-        )
+
+        def guarded(definition: Kernel) -> Kernel:
+            rule = getattr(rules, definition.__name__)
+            return validated(pick(definition), rule, definition, device, checker)
+
+        return cls(guarded, summary, discovery.has_fp8_gemm(device))
 
     @classmethod
     def checked(cls, backend: Backend, strict: bool, agree: Agree, dtypes: Dtypes = rules.FLOATS) -> "Kernels":
         """For each operation, the first offer that matches its definition on every rank, or else the definition."""
         checks = [check(offer, backend.device, dtypes) for offer in backend.offers]
-        reports = agree((backend.missing, checks))
-        missing = next((reason for reason, _ in reports if reason), "")
-        passing: dict[str, list[Offer]] = {}
-        failures: dict[str, str] = {}
-        for offer in backend.offers:
-            name, passed = offer.operation, Check(offer.operation, offer.source, "")
-            if all(passed in found for _, found in reports):
-                passing.setdefault(name, []).append(offer)
-            for rank, (_, found) in enumerate(reports):
-                for problem in (c.problem for c in found if c[:2] == passed[:2] and c.problem and name not in passing):
-                    failures.setdefault(name, f"{name} ({offer.source}) on rank {rank}: {problem}")
-        chosen = {name: offers[0] for name, offers in passing.items()}
+        by_rank: list[Findings] = agree(Findings(backend.missing, checks))
+        missing = next((findings.missing for findings in by_rank if findings.missing), "")
+        passing, failures = _sift(backend.offers, by_rank)
         _report(missing, list(failures.values()), strict)
-        summary = f"PyTorch definitions: {missing}" if missing else backend.summary
-        summary += "".join(f"; {name}: {o.source}" for name, o in chosen.items() if o.source != "native")
-        summary += f"; failed their check: {', '.join(failures)}" if failures else ""
-        kernels = {name: _first_that_accepts(offers, strict) for name, offers in passing.items()}
-        table = cls.of(lambda definition: _kernel_for(definition, kernels), backend.device, summary, backend.signature)
-        table.checks, table.workspace = checks, backend.workspace
-        table.sources = {name: offer.source for name, offer in chosen.items()}
+
+        sources = {operation: offers[0].source for operation, offers in passing.items()}
+        kernels = {operation: _first_that_accepts(offers, strict) for operation, offers in passing.items()}
+        summary = _summary(backend, missing, sources, failed=list(failures))
+        table = cls.of(lambda definition: _kernel_for(definition, kernels), backend.device, summary, backend.checker)
+        table.checks = checks
+        table.sources = sources
+        table.workspace = backend.workspace
         return table
 
     def wrapped(self, wrap: Callable[[str, Kernel], Kernel]) -> "Kernels":
         """A copy whose every kernel is `wrap(name, kernel)`, for counting or tracing."""
-        table = Kernels(lambda d: wrap(d.__name__, getattr(self, d.__name__)), self.summary, self.has_fp8_gemm)
-        table.checks, table.sources, table.workspace = self.checks, self.sources, self.workspace
+
+        def pick(definition: Kernel) -> Kernel:
+            name = definition.__name__
+            return wrap(name, getattr(self, name))
+
+        table = Kernels(pick, self.summary, self.has_fp8_gemm)
+        table.checks = self.checks
+        table.sources = self.sources
+        table.workspace = self.workspace
         return table
 
 
@@ -152,14 +162,54 @@ def definition_of(operation: str) -> Kernel:
 def check(offer: Offer, device: torch.device, dtypes: Dtypes = rules.FLOATS) -> Check:
     """Hold a kernel to its definition in each of these types."""
     definition = definition_of(offer.operation)
-    calls = (call for dtype in dtypes for call in getattr(Samples(dtype, *CHECKED_SHAPE), offer.operation)())
+    problem = ""
     try:
-        problem = next(
-            filter(None, (mismatch(offer.kernel, definition, call, device, offer.error) for call in calls)), ""
-        )
+        for call in _sample_calls(offer.operation, dtypes):
+            problem = mismatch(offer.kernel, definition, call, device, offer.error)
+            if problem:
+                break
     except (RuntimeError, TypeError, ValueError) as error:  # How PyTorch and the extension refuse a call.
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
     return Check(offer.operation, offer.source, problem)
+
+
+def _sample_calls(operation: str, dtypes: Dtypes) -> Iterator[Arguments]:
+    for dtype in dtypes:
+        samples = Samples(dtype, *CHECKED_SHAPE)
+        yield from getattr(samples, operation)()
+
+
+def _alone(value: Any) -> list[Any]:
+    return [value]
+
+
+def _sift(offers: list[Offer], by_rank: list[Findings]) -> tuple[dict[str, list[Offer]], dict[str, str]]:
+    """By operation: the offers that passed on every rank, and the first failure of one preferred to them.
+
+    A failure further down the list is not reported, since the run does not lose its best kernel by it.
+    """
+    passing: dict[str, list[Offer]] = {}
+    failures: dict[str, str] = {}
+    for offer in offers:
+        operation = offer.operation
+        passed = Check(operation, offer.source, problem="")
+        if all(passed in findings.checks for findings in by_rank):
+            passing.setdefault(operation, []).append(offer)
+        if operation in passing:
+            continue
+        for rank, findings in enumerate(by_rank):
+            for found in findings.checks:
+                if found.operation == operation and found.source == offer.source and found.problem:
+                    failures.setdefault(operation, f"{operation} ({offer.source}) on rank {rank}: {found.problem}")
+    return passing, failures
+
+
+def _summary(backend: Backend, missing: str, sources: dict[str, str], failed: list[str]) -> str:
+    parts = [f"PyTorch definitions: {missing}" if missing else backend.summary]
+    parts += [f"{operation}: {source}" for operation, source in sources.items() if source != "native"]
+    if failed:
+        parts.append(f"failed their check: {', '.join(failed)}")
+    return "; ".join(parts)
 
 
 def _report(missing: str, failures: list[str], strict: bool) -> None:
@@ -186,7 +236,8 @@ def _first_that_accepts(offers: list[Offer], strict: bool) -> Kernel:
         try:
             return first.kernel(*arguments)
         except ValueError as error:
-            message = f"{error}: {' x '.join(str(list(x.shape)) for x in arguments[:2])}"
+            a, b = arguments[:2]
+            message = f"{error}: {list(a.shape)} x {list(b.shape)}"
         if strict:
             raise UserError(f"--kernels native: {message}. Pass --kernels auto, which gives it to {spare.source}.")
         warnings.warn(f"{message}. It goes to {spare.source} instead.", RuntimeWarning, stacklevel=2)
@@ -197,11 +248,14 @@ def _first_that_accepts(offers: list[Offer], strict: bool) -> Kernel:
 
 
 def _kernel_for(definition: Kernel, kernels: dict[str, Kernel]) -> Kernel:
-    kernel, blocks = (kernels.get(name, definition) for name in (definition.__name__, BLOCKS))
-    if definition is not gemm.gemm_fp8 or kernel == blocks:
+    """`gemm_fp8` may have one kernel for a single scale and another for block scales. Its operands then decide."""
+    kernel = kernels.get(definition.__name__, definition)
+    for_blocks = kernels.get(BLOCKS, definition)
+    if definition is not gemm.gemm_fp8 or kernel == for_blocks:
         return kernel
 
     def by_scales(a: Fp8Tensor, *rest: Any) -> None:
-        (blocks if a.block_rows else kernel)(a, *rest)
+        chosen = for_blocks if a.block_rows else kernel
+        chosen(a, *rest)
 
     return by_scales

@@ -73,9 +73,11 @@ def problems(backend, operation, shapes=None):
     """Every way in which the backend's kernels for `operation` differ from its definition."""
     offers = [offer for offer in backend.offers if offer.operation == operation]
     assert offers, f"nothing is offered for {operation}. {backend.missing}"
-    by_rows = operation.startswith(("norm", "loss", "column"))
+    if not shapes:
+        by_rows = operation.startswith(("norm", "loss", "column"))
+        shapes = SHAPES + ROW_SHAPES if by_rows else SHAPES
     found = []
-    for shape in shapes or SHAPES + ROW_SHAPES * by_rows:
+    for shape in shapes:
         for dtype in FLOATS:
             for index, call in enumerate(getattr(Samples(dtype, *shape), operation)()):
                 for offer in offers:

@@ -166,9 +166,8 @@ def test_saving_and_decoding_inside_a_kernel_changes_no_bit(kernels):
         for width, produce in producers(kernels, source)[:4]:
             outs.append(x.new_empty(136, width))
             produce(Sink(outs[-1]))
-        kernels.norm_backward(
-            x, source, gain, 0.0, 1e-5, None, x_grad := torch.empty_like(x), gain_grad, None, amax_out
-        )
+        x_grad = torch.empty_like(x)
+        kernels.norm_backward(x, source, gain, 0.0, 1e-5, None, x_grad, gain_grad, None, amax_out)
         assert amax_out == x_grad.abs().max()
         return *outs, x_grad, gain_grad
 

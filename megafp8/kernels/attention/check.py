@@ -36,16 +36,16 @@ class Needs(NamedTuple):
     def of(cls, config: Config, dtype: torch.dtype) -> "Needs":
         model, data, tp, cp = config.model, config.data, config.parallel.tp, config.parallel.cp
         return cls(
-            dtype,
-            max(1, config.batch.micro_batch_size),
-            data.seq_length or None,
-            model.num_attention_heads // (tp * cp),
-            math.lcm(max(1, model.kv_heads // tp), cp) // cp,
-            model.head_size,
-            model.window,
-            data.masks_documents,
-            config.random.attention_dropout,
-            config.compute.deterministic_mode,
+            dtype=dtype,
+            batch=max(1, config.batch.micro_batch_size),
+            length=data.seq_length or None,
+            heads=model.num_attention_heads // (tp * cp),
+            kv_heads=math.lcm(max(1, model.kv_heads // tp), cp) // cp,
+            head_size=model.head_size,
+            window=model.window,
+            documents=data.masks_documents,
+            dropout=config.random.attention_dropout,
+            deterministic=config.compute.deterministic_mode,
         )
 
 
@@ -53,8 +53,10 @@ class Trial:
     """Random inputs, laid out as the model's are."""
 
     def __init__(self, needs: Needs, device: torch.device) -> None:
-        self.needs, length = needs, needs.length or FREE_LENGTH
-        generator, self.counts = torch.Generator(device).manual_seed(0), [needs.heads, needs.kv_heads, needs.kv_heads]
+        self.needs = needs
+        self.counts = [needs.heads, needs.kv_heads, needs.kv_heads]  # Of Q, K and V.
+        length = needs.length or FREE_LENGTH
+        generator = torch.Generator(device).manual_seed(0)
 
         def normal(heads: int) -> Tensor:
             shape = needs.batch, length, heads, needs.head_size
@@ -69,12 +71,14 @@ class Trial:
 
     def mismatch(self, attention: Attention, definition: Attention) -> str:
         """Empty if they agree. The definition is slow, so it takes only the last sample's last two K and V heads."""
-        needs, groups = self.needs, min(2, self.needs.kv_heads)
+        needs = self.needs
+        groups = min(2, needs.kv_heads)
         heads = needs.heads // needs.kv_heads * groups
         counts = [heads, groups, groups]
         parts = zip(self.qkv.split(self.counts, dim=2), counts, strict=True)
         qkv = torch.cat([x[-1:, :, -count:] for x, count in parts], dim=2).float()
-        wanted = _passes(definition, qkv, self.grad[-1:, :, -heads:].float(), counts, self._mask(1), 0.0, 0)
+        grad = self.grad[-1:, :, -heads:].float()
+        wanted = _passes(definition, qkv, grad, counts, self._mask(batch=1), dropout=0.0, key=0)
         found = self.run(attention)
         for name, ours, theirs in zip(RESULTS, found, wanted, strict=True):
             # V's gradient stands in for the size of one that is all zeros, as when a token sees only itself.
@@ -90,8 +94,8 @@ class Trial:
         """Every backend draws its own masks, so only their laws can be checked."""
         rate = max(self.needs.dropout, LEAST_DROPOUT)
         q, k, v = self.qkv.split(self.counts, dim=2)
-        out, backward = attention(q, k, v, self.mask, rate, 1, True)
-        again, other = (attention(q, k, v, self.mask, rate, key, True)[0] for key in (1, 2))
+        out, backward = attention(q, k, v, self.mask, rate, key=1, training=True)
+        again, other = (attention(q, k, v, self.mask, rate, key, training=True)[0] for key in (1, 2))
         if not torch.equal(out, again):
             return "its dropout does not follow from the key"
         if torch.equal(out, other) and out[..., 0].numel() >= FREE_LENGTH:  # Fewer rows may agree by chance.
@@ -119,5 +123,5 @@ def _passes(
     attention: Attention, qkv: Tensor, grad: Tensor, counts: list[int], mask: Mask, dropout: float, key: int
 ) -> list[Tensor]:
     q, k, v = qkv.split(counts, dim=2)
-    out, backward = attention(q, k, v, mask, dropout, key, True)
+    out, backward = attention(q, k, v, mask, dropout, key, training=True)
     return [out, *backward(grad)]

@@ -12,18 +12,22 @@ class CpuAttention:
     name = "native"
 
     def __init__(self, kernel: Kernel, definition: Attention) -> None:
-        self.kernel, self.definition = kernel, definition
+        self.kernel = kernel
+        self.definition = definition
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
     ) -> tuple[Tensor, AttentionBackward]:
         batch, length, _, head_size = q.shape
-        settings = mask.starts, length, head_size, length if mask.window is None else mask.window, dropout, key
+        window = length if mask.window is None else mask.window
+        settings = mask.starts, length, head_size, window, dropout, key
 
         def run(out: Tensor, *gradients: Tensor) -> None:
             # A view that cannot be one row a token raises here, so the kernel never sees other strides.
             tensors = [x.view(batch * length, -1) for x in (q, k, v, out, *gradients)]
-            self.kernel((*settings, *tensors, None, None, None))
+            # The fields of `Attending` in csrc/kernels.h. Without the three gradients it is the forward pass.
+            absent = () if gradients else (None, None, None)
+            self.kernel((*settings, *tensors, *absent))
 
         def backward(grad: Tensor) -> list[Tensor]:
             gradients = empty_gradients(q, k, v)

@@ -49,8 +49,10 @@ class Library(NamedTuple):
 
 class LibraryAttention:
     def __init__(self, library: Library, deterministic: bool) -> None:
-        self.name = library.name + ", deterministic" * deterministic
-        self._library, self._attend, self._deterministic = library, library.load(), deterministic
+        self.name = f"{library.name}, deterministic" if deterministic else library.name
+        self._library = library
+        self._attend = library.load()
+        self._deterministic = deterministic
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
@@ -60,7 +62,8 @@ class LibraryAttention:
         if (masked and not library.masks) or not library.takes_rate(dropout):
             raise ValueError(f"{library.name} was given a mask or a dropout that it cannot honour")
         options = Options(mask, dropout, size**-0.5, self._deterministic)
-        padding, repeats = -size % HEAD_MULTIPLE, 1 if library.grouped else q.shape[2] // k.shape[2]
+        padding = -size % HEAD_MULTIPLE
+        repeats = 1 if library.grouped else q.shape[2] // k.shape[2]  # Of each K and V head.
         leaves = [x.detach() for x in (q, k, v)]
 
         def run(recorded: bool) -> Tensor:
@@ -75,13 +78,13 @@ class LibraryAttention:
 
         # Autograd would keep padded or repeated copies alive, so then the backward pass runs the forward again.
         replays = bool(padding) or repeats > 1
-        held = [run(training and not replays)]
+        held = [run(recorded=training and not replays)]  # In a list, so that the backward pass can let go of it.
 
         def backward(grad: Tensor) -> tuple[Tensor, ...]:
             out = held.pop()
             # On this thread, since handing over to autograd's costs more than the few launches here.
             with torch.autograd.set_multithreading_enabled(False), _in_fixed_order(self._deterministic):
-                found = torch.autograd.grad(run(True) if replays else out, leaves, grad)
+                found = torch.autograd.grad(run(recorded=True) if replays else out, leaves, grad)
             leaves.clear()
             return found
 
@@ -149,8 +152,18 @@ def _torch_flash(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     inputs = [x if mask.starts is None else x.flatten(0, 1) for x in (q, k, v)]
     longest = q.shape[1] if mask.starts is None else mask.longest
     window = {} if mask.window is None else dict(window_size_left=mask.window, window_size_right=0)
+    causal, return_debug_mask = True, False
     out, *_ = torch.ops.aten._flash_attention_forward.default(
-        *inputs, mask.starts, mask.starts, longest, longest, options.dropout, True, False, scale=options.scale, **window
+        *inputs,
+        mask.starts,
+        mask.starts,
+        longest,
+        longest,
+        options.dropout,
+        causal,
+        return_debug_mask,
+        scale=options.scale,
+        **window,
     )
     return out.view(q.shape)
 

@@ -23,20 +23,22 @@ class Verdict(NamedTuple):
     """One library's: it is ready, or there is a reason why not."""
 
     name: str
-    attention: Attention | None
+    attention: Attention | None = None
     reason: str = ""
     wrong: bool = False  # It ran, and gave other numbers than the definition.
 
 
 def select_attention(config: Config, device: torch.device, dtype: torch.dtype, kernels: Kernels) -> Attention:
-    choice, definition = config.compute.attention_backend, BlockedAttention(kernels)
+    choice = config.compute.attention_backend
+    definition = BlockedAttention(kernels)
     if device.type == "meta":
         return DryAttention()
     if choice in PLAIN:
         return definition
     if generation(device) is None:
-        attention = _on_cpu(Needs.of(config, dtype), kernels, config.compute.kernels == "native") or definition
-        attention.name += f" (--attention-backend {choice} has no effect without a GPU)" * (choice != "auto")
+        attention = _on_cpu(Needs.of(config, dtype), kernels, strict=config.compute.kernels == "native") or definition
+        if choice != "auto":
+            attention.name += f" (--attention-backend {choice} has no effect without a GPU)"
         return attention
     reasons = []
     for verdict in survey(Needs.of(config, dtype), device, kernels, choice):
@@ -72,8 +74,10 @@ def survey(needs: Needs, device: torch.device, kernels: Kernels, choice: str = "
         return
     for library in LIBRARIES:
         if choice in ("auto", library.choice):
-            reason = obstacle(library, needs, major)
-            yield Verdict(library.name, None, reason) if reason else _tried(library, needs, device, kernels)
+            if reason := obstacle(library, needs, major):
+                yield Verdict(library.name, reason=reason)
+            else:
+                yield _tried(library, needs, device, kernels)
 
 
 def generation(device: torch.device) -> int | None:
@@ -107,13 +111,13 @@ def _tried(library: Library, needs: Needs, device: torch.device, kernels: Kernel
             return _judged(library.name, attention, Trial(needs, device), kernels)
         except ModuleNotFoundError as error:
             own = (error.name or "").startswith("flash_attn")
-            return Verdict(library.name, None, "is not installed" if own else f"needs the package {error.name}")
+            return Verdict(library.name, reason="is not installed" if own else f"needs the package {error.name}")
         except Exception as error:  # The libraries refuse by assertions, and by exceptions of their compilers' own.
             first_line = str(error).strip().partition("\n")[0].rstrip(".")
-            return Verdict(library.name, None, f"does not run here ({type(error).__name__}: {first_line})")
+            return Verdict(library.name, reason=f"does not run here ({type(error).__name__}: {first_line})")
 
 
 def _judged(name: str, attention: Attention, trial: Trial, kernels: Kernels) -> Verdict:
     if problem := trial.mismatch(attention, BlockedAttention(kernels)):
-        return Verdict(name, None, f"failed its check: {problem}", wrong=True)
+        return Verdict(name, reason=f"failed its check: {problem}", wrong=True)
     return Verdict(name, attention)

@@ -39,7 +39,9 @@ class ApexNorms:
         sink: Sink,
         saved: Fp8Tensor | None,
     ) -> None:
-        parameters = [gain.float() + gain_offset, *([] if bias is None else [bias.float()])]
+        parameters = [gain.float() + gain_offset]
+        if bias is not None:
+            parameters.append(bias.float())
         for rows, source in norm_inputs(x, branch, saved, gain.dtype):
             emit(self._normalized(source.float(), parameters, eps).to(gain.dtype), rows, sink)
 
@@ -57,8 +59,11 @@ class ApexNorms:
         amax_out: Tensor | None,
     ) -> None:
         """Apex's backward pass needs the statistics of its forward pass, so that runs again."""
-        totals = [gain_grad, *([] if bias_grad is None else [bias_grad])]
-        parameters = [gain.float() + gain_offset, *(torch.zeros_like(total) for total in totals[1:])]
+        totals = [gain_grad]
+        parameters = [gain.float() + gain_offset]
+        if bias_grad is not None:
+            totals.append(bias_grad)
+            parameters.append(torch.zeros_like(bias_grad))  # No gradient depends on the bias's value.
         for rows in bands(*x.shape):
             with torch.enable_grad():
                 leaves = rows_of(x, rows, grad.dtype).float(), *parameters

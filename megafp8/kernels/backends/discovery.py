@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from megafp8.errors import UserError
-from megafp8.kernels.arguments import Kernel, signature
+from megafp8.kernels.arguments import Kernel
 from megafp8.kernels.backends.apex_norms import ApexNorms
 from megafp8.kernels.backends.gpu_gemm import GpuGemm, scaled_mm, scaled_mm_blocks
 from megafp8.kernels.checks.comparison import FP32_ERROR
-from megafp8.kernels.checks.validator import Signature
+from megafp8.kernels.checks.validator import Checker, python_checker
 from megafp8.kernels.definitions import casts
 
 # Partial sums, the CPU's GEMM tiles and cuBLASLt's scratch take turns in it. On Hopper some of cuBLASLt's algorithms
@@ -40,13 +40,20 @@ class Backend(NamedTuple):
     summary: str = ""
     missing: str = ""  # Why there are no native kernels, and the fix.
     workspace: Tensor | None = None
-    signature: Signature = signature
+    checker: Checker = python_checker  # The validator's look-up of a call's signature.
+
+
+class CpuKernels(NamedTuple):
+    by_name: dict[str, Kernel]
+    instruction_set: str
+    bf16_gemms: bool  # True if products multiply BF16 pairs, and do not widen them first.
 
 
 def find(device: torch.device, norm_backend: str) -> Backend:
     if norm_backend != "native" and device.type != "cuda":
         raise UserError(f"--norm-backend {norm_backend} needs a GPU, but the device is {device}. Drop the flag.")
-    native, missing = None, ""
+    native = None
+    missing = ""
     try:
         native = importlib.import_module("megafp8.kernels._native")
     except ModuleNotFoundError:
@@ -76,7 +83,8 @@ def has_block_scales(device: torch.device) -> bool:
 
 def on_gpu(device: torch.device, native: ModuleType | None, missing: str, norm_backend: str) -> Backend:
     """Without the CUDA kernels, the GEMMs still run on tensor cores, through PyTorch."""
-    workspace, kernels = None, {}
+    workspace = None
+    kernels: dict[str, Kernel] = {}
     if native and native.cuda:
         workspace = new_workspace(device)
         kernels = native.kernels_at(native.cuda, workspace)
@@ -89,49 +97,65 @@ def on_gpu(device: torch.device, native: ModuleType | None, missing: str, norm_b
     products = GpuGemm(device, kernels.get("dequantize", casts.dequantize))
     offers.append(Offer("gemm", "torch.mm", products.gemm, BF16_ERROR))
     if has_fp8_gemm(device):
-        blocks = has_block_scales(device)
-        candidates = [
-            ("gemm_fp8", "cuBLASLt", cublaslt),
-            ("gemm_fp8", "torch._scaled_mm", scaled_mm),
-            (BLOCKS, "cuBLASLt", cublaslt if blocks else None),
-            (BLOCKS, "F.scaled_mm", scaled_mm_blocks if blocks else None),
-            (BLOCKS, "decoded to BF16", products.decoded),
-        ]
-        for operation, source, kernel in candidates:
-            if kernel:
-                offers.append(Offer(operation, source, kernel, BF16_ERROR, may_refuse=kernel is cublaslt))
-    summary = f"native (CUDA, {torch.cuda.get_device_name(device)})"
-    key = native.signature if native else signature
-    return Backend(device, offers, summary, "" if kernels else missing or NO_CUDA, workspace, key)
+        offers += _fp8_products(device, cublaslt, products)
+    return Backend(
+        device,
+        offers,
+        summary=f"native (CUDA, {torch.cuda.get_device_name(device)})",
+        missing="" if kernels else (missing or NO_CUDA),
+        workspace=workspace,
+        checker=native.checker if native else python_checker,
+    )
+
+
+def _fp8_products(device: torch.device, cublaslt: Kernel | None, products: GpuGemm) -> list[Offer]:
+    """Those with one scale and then those with block scales, the preferred ones first."""
+    offers = []
+    if cublaslt:
+        offers.append(Offer("gemm_fp8", "cuBLASLt", cublaslt, BF16_ERROR, may_refuse=True))
+    offers.append(Offer("gemm_fp8", "torch._scaled_mm", scaled_mm, BF16_ERROR))
+    if has_block_scales(device):
+        if cublaslt:
+            offers.append(Offer(BLOCKS, "cuBLASLt", cublaslt, BF16_ERROR, may_refuse=True))
+        offers.append(Offer(BLOCKS, "F.scaled_mm", scaled_mm_blocks, BF16_ERROR))
+    offers.append(Offer(BLOCKS, "decoded to BF16", products.decoded, BF16_ERROR))
+    return offers
 
 
 def cpu_attention(workspace: Tensor | None) -> Kernel | None:
     """The extension's attention, for a table of CPU kernels that has this workspace."""
     if workspace is None or workspace.device.type != "cpu":
         return None
-    return _cpu_kernels(importlib.import_module("megafp8.kernels._native"), workspace)[0]["attention"]
+    native = importlib.import_module("megafp8.kernels._native")
+    return _cpu_kernels(native, workspace).by_name["attention"]
 
 
-def _cpu_kernels(native: ModuleType, workspace: Tensor) -> tuple[dict[str, Kernel], str, bool]:
-    """Also the instruction set, and whether products take BF16 pairs."""
-    available = native.instruction_sets()
-    name = _switch("MEGAFP8_CPU", list(available))
-    modes = ["bf16", "fp32"] if name == "avx512" and native.has_bf16_instructions() else ["fp32", "bf16"]
-    in_bf16 = _switch("MEGAFP8_CPU_GEMM", modes) == "bf16"
-    return native.kernels_at(available[name], workspace, in_bf16), name, in_bf16
+def _cpu_kernels(native: ModuleType, workspace: Tensor) -> CpuKernels:
+    addresses = native.instruction_sets()
+    instruction_set = _switch("MEGAFP8_CPU", list(addresses))
+    prefers_bf16 = instruction_set == "avx512" and native.has_bf16_instructions()
+    bf16_gemms = _switch("MEGAFP8_CPU_GEMM", ["bf16", "fp32"] if prefers_bf16 else ["fp32", "bf16"]) == "bf16"
+    by_name = native.kernels_at(addresses[instruction_set], workspace, pairs=bf16_gemms)
+    return CpuKernels(by_name, instruction_set, bf16_gemms)
 
 
 def _on_cpu(native: ModuleType) -> Backend:
     workspace = new_workspace(torch.device("cpu"))
-    kernels, name, in_bf16 = _cpu_kernels(native, workspace)
-    del kernels["attention"]
-    offers = [
-        Offer(operation, "native", kernel) for operation, kernel in {**kernels, BLOCKS: kernels["gemm_fp8"]}.items()
-    ]
+    found = _cpu_kernels(native, workspace)
+    offers = [Offer(name, "native", kernel) for name, kernel in found.by_name.items() if name != "attention"]
+    offers.append(Offer(BLOCKS, "native", found.by_name["gemm_fp8"]))
+    facts = [INSTRUCTION_SETS[found.instruction_set], _threads_text(native)]
+    if found.bf16_gemms:
+        facts.append("BF16 GEMMs")
+    summary = f"native ({', '.join(facts)})"
+    return Backend(workspace.device, offers, summary, workspace=workspace, checker=native.checker)
+
+
+def _threads_text(native: ModuleType) -> str:
+    if not native.threaded:
+        return "no OpenMP"
     count = torch.get_num_threads()
-    threads = "no OpenMP" if not native.threaded else "1 thread" if count == 1 else f"{count} threads"
-    summary = f"native ({INSTRUCTION_SETS[name]}, {threads}{', BF16 GEMMs' if in_bf16 else ''})"
-    return Backend(workspace.device, offers, summary, "", workspace, native.signature)
+    return "1 thread" if count == 1 else f"{count} threads"
 
 
 def _switch(variable: str, choices: list[str]) -> str:

@@ -13,7 +13,8 @@ FP32, BF16 = torch.float32, torch.bfloat16
 
 class GpuGemm:
     def __init__(self, device: torch.device, dequantize: Kernel) -> None:
-        self.dequantize, self.adds_in_place = dequantize, _adds_in_place(device)
+        self.dequantize = dequantize
+        self.adds_in_place = _adds_in_place(device)
 
     def gemm(self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool) -> None:
         """A 16-bit product reaches an FP32 `out` without being rounded to 16 bits."""
@@ -78,7 +79,10 @@ def _finish(product: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool)
     """Round the FP32 `product` into `out`, once."""
     if bias is not None:
         product += bias
-    out.add_(product) if accumulate else out.copy_(product)
+    if accumulate:
+        out.add_(product)
+    else:
+        out.copy_(product)
 
 
 def _adds_in_place(device: torch.device) -> bool:

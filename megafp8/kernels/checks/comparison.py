@@ -1,4 +1,9 @@
-"""Run a kernel and its definition on copies of the same arguments, and say how they differ."""
+"""Run a kernel and its definition on copies of the same arguments, and say how they differ.
+
+Some operations must match bit for bit. The others may be off by a small `error`, relative to the output's amax. Where
+the output has 16 or 8 bits, so small an error can still tip a rounding the other way. So a few values may be further
+off, but by no more than the distance to their neighbour in that type.
+"""
 
 import torch
 from torch import Tensor
@@ -11,8 +16,8 @@ EXACT = {"amax", "quantize", "transpose", "quantize_blocks", "dequantize", "rope
 EXACT |= {"qkv_gradient", "sum_shards", "add_stochastically"}
 # These round their result to the type of the argument at this place, before they take its amax or its groups' scales.
 ROUNDED_LIKE = {"norm_forward": 2, "norm_backward": 0, "activation_forward": 0, "activation_backward": 0}
-FP32_ERROR = 4e-6  # Relative to a tensor's greatest magnitude.
-MAX_TIPPED = 0.02  # The share of narrow values that such an error may tip to a neighbour. Truncation would tip half.
+FP32_ERROR = 4e-6  # Relative to a tensor's amax.
+MAX_TIPPED = 0.02  # The share of values that such an error may tip to a neighbour. Truncation would tip half.
 
 
 def copied(arguments: Arguments, device: torch.device) -> Arguments:
@@ -33,13 +38,14 @@ def mismatch(
     kernel: Kernel, definition: Kernel, arguments: Arguments, device: torch.device, error: float = FP32_ERROR
 ) -> str:
     """Empty if they agree. The definition runs on the CPU, so that it shares no fault with the device."""
-    name, cpu = definition.__name__, torch.device("cpu")
+    name = definition.__name__
+    cpu = torch.device("cpu")
     got, want = copied(arguments, device), copied(arguments, cpu)
     kernel(*got)
     definition(*want)
     got = got if device == cpu else copied(got, cpu)
     if name == "adam":  # A remainder means nothing without its weight.
-        got, want = ((side[0], join_master(*side[:2]), *side[2:]) for side in (got, want))
+        got, want = _with_masters(got), _with_masters(want)
     for index, (found, wanted) in enumerate(zip(tensors_in(got), tensors_in(want), strict=True)):
         # Whole storages, so that a stray write beside a view shows too.
         pair = _whole(found), _whole(wanted)
@@ -50,6 +56,12 @@ def mismatch(
         if wrong := _count_wrong(*pair, precision, 0.0 if name in EXACT else error):
             return f"{wrong} values differ in tensor {index + 1} of the call, {found.dtype} {list(found.shape)}"
     return ""
+
+
+def _with_masters(arguments: Arguments) -> Arguments:
+    """The arguments of `adam`, with the FP32 masters in place of `extra`."""
+    weights, extra, *rest = arguments
+    return weights, join_master(weights, extra), *rest
 
 
 def _count_wrong(found: Tensor, wanted: Tensor, precision: torch.dtype, error: float) -> int:
@@ -65,7 +77,9 @@ def _count_wrong(found: Tensor, wanted: Tensor, precision: torch.dtype, error: f
     else:
         neighbour = torch.ones_like(size)
     tipped = int((excess > 0).sum())
-    return tipped if tipped > MAX_TIPPED * len(size) + 2 else int((excess > neighbour).sum())
+    if tipped > MAX_TIPPED * len(size) + 2:
+        return tipped
+    return int((excess > neighbour).sum())
 
 
 def _whole(x: Tensor) -> Tensor:

@@ -66,14 +66,16 @@ def dequantize(call: Call, x: Fp8Tensor, out: Tensor) -> None:
 
 
 def gemm(call: Call, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool) -> None:
-    call.strided(b, a.dtype, (..., call.strided(a, FLOATS, MATRIX)[1]))
+    _, depth = call.strided(a, FLOATS, MATRIX)
+    call.strided(b, a.dtype, (..., depth))
     _product(call, a, b, out, bias, (a.dtype, FP32, BF16))
 
 
 def gemm_fp8(
     call: Call, a: Fp8Tensor, b: Fp8Tensor, out: Tensor, bias: Tensor | None, accumulate: bool, fast: bool
 ) -> None:
-    call.strided(b.data, FORMATS, (..., call.strided(a.data, FORMATS, MATRIX)[1]))
+    _, depth = call.strided(a.data, FORMATS, MATRIX)
+    call.strided(b.data, FORMATS, (..., depth))
     _product(call, a.data, b.data, out, bias, FLOATS)
     call.require(E4M3 in (a.data.dtype, b.data.dtype), "the operands cannot both be E5M2")
     call.require(bias is None or out.dtype != FP32, "an FP32 `out` takes no bias")
@@ -150,7 +152,8 @@ def activation_forward(call: Call, x: Tensor, kind: str, sink: Sink, saved: Fp8T
 def activation_backward(call: Call, grad: Tensor, x: Input, kind: str, sink: Sink, activated: Sink) -> None:
     rows, columns = call.reads(grad, FLOATS, MATRIX)
     halves = _halves(call, kind)
-    _sink_in_halves(call, sink, grad.dtype, _input(call, x, grad.dtype, (rows, halves * columns)), halves)
+    shape = _input(call, x, grad.dtype, (rows, halves * columns))
+    _sink_in_halves(call, sink, grad.dtype, shape, halves)
     _sink(call, activated, grad.dtype, (rows, columns))
 
 
@@ -248,8 +251,8 @@ def adam(
     call.require((extra is None) == (weights.dtype == FP32), "`extra` goes with 16-bit weights, and only with them")
     call.may_write(extra, (torch.int16, FP32) if weights.dtype == BF16 else FP32, (count,))
     call.reads(grads, (FP32, BF16), (count,))
-    for moment, code in (first, E4M3), (second, torch.uint8):
-        call.writes(moment.values, (FP32, BF16) if moment.scales is None else code, (count,))
+    for moment, code_type in (first, E4M3), (second, torch.uint8):
+        call.writes(moment.values, (FP32, BF16) if moment.scales is None else code_type, (count,))
         call.may_write(moment.scales, FP32, (count // GROUP, 2))
 
 
@@ -283,9 +286,10 @@ def _sink(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...]) ->
     call.may_read(sink.amax, FP32, (1,))
     call.require(sink.amax is None or sink.cast or sink.transposed, "an amax needs a cast")
     formats: tuple[torch.dtype, ...] = (E4M3,) if sink.amax is None else FORMATS
+    block_rows = 1 if sink.amax is None else 0
     for form, form_shape in (sink.cast, shape), (sink.transposed, shape[::-1]):
         if form is not None:
-            call.require(form.block_rows == (sink.amax is None), "a cast needs either an amax or blocks of one row")
+            call.require(form.block_rows == block_rows, "a cast needs either an amax or blocks of one row")
             call.writes(form.data, formats, form_shape)
             _scales(call, form)
             call.require_apart(form.scales)

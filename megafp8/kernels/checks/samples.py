@@ -17,6 +17,7 @@ from megafp8.kernels.fp8_tensor import E4M3, E5M2, GROUP, Fp8Tensor
 FP32, BF16 = torch.float32, torch.bfloat16
 CPU = torch.device("cpu")
 KEY = 0x6A09E667F3BCC908
+EPS = 1e-5  # Of the norms.
 Calls = Iterator[Arguments]
 
 
@@ -47,10 +48,10 @@ class Samples:
         x = self.uneven(rows, columns)
         if block_rows:
             cast = Fp8Tensor.empty(rows, columns, block_rows, CPU)
-            casts.quantize_blocks(x, cast, None)
+            casts.quantize_blocks(x, cast, transposed=None)
             return cast
         cast = Fp8Tensor(torch.empty(rows, columns, dtype=format), _number(0))
-        casts.quantize(x, _number(50), cast.scales, cast.data, None, None)
+        casts.quantize(x, _number(50), cast.scales, cast.data, transposed=None, amax_out=None)
         return cast
 
     def room(self, rows: int, columns: int, block_rows: int = 1) -> Fp8Tensor:
@@ -65,17 +66,22 @@ class Samples:
             return Fp8Tensor(self.normal(rows, columns, dtype=format), _number(0))
 
         return [
-            Sink(self.normal(rows, columns), _number(0.5)),
-            Sink(None, _number(0), _number(3), one_scale(rows, columns, E4M3)),
-            Sink(None, _number(0), _number(3), one_scale(rows, columns, E5M2), one_scale(columns, rows, E5M2)),
+            Sink(out=self.normal(rows, columns), amax_out=_number(0.5)),
+            Sink(amax_out=_number(0), amax=_number(3), cast=one_scale(rows, columns, E4M3)),
+            Sink(
+                amax_out=_number(0),
+                amax=_number(3),
+                cast=one_scale(rows, columns, E5M2),
+                transposed=one_scale(columns, rows, E5M2),
+            ),
             Sink(cast=self.room(rows, columns)),
-            Sink(self.normal(rows, columns), cast=self.room(rows, columns), transposed=self.room(columns, rows)),
+            Sink(out=self.normal(rows, columns), cast=self.room(rows, columns), transposed=self.room(columns, rows)),
         ]
 
     def saved(self, x: Tensor) -> Fp8Tensor:
         """`x` as the forward pass saves it."""
         room = self.room(len(x), x.shape[1])
-        casts.quantize_blocks(x, room, None)
+        casts.quantize_blocks(x, room, transposed=None)
         return room
 
     def amax(self) -> Calls:
@@ -85,7 +91,9 @@ class Samples:
         for format, plain, turned in (E4M3, True, False), (E5M2, True, True), (E4M3, False, True):
             data = self.matrix(format) if plain else None
             transposed = self.normal(self.columns, self.rows, dtype=format) if turned else None
-            yield self.matrix(), _number(2.5), _number(0), data, transposed, _number(0) if plain else None
+            amax, scale = _number(2.5), _number(0)
+            amax_out = _number(0) if plain else None
+            yield self.matrix(), amax, scale, data, transposed, amax_out
 
     def transpose(self) -> Calls:
         yield self.matrix(E4M3), self.normal(self.columns, self.rows, dtype=E4M3)
@@ -101,6 +109,7 @@ class Samples:
             yield self.fp8(self.rows, self.columns, format, block_rows), self.matrix()
 
     def gemm(self) -> Calls:
+        """As a layer's three products: the output with a bias, the input's gradient, and the weight's, accumulated."""
         m, n, k = self.rows, self.rows + 8, self.columns
         yield self.matrix(), self.normal(n, k), self.normal(m, n).contiguous(), self.normal(n), False
         yield self.matrix(), self.normal(k, n).t(), self.normal(m, n).contiguous(), None, False
@@ -108,13 +117,18 @@ class Samples:
             yield self.normal(k, m).t(), self.normal(k, n).t(), self.normal(m, n, dtype=dtype).contiguous(), None, True
 
     def gemm_fp8(self, blocks: bool = False) -> Calls:
+        """A forward product, with a bias where the type allows one, and a weight's gradient, accumulated."""
         m, k = round_up(self.rows, 16), round_up(self.columns, 16)
-        n, narrow = m + GROUP, self.dtype != FP32
-        a, b = self.fp8(m, k, E4M3, int(blocks)), self.fp8(n, k, E4M3, GROUP if blocks else 0)
-        bias = self.normal(n, spread=300).clone() if narrow else None
-        yield a, b, self.normal(m, n).contiguous(), bias, False, not blocks
-        a, b = self.fp8(m, k, E5M2, int(blocks)), self.fp8(n, k, E4M3, int(blocks))
-        yield a, b, self.normal(m, n, spread=300).contiguous(), None, True, False
+        n = m + GROUP
+        activation_blocks = 1 if blocks else 0
+        weight_blocks = GROUP if blocks else 0
+        a, b = self.fp8(m, k, E4M3, activation_blocks), self.fp8(n, k, E4M3, weight_blocks)
+        bias = None if self.dtype == FP32 else self.normal(n, spread=300).clone()
+        accumulate, fast = False, not blocks
+        yield a, b, self.normal(m, n).contiguous(), bias, accumulate, fast
+        a, b = self.fp8(m, k, E5M2, activation_blocks), self.fp8(n, k, E4M3, activation_blocks)
+        bias, accumulate, fast = None, True, False
+        yield a, b, self.normal(m, n, spread=300).contiguous(), bias, accumulate, fast
 
     def gemm_fp8_blocks(self) -> Calls:
         return self.gemm_fp8(blocks=True)
@@ -125,26 +139,27 @@ class Samples:
         for centred in False, True:
             for sink, turn in zip(self.sinks(self.columns), turns, strict=False):
                 x = self.uneven(self.rows, self.columns).add_(0.5)
-                gain, bias = self.normal(self.columns), self.normal(self.columns) if centred else None
-                branch, saved = (self.matrix(), self.room(self.rows, self.columns)) if turn == "fused" else (None, None)
-                yield (
-                    self.saved(x) if turn == "from saved" else x,
-                    branch,
-                    gain,
-                    bias,
-                    float(centred),
-                    1e-5,
-                    sink,
-                    saved,
-                )
+                gain = self.normal(self.columns)
+                bias = self.normal(self.columns) if centred else None
+                branch = self.matrix() if turn == "fused" else None
+                saved = self.room(self.rows, self.columns) if turn == "fused" else None
+                source = self.saved(x) if turn == "from saved" else x
+                gain_offset = 1.0 if centred else 0.0
+                yield source, branch, gain, bias, gain_offset, EPS, sink, saved
 
     def norm_backward(self) -> Calls:
         for centred, from_saved in itertools.product([False, True], repeat=2):
-            grad, gain, residual = self.matrix(), self.normal(self.columns), None if centred else self.matrix()
-            totals = self.normal(self.columns, dtype=FP32), self.normal(self.columns, dtype=FP32) if centred else None
-            x, x_grad = self.matrix().add_(0.5), self.matrix() if centred else grad
-            source, amax_out = (self.saved(x), _number(0)) if from_saved else (x, None)
-            yield grad, source, gain, float(centred), 1e-5, residual, x_grad, *totals, amax_out
+            grad = self.matrix()
+            gain = self.normal(self.columns)
+            residual_grad = None if centred else self.matrix()
+            gain_grad = self.normal(self.columns, dtype=FP32)
+            bias_grad = self.normal(self.columns, dtype=FP32) if centred else None
+            x = self.matrix().add_(0.5)
+            x_grad = self.matrix() if centred else grad
+            source = self.saved(x) if from_saved else x
+            amax_out = _number(0) if from_saved else None
+            gain_offset = 1.0 if centred else 0.0
+            yield grad, source, gain, gain_offset, EPS, residual_grad, x_grad, gain_grad, bias_grad, amax_out
 
     def activation_input(self, kind: str, width: int, sink: Sink) -> Tensor:
         """Far in GELU's tail even the definition keeps no digit, and a short group there would scale that noise up."""
@@ -197,7 +212,8 @@ class Samples:
             yield *(self.normal(self.rows, width) for width in widths), *settings, sink
 
     def dropout(self) -> Calls:
-        x, token_ids = self.matrix(), torch.randint(-(2**62), 2**62, (self.rows,), generator=self.generator)
+        x = self.matrix()
+        token_ids = torch.randint(-(2**62), 2**62, (self.rows,), generator=self.generator)
         yield self.matrix(), self.normal(self.columns), self.matrix(), 0.1, KEY, token_ids, self.matrix()
         yield x, None, None, 0.7, KEY, token_ids, x
         yield x, None, self.matrix(), 0.0, KEY, token_ids, x
@@ -226,25 +242,26 @@ class Samples:
     def add_stochastically(self) -> Calls:
         yield self.normal(self.rows * self.columns, dtype=FP32), self.normal(self.rows * self.columns, dtype=BF16), KEY
 
+    def moment(self, count: int, dtype: torch.dtype) -> state.Moment:
+        scales = torch.zeros(count // GROUP, 2) if dtype.itemsize == 1 else None
+        return state.Moment(self.normal(count, dtype=dtype), scales)
+
     def adam(self) -> Calls:
         count = round_up(self.rows * self.columns, GROUP)
-        step = AdamStep(0.7, 0.9, 0.95, 1e-8, 0.01, 1.3, 0.999)
-        for grad_type, *types in (FP32, FP32, FP32), (BF16, BF16, BF16), (BF16, E4M3, torch.uint8):
+        step = AdamStep(
+            grad_scale=0.7, beta1=0.9, beta2=0.95, eps=1e-8, step_size=0.01, root_correction=1.3, decay=0.999
+        )
+        for grad_type, first_type, second_type in (FP32, FP32, FP32), (BF16, BF16, BF16), (BF16, E4M3, torch.uint8):
             weights = self.normal(count)
-            extra = (
-                None if self.dtype == FP32 else self.normal(count, dtype=torch.int16 if self.dtype == BF16 else FP32)
-            )
+            extra = None
+            if self.dtype != FP32:
+                extra = self.normal(count, dtype=torch.int16 if self.dtype == BF16 else FP32)
             state.split_master(self.normal(count, dtype=FP32), weights, extra)
-            first, second = (
-                state.Moment(
-                    self.normal(count, dtype=code), torch.zeros(count // GROUP, 2) if code.itemsize == 1 else None
-                )
-                for code in types
-            )
+            first, second = self.moment(count, first_type), self.moment(count, second_type)
             grads = self.normal(count, dtype=grad_type)
             # Like signs, since a sum that cancels would make a group's range, and so all its codes, ill-conditioned.
             state.encode_first_moment(self.normal(count, dtype=FP32).copysign(grads.float()), first)
-            state.encode_second_moment(self.normal(count, dtype=FP32).square(), second, 0, 0)
+            state.encode_second_moment(self.normal(count, dtype=FP32).square(), second, key=0, offset=0)
             yield weights, extra, grads, first, second, step, KEY, 5 * GROUP
 
 

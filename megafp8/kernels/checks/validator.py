@@ -1,7 +1,11 @@
-"""Hold every call to its operation's rules, once for each signature, and make strided tensors contiguous."""
+"""Hold every call to its operation's rules, once for each signature, and make strided tensors contiguous.
+
+A call's signature is all that its rules can depend on: types, shapes, strides, alignment and plain values. The rules
+are slow, and a run repeats the same few signatures at every step. So the first call with a signature is examined, and
+the later ones only look up what to run.
+"""
 
 import inspect
-import sys
 from collections.abc import Callable, Hashable
 from types import EllipsisType
 from typing import Any
@@ -9,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megafp8.kernels.arguments import Arguments, Kernel, map_tensors, tensors_in
+from megafp8.kernels.arguments import Arguments, Kernel, map_tensors, signature, tensors_in
 
 Shape = tuple[int | EllipsisType, ...]  # `...` is any size.
 Types = torch.dtype | tuple[torch.dtype, ...]
-Signature = Callable[[Arguments, int], Hashable]
+Learn = Callable[[Hashable, Arguments], Kernel]
+Checker = Callable[[dict[Hashable, Kernel], Learn, int], Kernel]  # `python_checker`, or the extension's quicker twin.
 
 CHANGING = ("key", "step")  # Arguments that differ at every step, and that no rule looks at.
 MAX_SIGNATURES = 4096  # Of one operation. Generation meets a new length at every token.
@@ -40,7 +45,8 @@ class Call:
         self.require(isinstance(x, Tensor), f"a tensor was expected, not {type(x).__name__}")
         types = types if isinstance(types, tuple) else (types,)
         fits = x.dim() == len(shape) and all(want in (..., size) for want, size in zip(shape, x.shape, strict=True))
-        self.require_of(x, fits and x.dtype in types, f"must be {' or '.join(map(str, types))} {list(shape)}")
+        type_names = " or ".join(map(str, types))
+        self.require_of(x, fits and x.dtype in types, f"must be {type_names} {list(shape)}")
         self.require_of(x, x.dim() == 1 or x.shape[1] < 2**31, "must have under 2^31 columns")
         return tuple(x.shape)
 
@@ -66,13 +72,28 @@ class Call:
             self.writes(x, types, shape)
 
     def require_apart(self, x: Tensor) -> None:
+        """No two elements share an address: each axis steps past all that the axes with smaller strides reach."""
         extent = 1
         for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
             self.require_of(x, size <= 1 or stride >= extent or not x.numel(), "must not overlap itself")
             extent += stride * (size - 1)
 
 
-def validated(kernel: Kernel, rule: Kernel, definition: Kernel, device: torch.device, signature: Signature) -> Kernel:
+def python_checker(known: dict[Hashable, Kernel], learn: Learn, ignored: int) -> Kernel:
+    """A function that runs what is `known` for a call's signature, or else what `learn` gives for it.
+
+    The arguments whose bits are set in `ignored` are no part of the signature.
+    """
+
+    def checked(*arguments: Any) -> None:
+        key = signature(arguments, ignored)
+        run = known.get(key) or learn(key, arguments)
+        run(*arguments)
+
+    return checked
+
+
+def validated(kernel: Kernel, rule: Kernel, definition: Kernel, device: torch.device, checker: Checker) -> Kernel:
     """`kernel`, refusing any call that breaks `rule` or has a tensor that is not on `device`."""
     names = list(inspect.signature(definition).parameters)
     ignored = sum(1 << index for index, name in enumerate(names) if name in CHANGING)
@@ -84,7 +105,9 @@ def validated(kernel: Kernel, rule: Kernel, definition: Kernel, device: torch.de
         for x in tensors_in(arguments):
             call.require(x.device == device, f"`{call.names[id(x)]}` is on {x.device}, not on {device}")
         rule(call, *arguments)
-        return _on_copies(kernel, [call.copies.get(id(x)) for x in tensors_in(arguments)]) if call.copies else kernel
+        if not call.copies:
+            return kernel
+        return _on_copies(kernel, written=[call.copies.get(id(x)) for x in tensors_in(arguments)])
 
     def learn(key: Hashable, arguments: Arguments) -> Kernel:
         if len(known) >= MAX_SIGNATURES:
@@ -92,13 +115,7 @@ def validated(kernel: Kernel, rule: Kernel, definition: Kernel, device: torch.de
         known[key] = examine(arguments)
         return known[key]
 
-    def checked(*arguments: Any) -> None:
-        key = signature(arguments, ignored)
-        (known.get(key) or learn(key, arguments))(*arguments)
-
-    # The extension has a quicker twin of `checked`, for its own signatures.
-    twin = getattr(sys.modules.get(signature.__module__), "checker", None)
-    return twin(known, learn, ignored) if twin else checked
+    return checker(known, learn, ignored)
 
 
 def _on_copies(kernel: Kernel, written: list[bool | None]) -> Kernel:

@@ -33,7 +33,10 @@ def qkv_gradient(
 def _turn(x: Tensor, rows: slice, table: Tensor, head_size: int, interleaved: bool, backwards: bool) -> None:
     """`x` holds these rows of the tokens."""
     pairs = table.shape[1] // 2
-    lanes = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    if interleaved:
+        lanes = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        lanes = slice(0, pairs), slice(pairs, 2 * pairs)
     positions = torch.arange(rows.start, rows.stop, device=x.device) % table.shape[0]
     cos, sin = table[positions].unsqueeze(1).chunk(2, dim=2)
     sin = -sin if backwards else sin

@@ -56,6 +56,6 @@ def emit(y: Tensor, rows: slice, sink: Sink) -> None:
         quantize_blocks(y, cast, transposed)
         return
     if cast:
-        quantize(y, sink.amax, cast.scales, cast.data, None, None)
+        quantize(y, sink.amax, cast.scales, cast.data, transposed=None, amax_out=None)
     if transposed:
-        quantize(y, sink.amax, transposed.scales, None, transposed.data, None)
+        quantize(y, sink.amax, transposed.scales, data=None, transposed=transposed.data, amax_out=None)

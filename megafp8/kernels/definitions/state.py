@@ -34,8 +34,10 @@ class Moment(NamedTuple):
 
 def join_master(weights: Tensor, extra: Tensor | None) -> Tensor:
     """The FP32 masters. `extra` is None for FP32 weights, an int16 remainder for BF16, or the masters for FP16."""
-    if extra is None or extra.dtype == torch.float32:
-        return weights if extra is None else extra
+    if extra is None:
+        return weights
+    if extra.dtype == torch.float32:
+        return extra
     return ((weights.view(torch.int16).int() << 16) + extra).view(torch.float32)
 
 

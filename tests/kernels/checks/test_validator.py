@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor, Kernels, Sink, _native
-from megafp8.kernels.arguments import map_tensors, signature, tensors_in
+from megafp8.kernels.arguments import map_tensors, tensors_in
 from megafp8.kernels.checks import rules, validator
 from megafp8.kernels.checks.samples import Samples
 from megafp8.kernels.definitions import pointwise
 from tests.kernels.harness import CPU, OPERATIONS
 
 META = torch.device("meta")
-KEYS = pytest.mark.parametrize("key", [signature, _native.signature], ids=["python", "native"])
+CHECKERS = pytest.mark.parametrize("checker", [validator.python_checker, _native.checker], ids=["python", "native"])
 
 
-def idle(device=CPU, key=signature):
+def idle(device=CPU, checker=validator.python_checker):
     """The validator alone."""
-    return Kernels.of(lambda definition: lambda *arguments: None, device, "", key)
+    return Kernels.of(lambda definition: lambda *arguments: None, device, "", checker)
 
 
 def fp8(rows, columns, format=E4M3, block_rows=0):
@@ -60,11 +60,11 @@ def spoiled(call, index, change):
     return map_tensors(lambda x: change(x) if next(places) == index else x, call)
 
 
-@KEYS
+@CHECKERS
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_no_tensor_of_any_call_may_be_short_or_of_a_strange_type(operation, key):
+def test_no_tensor_of_any_call_may_be_short_or_of_a_strange_type(operation, checker):
     """The right call goes first, so a wrong one must also not be mistaken for it."""
-    kernel = getattr(idle(key=key), operation.replace("fp8_blocks", "fp8"))
+    kernel = getattr(idle(checker=checker), operation.replace("fp8_blocks", "fp8"))
     for call in getattr(Samples(torch.bfloat16, 32, 256), operation)():
         kernel(*call)
         for index, _ in enumerate(tensors_in(call)):
@@ -98,8 +98,8 @@ def test_an_output_may_not_overlap_itself():
         idle().rope(torch.empty(1, 8).expand(4, 8), torch.empty(2, 8), 8, False)
 
 
-@KEYS
-def test_rules_run_once_for_a_signature_whatever_its_random_key(key, monkeypatch):
+@CHECKERS
+def test_rules_run_once_for_a_signature_whatever_its_random_key(checker, monkeypatch):
     examined = []
     monkeypatch.setattr(validator, "MAX_SIGNATURES", 2)
 
@@ -107,7 +107,7 @@ def test_rules_run_once_for_a_signature_whatever_its_random_key(key, monkeypatch
         examined.append(len(x))
         rules.dropout(call, x, *rest)
 
-    kernel = validator.validated(lambda *arguments: None, rule, pointwise.dropout, CPU, key)
+    kernel = validator.validated(lambda *arguments: None, rule, pointwise.dropout, CPU, checker)
     for random_key, rows in enumerate([4, 4, 5, 4, 5, 6, 4]):
         x = torch.empty(rows, 8)
         kernel(x, None, None, 0.1, random_key, torch.arange(rows), x)
