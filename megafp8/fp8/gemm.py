@@ -25,12 +25,16 @@ def multiply(
     if aligned and (bias is None or out.dtype != torch.float32):  # cuBLASLt takes only a 16-bit bias.
         kernels.gemm_fp8(a, b, out, bias, accumulate, fast)
         return
+    # The padding is zeros, which add nothing. The bias and the old `out` are added afterwards, in FP32.
     padded = out.new_empty((round_up(rows, ALIGNMENT), round_up(columns, ALIGNMENT)), dtype=torch.float32)
-    kernels.gemm_fp8(_padded(a), _padded(b), padded, None, False, fast)
+    no_bias, no_accumulation = None, False
+    kernels.gemm_fp8(_padded(a), _padded(b), padded, no_bias, no_accumulation, fast)
     result = padded[:rows, :columns]
     if bias is not None:
         result += bias
-    out.copy_(result.add_(out) if accumulate else result)
+    if accumulate:
+        result += out
+    out.copy_(result)
 
 
 def _padded(x: Fp8Tensor) -> Fp8Tensor:
@@ -40,8 +44,10 @@ def _padded(x: Fp8Tensor) -> Fp8Tensor:
         return x
     if x.block_rows:
         padded = Fp8Tensor.empty(*shape, x.block_rows, x.data.device)
-        padded.scales.fill_(1)[: len(x.scales)] = x.scales
+        padded.scales.fill_(1)
+        padded.scales[: len(x.scales)] = x.scales
     else:
         padded = Fp8Tensor(x.data.new_empty(shape), x.scales)
-    padded.data.view(torch.uint8).zero_()[:rows, :columns] = x.data.view(torch.uint8)
+    padded_bytes = padded.data.view(torch.uint8).zero_()
+    padded_bytes[:rows, :columns] = x.data.view(torch.uint8)
     return padded

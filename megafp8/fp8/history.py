@@ -1,4 +1,8 @@
-"""Delayed scaling's memory: the greatest magnitude of each tensor in each of the last steps."""
+"""Delayed scaling's memory: the amax of each tensor in each of the last steps.
+
+A step casts with an amax taken from earlier steps, so no tensor is read once just to measure it. Its casts record the
+true amax in passing. At the step's end the ranks agree on those, and if the step is applied they join the history.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,8 +28,9 @@ class AmaxHistory:
         self.sites = {site: index for index, site in enumerate(sites)}
         self.past = torch.zeros(len(sites), config.fp8_amax_history_len or 1, device=device)  # Newest first.
         self.current, self.amaxes = torch.zeros(2, len(sites), device=device)
-        self.primed = False  # Until every tensor has a past, each is scaled by its own magnitude.
-        self._use_max, self._headroom = config.fp8_amax_compute_algo == "max", 2.0**config.fp8_margin
+        self.primed = False  # Until every tensor has a past, each is scaled by its own amax.
+        self._use_max = config.fp8_amax_compute_algo == "max"
+        self._headroom = 2.0**config.fp8_margin
 
     def slot(self, site: str) -> Slot:
         at = slice(self.sites[site], self.sites[site] + 1)

@@ -53,12 +53,12 @@ class Recipe:
 
     def cast(self, role: Role, source: Source, amax: Tensor | None, rows: bool, columns: bool) -> Forms:
         x = source.stored()
-        return x if rows else None, x.t() if columns else None
+        return (x if rows else None), (x.t() if columns else None)
 
     def room_for_columns(self, shape: tuple[int, ...], like: Tensor, amax: Tensor | None) -> tuple[Sink, Matrix]:
         """For a kernel that writes the input again in passing: its sink, and the columns that this will hold."""
         out = like.new_empty(*shape)
-        return Sink(out), out.t()
+        return Sink(out=out), out.t()
 
     def transposed(self, rows: Matrix) -> Matrix:
         """The columns of gathered rows, for a recipe with `one_scale`."""
@@ -78,7 +78,11 @@ class Fp8Recipe(Recipe):
     """
 
     def __init__(self, name: str, kernels: Kernels, statistics: Statistics, cache: bool, device: torch.device) -> None:
-        self.name, self.kernels, self.statistics, self.cache, self.device = name, kernels, statistics, cache, device
+        self.name = name
+        self.kernels = kernels
+        self.statistics = statistics
+        self.cache = cache
+        self.device = device
         self._e4m3 = torch.empty(0, dtype=E4M3, device=device)  # Its `new_empty` is the quickest way to allocate.
 
     def weight(self, weight: Matrix, memo: WeightMemo, transposed: bool) -> Matrix:
@@ -89,7 +93,8 @@ class Fp8Recipe(Recipe):
         else:
             cast = self._cast(weight, memo, transposed)
         if self.statistics.active and not transposed:
-            self.statistics.record(self.name, "weight", weight if isinstance(weight, Tensor) else None, cast)
+            original = weight if isinstance(weight, Tensor) else None
+            self.statistics.record(self.name, "weight", original, cast)
         return cast
 
     def _transpose_of_held(self, weight: Fp8Tensor, memo: WeightMemo) -> Fp8Tensor:
@@ -145,7 +150,9 @@ class PerTensor(Fp8Recipe):
         input_scale, gradient_scale, self._weight_scale = (
             torch.empty(1, dtype=torch.float32, device=device) for _ in range(3)
         )
-        self._input, self._gradient = (self._e4m3, input_scale), (self._e4m3.to(gradient_format), gradient_scale)
+        # For each of the two: an empty tensor of its format, to allocate like, and its scale.
+        self._input = self._e4m3, input_scale
+        self._gradient = self._e4m3.to(gradient_format), gradient_scale
 
     @property
     def measures(self) -> bool:
@@ -158,33 +165,34 @@ class PerTensor(Fp8Recipe):
             return source.amax
         amax = amaxes.take()
         if source.x is None:
-            source.write(Sink(None, amax))
+            source.write(Sink(amax_out=amax))
         else:
             self.kernels.amax(source.x, amax)
         return amax
 
     def cast(self, role: Role, source: Source, amax: Tensor | None, rows: bool, columns: bool) -> Forms:
         assert amax is not None
-        (tokens, features), (like, scale) = source.shape, self._gradient if role == "gradient" else self._input
+        tokens, features = source.shape
+        like, scale = self._gradient if role == "gradient" else self._input
         data = like.new_empty(tokens, features) if rows else None
         turned = like.new_empty(features, tokens) if columns else None
         cast = None if data is None else Fp8Tensor(data, scale)
         transposed = None if turned is None else Fp8Tensor(turned, scale)
-        current = self._slots[role].current if role in self._slots else None
+        amax_out = self._slots[role].current if role in self._slots else None
         observed = self.statistics.active and rows and role != "input again"
         if source.x is None:
             source.keeps |= observed
-            source.write(Sink(None, current, amax, cast, transposed))
+            source.write(Sink(amax_out=amax_out, amax=amax, cast=cast, transposed=transposed))
         else:
-            self.kernels.quantize(source.x, amax, scale, data, turned, current)
+            self.kernels.quantize(source.x, amax, scale, data, turned, amax_out)
         if observed and cast:
             self.statistics.record(self.name, role, source.x, cast)
         return cast, transposed
 
     def room_for_columns(self, shape: tuple[int, ...], like: Tensor, amax: Tensor | None) -> tuple[Sink, Matrix]:
-        prototype, scale = self._input
-        columns = Fp8Tensor(prototype.new_empty(shape[1], shape[0]), scale)
-        return Sink(None, None, amax, None, columns), columns
+        fp8_like, scale = self._input
+        columns = Fp8Tensor(fp8_like.new_empty(shape[1], shape[0]), scale)
+        return Sink(amax=amax, transposed=columns), columns
 
     def transposed(self, rows: Matrix) -> Matrix:
         assert isinstance(rows, Fp8Tensor)
@@ -194,7 +202,9 @@ class PerTensor(Fp8Recipe):
         if memo.amax is None:
             memo.amax = weight.new_zeros(1, dtype=torch.float32)
             self.kernels.amax(weight, memo.amax)
-        (rows, columns), scale = weight.shape, self._weight_scale
+        rows, columns = weight.shape
+        scale = self._weight_scale
+        # The last three arguments of `quantize` are its optional outputs: the data, its transpose and `amax_out`.
         if transposed:
             data = self._e4m3.new_empty(columns, rows)
             self.kernels.quantize(weight, memo.amax, scale, None, data, None)
@@ -220,7 +230,7 @@ class Blockwise(Fp8Recipe):
         observed = self.statistics.active and rows and role != "input again"
         if source.x is None and source.casts_groups:
             source.keeps |= observed
-            source.write(Sink(None, None, None, cast, transposed))
+            source.write(Sink(cast=cast, transposed=transposed))
         else:
             self.kernels.quantize_blocks(source.stored(), cast, transposed)
         if observed and cast:
@@ -232,9 +242,14 @@ class Blockwise(Fp8Recipe):
         return Sink(transposed=columns), columns
 
     def _cast(self, weight: Tensor, memo: WeightMemo, transposed: bool) -> Fp8Tensor:
-        rows, columns = weight.shape[::-1] if transposed else weight.shape
-        cast = Fp8Tensor.empty(rows, columns, GROUP, self.device)
-        self.kernels.quantize_blocks(weight, None if transposed else cast, cast if transposed else None)
+        rows, columns = weight.shape
+        # The last two arguments of `quantize_blocks` are its optional outputs: the cast and its transpose.
+        if transposed:
+            cast = Fp8Tensor.empty(columns, rows, GROUP, self.device)
+            self.kernels.quantize_blocks(weight, None, cast)
+        else:
+            cast = Fp8Tensor.empty(rows, columns, GROUP, self.device)
+            self.kernels.quantize_blocks(weight, cast, None)
         return cast
 
     def _transposed_scales(self, cast: Fp8Tensor) -> Tensor:
