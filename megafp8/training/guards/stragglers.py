@@ -7,7 +7,7 @@ import contextlib
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from statistics import median
+from statistics import median, median_low
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,8 @@ class Busy(NamedTuple):
 
 class Stragglers:
     def __init__(self, grid: Grid, device: torch.device) -> None:
-        self._grid, self._on_gpu = grid, device.type == "cuda"
+        self._grid = grid
+        self._on_gpu = device.type == "cuda"
         self._steps: list[list[Any]] = []  # Each has marks at its start, around each wait, and at its end.
         self._named: set[int] = set()
 
@@ -36,7 +37,8 @@ class Stragglers:
         if self._grid.world.size == 1 or iteration % TIMED_EVERY or len(self._steps) == SAMPLES:
             yield
             return
-        marks, traffic = [self._now()], self._grid.world.traffic
+        marks = [self._now()]
+        traffic = self._grid.world.traffic
         traffic.mark = lambda: marks.append(self._now())
         yield
         traffic.mark = None
@@ -46,14 +48,16 @@ class Stragglers:
         """Every rank's times, once there are enough. That is a step late, so that no event is waited for."""
         if len(self._steps) < SAMPLES or iteration % TIMED_EVERY == 0:
             return []
-        seconds = [sum(map(self._between, marks[::2], marks[1::2])) for marks in self._steps]
-        self._steps, grid = [], self._grid
+        seconds = [self._busy_seconds(marks) for marks in self._steps]
+        self._steps = []
+        grid = self._grid
         return grid.control.gather(Busy(grid.world.rank, socket.gethostname(), grid.pp.rank, seconds))
 
     def newly_slow(self, everyone: Sequence[Busy]) -> list[str]:
         """A rank is named once, and again only if it recovered in between."""
         slow = slow_ranks(everyone)
-        new, self._named = [rank for rank in slow if rank not in self._named], set(slow)
+        new = [rank for rank in slow if rank not in self._named]
+        self._named = set(slow)
         return [
             f"rank {rank} (on {everyone[rank].host}) is slow: for {TIMED_EVERY * SAMPLES} steps it was busy "
             f"{slow[rank]:.1f} times as long as its peers"
@@ -67,6 +71,10 @@ class Stragglers:
         event.record()
         return event
 
+    def _busy_seconds(self, marks: list[Any]) -> float:
+        """The marks take turns to start and to end a stretch of work."""
+        return sum(self._between(start, end) for start, end in zip(marks[::2], marks[1::2], strict=False))
+
     def _between(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end) / 1000 if self._on_gpu else end - start)
 
@@ -76,11 +84,17 @@ def slow_ranks(everyone: Sequence[Busy]) -> dict[int, float]:
     stages: dict[int, list[Busy]] = {}
     for each in everyone:
         stages.setdefault(each.stage, []).append(each)
-    groups, bar = ([*stages.values()], SLOW) if len(stages) < len(everyone) else ([[*everyone]], 2 * SLOW)
+    if len(stages) < len(everyone):
+        groups = list(stages.values())
+        bar = SLOW
+    else:
+        groups = [list(everyone)]
+        bar = 2 * SLOW
     slow = {}
     for peers in groups:
         # The lower median, so that of two ranks the faster sets the pace.
-        usual = [sorted(times)[(len(peers) - 1) // 2] for times in zip(*(each.seconds for each in peers), strict=True)]
+        by_step = zip(*(each.seconds for each in peers), strict=True)
+        usual = [median_low(times) for times in by_step]
         for each in peers:
             ratios = [own / max(theirs, 1e-9) for own, theirs in zip(each.seconds, usual, strict=True)]
             if min(ratios) > bar:

@@ -1,6 +1,10 @@
 """End a job in which a rank stands still, after saying which rank and where.
 
 It runs on threads of its own and talks through the job's store, since the collectives are what is stuck.
+
+Each rank polls its own step, its count of collectives and where its threads stand. The first rank on which none of them
+has changed for too long raises an alarm in the store. Every rank that can then prints its stacks and reports its
+counts. The first one compares the reports, names the culprit, and all exit.
 """
 
 import contextlib
@@ -39,7 +43,9 @@ def stall_seconds(config: Config) -> float:
     """By default it comes before the collectives' own timeout, whose message names no rank."""
     if config.control.stall_timeout_seconds is not None:
         return config.control.stall_timeout_seconds
-    return 0.8 * 60 * config.parallel.distributed_timeout_minutes if config.parallel.world_size > 1 else 0.0
+    if config.parallel.world_size == 1:
+        return 0.0
+    return 0.8 * 60 * config.parallel.distributed_timeout_minutes
 
 
 @contextlib.contextmanager
@@ -66,7 +72,10 @@ def verdict(reports: dict[int, Report], size: int) -> str:
         for group, count in report.calls.items():
             counts.setdefault(group, []).append(count)
     # A rank that has started more of a group's collectives than another member is waiting for that member.
-    last = [rank for rank, report in reports.items() if all(n == min(counts[g]) for g, n in report.calls.items())]
+    last = []
+    for rank, report in reports.items():
+        if all(count == min(counts[group]) for group, count in report.calls.items()):
+            last.append(rank)
     if busy := [rank for rank in last if not reports[rank].waits]:
         return f"{_ranks(busy, reports)} stuck outside any collective"
     if 0 < len(last) < size:
@@ -75,31 +84,40 @@ def verdict(reports: dict[int, Report], size: int) -> str:
 
 
 def _ranks(ranks: list[int], reports: dict[int, Report]) -> str:
-    return ", ".join(f"rank {rank}" + (f" (on {reports[rank].host})" if rank in reports else "") for rank in ranks)
+    names = [f"rank {rank} (on {reports[rank].host})" if rank in reports else f"rank {rank}" for rank in ranks]
+    return ", ".join(names)
 
 
 class _Watchdog:
     """Two threads, so that a store which has stopped answering cannot keep the process alive."""
 
     def __init__(self, grid: Grid, seconds: float, step: Callable[[], int], on_stall: Callable[[str], None]) -> None:
-        self._grid, self._seconds, self._step, self._on_stall = grid, seconds, step, on_stall
-        self._thread, self._poll = threading.get_ident(), min(seconds / 10, 5.0)
+        self._grid = grid
+        self._seconds = seconds
+        self._step = step
+        self._on_stall = on_stall
+        self._thread = threading.get_ident()
+        self._poll = min(seconds / 10, 5.0)
         self.grace = max(LEAST_GRACE_SECONDS, 4 * self._poll)
-        self.closed, self._stalled, self._spoken = threading.Event(), threading.Event(), threading.Lock()
-        self._silent = True
+        self.closed = threading.Event()
+        self._stalled = threading.Event()
+        self._writing = threading.Lock()
+        self._stacks_written = False
         handle = grid.control.handle
         # A connection of its own: the stuck thread may hold the shared one.
         self._store = dist.PrefixStore("watchdog", handle.get_group_store().clone() if handle else dist.HashStore())
 
     def time(self) -> None:
         """Polls are counted, not seconds, so a job that was suspended as a whole has not stalled."""
-        still, before = 0, None
+        still = 0  # Polls in a row that saw no change.
+        before = None
         while still * self._poll < self._seconds and not self._stalled.is_set():
             if self.closed.wait(self._poll):
                 return
             places = [[(frame.f_code, frame.f_lasti) for frame, _ in stack] for stack in self._stacks().values()]
             now = self._step(), sum(self._calls().values()), places
-            still, before = still + 1 if now == before else 0, now
+            still = still + 1 if now == before else 0
+            before = now
         self._stalled.set()
         self._write_stacks()
         time.sleep(2 * self.grace)
@@ -136,7 +154,8 @@ class _Watchdog:
 
     def _stacks(self) -> dict[str, list[tuple[FrameType, int]]]:
         """Innermost frame first: of the watched thread, and of those that read or save for it."""
-        frames, stacks = sys._current_frames(), {}
+        frames = sys._current_frames()
+        stacks = {}
         for thread in threading.enumerate():
             if thread.name != "watchdog" and thread.ident in frames:
                 stack = list(traceback.walk_stack(frames[thread.ident]))
@@ -147,27 +166,33 @@ class _Watchdog:
 
     def _calls(self) -> dict[str, int]:
         """Sends and receives are left out, since a pipeline's ranks make different numbers of them."""
-        calls = dict(self._grid.world.traffic.calls)
-        return {
-            f"{group.name} from {group.ranks[0]}": sum(
-                count for (name, kind), count in calls.items() if name == group.name and kind != "send"
-            )
-            for group in vars(self._grid).values()
-            if isinstance(group, Group) and group.size > 1
-        }
+        calls = dict(self._grid.world.traffic.calls)  # A copy, since the watched thread may add to it.
+        by_group = {}
+        for group in vars(self._grid).values():
+            if isinstance(group, Group) and group.size > 1:
+                counts = [count for (name, kind), count in calls.items() if name == group.name and kind != "send"]
+                by_group[f"{group.name} from {group.ranks[0]}"] = sum(counts)
+        return by_group
 
     def _report(self) -> Report:
-        files = [frame.f_code.co_filename for frame, _ in self._stacks().get("training", [])[:1]]
-        return Report(socket.gethostname(), any(part in file for file in files for part in WAITING_IN), self._calls())
+        waits = False
+        if stack := self._stacks().get("training"):
+            innermost, _ = stack[0]
+            waits = any(path in innermost.f_code.co_filename for path in WAITING_IN)
+        return Report(socket.gethostname(), waits, self._calls())
 
     def _write_stacks(self) -> None:
         """Once, and past Python's buffers, whose lock the stuck thread may hold."""
-        with self._spoken:
-            if self._silent:
-                self._silent, latest = False, self._grid.world.traffic.latest
-                collective = f"{latest[1]} in group {latest[0]}" if latest else "none"
-                lines = [f"at step {self._step()}, latest collective: {collective}"]
-                for name, stack in self._stacks().items():
-                    summary = traceback.StackSummary.extract(reversed(stack))
-                    lines += [f"stack of thread {name}:", *"".join(summary.format()).splitlines()]
-                os.write(2, "".join(f"[rank {self._grid.control.rank}] {line}\n" for line in lines).encode())
+        with self._writing:
+            if self._stacks_written:
+                return
+            self._stacks_written = True
+            collective = "none"
+            if latest := self._grid.world.traffic.latest:
+                group, kind = latest
+                collective = f"{kind} in group {group}"
+            lines = [f"at step {self._step()}, latest collective: {collective}"]
+            for name, stack in self._stacks().items():
+                summary = traceback.StackSummary.extract(reversed(stack))
+                lines += [f"stack of thread {name}:", *"".join(summary.format()).splitlines()]
+            os.write(2, "".join(f"[rank {self._grid.control.rank}] {line}\n" for line in lines).encode())

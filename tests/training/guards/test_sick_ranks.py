@@ -5,13 +5,15 @@ import signal
 import threading
 import time
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
+import torch
 
 from megafp8.checkpoint.folder import saved_steps
 from megafp8.errors import RunFailed
 from megafp8.training.guards.stragglers import Busy, slow_ranks
-from megafp8.training.guards.watchdog import Report, stall_seconds, verdict
+from megafp8.training.guards.watchdog import PACKAGE, WAITING_IN, Report, stall_seconds, verdict
 from tests.ranks import run_ranks, start_ranks
 from tests.runs import config, layout, rows
 from tests.training.faults import TINY, events, resumable, train_with
@@ -66,6 +68,17 @@ def test_the_verdict_follows_the_chain_of_waiting_to_its_end():
     reports = {rank: Report(f"node{rank // 2}", True, each) for rank, each in enumerate(calls)}
     assert verdict(reports, 4) == "rank 3 (on node1) behind the others in their collectives"
     assert "every rank waits" in verdict(dict.fromkeys(range(4), reports[0]), 4)
+
+
+def test_the_files_in_which_the_watchdog_takes_a_rank_to_be_waiting_exist():
+    """It knows them by path, so after a move it would blame the ranks that wait, and nothing else would fail."""
+    folders = {"megafp8": Path(PACKAGE), "torch": Path(torch.__file__).parent}
+    for entry in WAITING_IN:
+        package, _, inside = entry.removeprefix("/").partition("/")
+        path = folders[package] / inside
+        # Git leaves a moved package's folder behind if it holds compiled files.
+        source = path / "__init__.py" if entry.endswith("/") else path
+        assert source.is_file(), f"WAITING_IN names {entry}, which is gone"
 
 
 def test_by_default_the_watchdog_speaks_before_a_collective_times_out():
