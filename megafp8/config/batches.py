@@ -3,12 +3,18 @@
 import bisect
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megafp8.arithmetic import ceil_div
 from megafp8.config.config import Config
 from megafp8.errors import UserError
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
+
+class Progress(NamedTuple):
+    iterations: int  # Steps taken.
+    consumed: int  # Samples consumed after them.
 
 
 @dataclass(frozen=True)
@@ -30,19 +36,20 @@ class BatchSchedule:
             steps = [(threshold, size // unit * unit or size) for threshold, size in steps]
         for _, size in steps:
             if size % unit:
+                smaller = max(unit, size // unit * unit)
                 raise UserError(
                     f"A global batch of {size} is not a multiple of --micro-batch-size {batch.micro_batch_size} times "
-                    f"{config.parallel.dp} data-parallel ranks. Use {size // unit * unit or unit} or "
-                    f"{(size // unit + 1 + (size < unit)) * unit}."
+                    f"{config.parallel.dp} data-parallel ranks. Use {smaller} or {smaller + unit}."
                 )
         thresholds, sizes = zip(*steps, strict=True)
         if batch.train_samples is None:
             iterations = batch.train_iters or 0
-            return cls(thresholds, sizes, iterations, _walk(steps, iterations, None, 0)[1])
-        left, consumed = _walk(steps, None, batch.train_samples, consumed)
+            return cls(thresholds, sizes, iterations, samples=_walk(steps, consumed=0, iterations=iterations).consumed)
+        left, consumed = _walk(steps, consumed, samples=batch.train_samples)
         # Only under a step schedule does Megatron take a last batch that runs past the end.
-        left += bool(batch.step_batch_size_schedule) and consumed < batch.train_samples
-        return cls(thresholds, sizes, iteration + left, batch.train_samples)
+        if batch.step_batch_size_schedule and consumed < batch.train_samples:
+            left += 1
+        return cls(thresholds, sizes, iterations=iteration + left, samples=batch.train_samples)
 
     @property
     def final_size(self) -> int:
@@ -52,11 +59,18 @@ class BatchSchedule:
         return self.sizes[bisect.bisect_right(self.thresholds, consumed_samples) - 1]
 
     def samples_after(self, iterations: int, consumed: int = 0) -> int:
-        return _walk(list(zip(self.thresholds, self.sizes, strict=True)), iterations, None, consumed)[1]
+        steps = list(zip(self.thresholds, self.sizes, strict=True))
+        return _walk(steps, consumed, iterations=iterations).consumed
 
 
-def _walk(steps: list[tuple[int, int]], iterations: int | None, samples: int | None, consumed: int) -> tuple[int, int]:
-    """Take whole batches up to either limit. Returns the steps taken and the samples then consumed."""
+def _walk(
+    steps: list[tuple[int, int]], consumed: int, iterations: int | None = None, samples: int | None = None
+) -> Progress:
+    """From `consumed` samples on, take whole batches for so many `iterations`, or up to so many `samples`.
+
+    `steps` holds (threshold, size) pairs. All the batches of one size are taken at once: as many as the limits allow,
+    and no more than it takes to reach the next threshold.
+    """
     taken = 0
     for index, (threshold, size) in enumerate(steps):
         if consumed < threshold:
@@ -66,12 +80,15 @@ def _walk(steps: list[tuple[int, int]], iterations: int | None, samples: int | N
             limits.append(max(0, samples - consumed) // size)
         if index + 1 < len(steps):
             limits.append(max(0, ceil_div(steps[index + 1][0] - consumed, size)))
-        taken, consumed = taken + min(limits), consumed + min(limits) * size
-    return taken, consumed
+        batches = min(limits)
+        taken += batches
+        consumed += batches * size
+    return Progress(taken, consumed)
 
 
 def _ramp(config: Config, unit: int) -> list[tuple[int, int]]:
-    final, ramp = config.batch.global_batch_size or unit, config.batch.rampup_batch_size
+    final = config.batch.global_batch_size or unit
+    ramp = config.batch.rampup_batch_size
     if not ramp:
         return [(0, final)]
     if len(ramp) != 3 or not 0 < ramp[0] <= final or ramp[1] < 1 or (final - ramp[0]) % ramp[1]:
@@ -93,7 +110,9 @@ def _named_steps(config: Config) -> list[tuple[int, int]]:
         match = re.fullmatch(r"(\d+(?:\.\d*)?)([KMBT]?):([1-9]\d*)", entry.upper())
         if not match:
             raise UserError(f"--step-batch-size-schedule has {entry!r}. Write each entry as TOKENS:BATCH, as 2.4B:320.")
-        steps.append((round(float(match[1]) * _SUFFIXES[match[2]]) // config.data.seq_length, int(match[3])))
+        number, suffix, size = match.groups()
+        tokens = round(float(number) * _SUFFIXES[suffix])
+        steps.append((tokens // config.data.seq_length, int(size)))
     steps.sort(key=lambda step: step[0])
     if not steps or steps[0][0] != 0:
         raise UserError("--step-batch-size-schedule must start at 0 tokens, as in 0:16.")

@@ -21,8 +21,10 @@ def checked(config: Config) -> Config:
 
 
 def _refuse(problems: list[str]) -> None:
+    if len(problems) == 1:
+        raise UserError(problems[0])
     if problems:
-        raise UserError(problems[0] if len(problems) == 1 else "\n  - ".join(["The flags have problems:", *problems]))
+        raise UserError("\n  - ".join(["The flags have problems:", *problems]))
 
 
 def _missing(config: Config) -> Iterator[str]:
@@ -77,11 +79,10 @@ def _precision(config: Config) -> Iterator[str]:
         yield "Give --bf16 or --fp16, not both."
     if precision.loss_scale not in (None, 1) and not precision.fp16:
         yield "--loss-scale needs --fp16. Other types need no loss scaling, so drop the flag."
-    narrow = [
-        name for name in ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype") if getattr(optimizer, name) != "fp32"
-    ]
-    if narrow and not optimizer.use_precision_aware_optimizer:
-        yield f"{', '.join(map(spelling, narrow))} needs --use-precision-aware-optimizer. Add that flag."
+    dtype_fields = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
+    below_fp32 = [spelling(name) for name in dtype_fields if getattr(optimizer, name) != "fp32"]
+    if below_fp32 and not optimizer.use_precision_aware_optimizer:
+        yield f"{', '.join(below_fp32)} needs --use-precision-aware-optimizer. Add that flag."
     if config.bf16_gradients and not precision.bf16:
         yield "BF16 gradients (--grad-reduce-in-bf16, --main-grads-dtype bf16) need --bf16. Add it, or drop them."
     outer = precision.num_layers_at_start_in_bf16 + precision.num_layers_at_end_in_bf16
@@ -93,12 +94,9 @@ def _precision(config: Config) -> Iterator[str]:
 
 
 def _schedule(config: Config) -> Iterator[str]:
-    rate, batch = config.rate, config.batch
-    in_steps = ["--train-iters"] * (batch.train_iters is not None)
-    in_samples = ["--train-samples"] * (batch.train_samples is not None)
-    for length in ("lr_decay", "lr_warmup", "lr_wsd_decay"):
-        in_steps += [spelling(f"{length}_iters")] * bool(getattr(rate, f"{length}_iters"))
-        in_samples += [spelling(f"{length}_samples")] * bool(getattr(rate, f"{length}_samples"))
+    rate = config.rate
+    in_steps = _lengths_given(config, "iters")
+    in_samples = _lengths_given(config, "samples")
     if in_steps and in_samples:
         yield f"{in_steps[0]} counts steps but {in_samples[0]} counts samples. Use one unit for all lengths."
     if rate.lr_warmup_fraction is not None and (rate.lr_warmup_iters or rate.lr_warmup_samples):
@@ -110,21 +108,35 @@ def _schedule(config: Config) -> Iterator[str]:
         yield f"The floor {floor:g} exceeds --decoupled-lr {rate.decoupled_lr:g}. Give a lower --decoupled-min-lr."
     if rate.lr_decay_style == "WSD" and not (rate.lr_wsd_decay_iters or rate.lr_wsd_decay_samples):
         yield "--lr-decay-style WSD needs the length of its tail: --lr-wsd-decay-iters or --lr-wsd-decay-samples."
-    ends = (rate.start_weight_decay is not None) + (rate.end_weight_decay is not None)
-    if ends != (0 if rate.weight_decay_incr_style == "constant" else 2):
+    ramp_given = [
+        rate.start_weight_decay is not None,
+        rate.end_weight_decay is not None,
+        rate.weight_decay_incr_style != "constant",
+    ]
+    if any(ramp_given) and not all(ramp_given):
         yield (
             "A weight-decay ramp needs all of --start-weight-decay, --end-weight-decay and "
             "--weight-decay-incr-style linear or cosine. For a constant one, give only --weight-decay."
         )
 
 
+def _lengths_given(config: Config, unit: str) -> list[str]:
+    """The flags that give a length in this unit, which is "iters" or "samples"."""
+    flags = []
+    if getattr(config.batch, f"train_{unit}") is not None:
+        flags.append(spelling(f"train_{unit}"))
+    for length in "lr_decay", "lr_warmup", "lr_wsd_decay":
+        if getattr(config.rate, f"{length}_{unit}"):
+            flags.append(spelling(f"{length}_{unit}"))
+    return flags
+
+
 def _run(config: Config) -> Iterator[str]:
     checkpoint, log, ranks = config.checkpoint, config.log, config.parallel.world_size
     if checkpoint.override_opt_param_scheduler and checkpoint.use_checkpoint_opt_param_scheduler:
         yield "Give --override-opt-param-scheduler or --use-checkpoint-opt-param-scheduler, not both."
-    if (checkpoint.finetune or checkpoint.ckpt_step is not None) and not (
-        checkpoint.load or checkpoint.pretrained_checkpoint
-    ):
+    needs_checkpoint = checkpoint.finetune or checkpoint.ckpt_step is not None
+    if needs_checkpoint and not (checkpoint.load or checkpoint.pretrained_checkpoint):
         yield "--finetune and --ckpt-step need a checkpoint. Give --load, or drop them."
     if config.control.spike_action == "rollback" and not config.eval.skip_train:
         if not checkpoint.save:

@@ -20,8 +20,10 @@ def with_idle_note(config: Config) -> Config:
     if "layernorm" in config.compute.recomputed:
         idle["--recompute-modules layernorm"] = "norms are always rebuilt"
     notes = [note for note in config.notes if not note.startswith((_IDLE, _MASK))]
-    notes += [_MASK] * (config.data.reset_attention_mask and "--no-create-attention-mask-in-dataloader" in idle)
-    notes += [_IDLE + idle_line(idle.items())] * bool(idle)
+    if config.data.reset_attention_mask and "--no-create-attention-mask-in-dataloader" in idle:
+        notes.append(_MASK)
+    if idle:
+        notes.append(_IDLE + idle_line(idle.items()))
     return dataclasses.replace(config, notes=tuple(notes))
 
 
@@ -85,9 +87,9 @@ def _layout(config: Config) -> Iterator[Case]:
 
 def _optimizer(config: Config) -> Iterator[Case]:
     rate, optimizer = config.rate, config.optimizer
-    wide = {optimizer.main_grads_dtype, optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype} == {"fp32"}
+    all_fp32 = {optimizer.main_grads_dtype, optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype} == {"fp32"}
     warms_up = rate.lr_warmup_iters or rate.lr_warmup_samples or rate.lr_warmup_fraction
-    yield wide, "all its types are FP32", "use_precision_aware_optimizer"
+    yield all_fp32, "all its types are FP32", "use_precision_aware_optimizer"
     yield rate.decoupled_lr is None, "without --decoupled-lr", "decoupled_min_lr"
     yield rate.lr_decay_style != "WSD", "without WSD", "lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples"
     yield rate.lr_decay_style == "constant", "the rate is constant", "min_lr decoupled_min_lr"

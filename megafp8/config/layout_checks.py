@@ -9,8 +9,10 @@ TP, CP, PP = "--tensor-model-parallel-size", "--context-parallel-size", "--pipel
 
 
 def layout_problems(config: Config) -> Iterator[str]:
-    model, parallel, length = config.model, config.parallel, config.data.seq_length
-    heads, replica = model.num_attention_heads, parallel.tp * parallel.cp * parallel.pp
+    model, parallel = config.model, config.parallel
+    length = config.data.seq_length
+    heads = model.num_attention_heads
+    replica = parallel.tp * parallel.cp * parallel.pp
     if parallel.world_size % replica:
         yield (
             f"One copy of the model takes {replica} ranks ({TP} {parallel.tp} x {CP} {parallel.cp} x {PP} "
@@ -43,8 +45,9 @@ def layout_problems(config: Config) -> Iterator[str]:
             f"--sequence-parallel cannot split a rank's {tokens} tokens {parallel.tp} ways. "
             f"Use --seq-length {round_up(length, unit)}, or drop the flag."
         )
-    one_byte = "fp8" in (config.optimizer.exp_avg_dtype, config.optimizer.exp_avg_sq_dtype)
-    if one_byte and parallel.tp > model.kv_heads and heads // parallel.tp * model.head_size * model.hidden_size % 128:
+    fp8_moments = "fp8" in (config.optimizer.exp_avg_dtype, config.optimizer.exp_avg_sq_dtype)
+    q_weights = heads // parallel.tp * model.head_size * model.hidden_size  # On one rank.
+    if fp8_moments and parallel.tp > model.kv_heads and q_weights % 128:
         yield (
             f"FP8 moments would share a scale between Q and the replicated K at {TP} {parallel.tp}, and the replicas "
             f"would drift apart. Use at most {model.kv_heads}, BF16 moments, or a --hidden-size that 128 divides."
@@ -55,11 +58,8 @@ def layout_problems(config: Config) -> Iterator[str]:
 
 def _pipeline_problems(config: Config) -> Iterator[str]:
     parallel, layers = config.parallel, config.model.num_layers
-    ends = [
-        n
-        for n in (parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers)
-        if n is not None
-    ]
+    end_flags = parallel.decoder_first_pipeline_num_layers, parallel.decoder_last_pipeline_num_layers
+    ends = [count for count in end_flags if count is not None]
     embedding, loss = parallel.account_for_embedding_in_pipeline_split, parallel.account_for_loss_in_pipeline_split
     if parallel.num_layers_per_virtual_pipeline_stage and parallel.num_virtual_stages_per_pipeline_rank:
         yield "Give --num-layers-per-virtual-pipeline-stage or --num-virtual-stages-per-pipeline-rank, not both."
@@ -75,7 +75,9 @@ def _pipeline_problems(config: Config) -> Iterator[str]:
         # An end stage may hold only the embedding or the loss, if the flags ask for that.
         first_may_be_bare = embedding or parallel.decoder_first_pipeline_num_layers == 0
         last_may_be_bare = loss or parallel.decoder_last_pipeline_num_layers == 0
-        if sum(counts) != layers or not all(counts[first_may_be_bare : len(counts) - last_may_be_bare]):
+        start = 1 if first_may_be_bare else 0
+        stop = len(counts) - 1 if last_may_be_bare else len(counts)
+        if sum(counts) != layers or 0 in counts[start:stop]:
             virtual = parallel.virtual_stages(layers)
             fitting = max(1, min(parallel.pp - 1, layers // virtual))
             yield (

@@ -14,7 +14,7 @@ from megafp8.config.flags import Parser
 from megafp8.errors import UserError
 
 _ROPE = "--use-rotary-position-embeddings"
-_WORDS = {"": 0, "N": 1, "N...": "*"}
+_SYNTAX: dict[str, dict[str, Any]] = {"": dict(action="store_true"), "N": dict(nargs=1), "N...": dict(nargs="*")}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Rule:
             word = f"{float(word):g}"
         return word in self.value.split("|")
 
+    @property
+    def syntax(self) -> dict[str, Any]:
+        """The arguments of `add_argument` that say how many words follow the flag."""
+        if self.refused:
+            return _SYNTAX["N" if self.value else "N..."]
+        return _SYNTAX[self.value]
+
 
 @dataclass(frozen=True)
 class Table:
@@ -46,14 +53,21 @@ class Table:
 def table(command: str) -> Table:
     """The part of the table that holds for "train" or "preprocess"."""
     groups = tomllib.loads(resources.files("megafp8.config").joinpath("megatron.toml").read_text("utf-8"))
-    own = {kind: [g for g in groups[kind] if command in g.get("commands", ["train"])] for kind in groups}
-    rules = {
-        name: Rule(group["reason"], kind == "refused", group.get("explain", False), value)
-        for kind in ("idle", "refused")
-        for group in own[kind]
-        for name, _, value in (entry.partition("=") for entry in group["flags"].split())
-    }
-    return Table({old: new for group in own["renamed"] for old, new in group["flags"].items()}, rules)
+
+    def own(kind: str) -> list[dict[str, Any]]:
+        return [group for group in groups[kind] if command in group.get("commands", ["train"])]
+
+    renamed = {}
+    for group in own("renamed"):
+        renamed.update(group["flags"])
+    rules = {}
+    for kind in "idle", "refused":
+        for group in own(kind):
+            for entry in group["flags"].split():
+                name, _, value = entry.partition("=")
+                explain = group.get("explain", False)
+                rules[name] = Rule(group["reason"], refused=kind == "refused", explain=explain, value=value)
+    return Table(renamed, rules)
 
 
 class MegatronParser(Parser):
@@ -65,20 +79,21 @@ class MegatronParser(Parser):
         self._table = table(command)
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The table has families of flags, so argparse is told only of those that this command line uses."""
         words = self._renamed(argv)
         names = dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--"))
         rules = {name: rule for name in names if name not in self.defined and (rule := self._table.rule(name))}
         for name, rule in rules.items():
             if name not in self._option_string_actions:
-                count = (1 if rule.value else "*") if rule.refused else _WORDS[rule.value]
-                syntax: dict[str, Any] = dict(nargs=count) if count else dict(action="store_true")
-                self.add_argument(name, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **syntax)
+                self.add_argument(name, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **rule.syntax)
         values, problems = self.read_known(words)
         idle, refused = {}, {}
-        for name in [name for name in rules if name in values]:
-            rule, given = rules[name], values.pop(name)
+        for name, rule in rules.items():
+            if name not in values:
+                continue
+            given = values.pop(name)
             if not rule.refused or (rule.value and rule.accepts(given[0])):
-                idle[name] = rule.reason * rule.explain
+                idle[name] = rule.reason if rule.explain else ""
             else:
                 refused[f"{name} {given[0]}" if rule.value else name] = rule.reason
         problems += [f"Cannot honour {names}: {reason}." for reason, names in _by_reason(refused.items()).items()]
@@ -94,8 +109,10 @@ class MegatronParser(Parser):
         return [*self.defined, *self._table.renamed, *(name for name in self._table.rules if "*" not in name)]
 
     def _renamed(self, argv: Sequence[str]) -> list[str]:
+        if _ROPE in argv:
+            argv = [*argv, _ROPE]  # In Megatron it wins wherever it stands.
         words = []
-        for word in [*argv, *[_ROPE] * (_ROPE in argv)]:  # In Megatron it wins wherever it stands.
+        for word in argv:
             name, equals, value = word.partition("=")
             new = self._table.renamed.get(name)
             words += (new + equals + value).split() if new else [word]

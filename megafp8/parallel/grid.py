@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from megafp8.config import ParallelConfig
 from megafp8.errors import UserError
-from megafp8.parallel.group import SOLO, Group, Traffic
+from megafp8.parallel.group import RECEIVE, SEND, SOLO, Group, Traffic
 
 T = TypeVar("T")
 RING_ELEMENTS = 1 << 18  # For each rank. A smaller collective might not connect the ring.
@@ -65,7 +65,8 @@ class Control:
         except UserError as caught:
             error = caught
         if self.any(error is not None):
-            kind, message = next(found for found in self.gather(error and (type(error), str(error))) if found)
+            own = None if error is None else (type(error), str(error))
+            kind, message = next(found for found in self.gather(own) if found)  # The lowest rank's.
             raise kind(message) from error
 
 
@@ -87,7 +88,11 @@ class Grid:
 
     @classmethod
     def build(cls, config: ParallelConfig, kv_heads: int, rank: int, control: Control | None = None) -> "Grid":
-        """Make `rank`'s groups. Every rank calls this together, except that without `control` it is a dry run."""
+        """Make `rank`'s groups. Every rank calls this together, except that without `control` it is a dry run.
+
+        The ranks form an array `[pp, dp, cp, tp]`. Each kind of group is that array rearranged so that a row is one
+        group. PyTorch needs every rank to create every group, in the same order, even those that it is no member of.
+        """
         ranks = np.arange(config.world_size).reshape(config.pp, config.dp, config.cp, config.tp)
         pipelines = ranks.reshape(config.pp, -1).T
         partitions = {
@@ -101,11 +106,12 @@ class Grid:
             "ends": pipelines[:, sorted({0, config.pp - 1})],
             "kv": ranks.reshape(-1, max(1, config.tp // kv_heads)),
         }
-        connect = _connector(timedelta(minutes=config.distributed_timeout_minutes)) if control else lambda ranks: None
-        traffic, groups = Traffic(), {}
+        connect = _connector(timedelta(minutes=config.distributed_timeout_minutes))
+        traffic = Traffic()
+        groups = {}
         for name, partition in partitions.items():
             for members in partition.tolist():
-                handle = connect(tuple(members)) if len(members) > 1 else None
+                handle = connect(tuple(members)) if control and len(members) > 1 else None
                 if rank in members:
                     groups[name] = Group(name, members, rank, handle, traffic)
         sp = groups["tp"] if config.splits_tokens else SOLO
@@ -121,13 +127,18 @@ class Grid:
             return
         for group in self.world, self.tp, self.cp, self.pp, self.data, self.stage, self.ends, self.kv:
             x = torch.zeros(group.size * RING_ELEMENTS, device=device)
-            group.all_gather(group.reduce_scatter(group.all_reduce(x).wait()).wait()).wait()
+            summed = group.all_reduce(x).wait()
+            shard = group.reduce_scatter(summed).wait()
+            group.all_gather(shard).wait()
             in_pairs = (group is self.data and exchanges_gradients) or (group is self.tp and overlaps_tp)
             if group is self.cp or in_pairs:
                 group.all_to_all(x).wait()
-        for step in (1, -1) if self.pp.size > 1 else ():
-            (sent, received), rank, size = torch.zeros(2, RING_ELEMENTS, device=device), self.pp.rank, self.pp.size
-            self.pp.exchange([(True, (rank + step) % size, sent), (False, (rank - step) % size, received)]).wait()
+        if self.pp.size > 1:
+            for step in 1, -1:
+                sent, received = torch.zeros(2, RING_ELEMENTS, device=device)
+                receiver = (self.pp.rank + step) % self.pp.size
+                sender = (self.pp.rank - step) % self.pp.size
+                self.pp.exchange([(SEND, receiver, sent), (RECEIVE, sender, received)]).wait()
         self.world.traffic.sent_bytes.clear()
         self.world.traffic.calls.clear()
 

@@ -14,6 +14,7 @@ from torch import Tensor
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+SEND, RECEIVE = True, False  # The direction of a transfer in `exchange`.
 
 
 @dataclass

@@ -13,7 +13,8 @@ from megafp8.config import ParallelConfig
 from megafp8.errors import UserError
 from megafp8.parallel.grid import Control
 
-CONNECTIONS, DEFAULT_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS", 8
+CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+DEFAULT_CONNECTIONS = 8
 
 
 def restore_connections() -> str | None:
@@ -50,7 +51,8 @@ def connected(config: ParallelConfig, device: torch.device) -> Iterator[Control]
     ours = size > 1 and not dist.is_initialized()
     if ours:
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
-        backend, store = _backend(config.distributed_backend, device), _this_attempt(store, rank, size, timeout)
+        backend = _backend(config.distributed_backend, device)
+        store = _this_attempt(store, rank, size, timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield Control()
@@ -58,14 +60,15 @@ def connected(config: ParallelConfig, device: torch.device) -> Iterator[Control]
     control = Control(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=timeout))
     yield control
     if ours:  # Not after an error: peers may be gone, and NCCL would wait for them.
-        control.any(False)
+        control.any(False)  # Only as a barrier.
         dist.destroy_process_group()
 
 
 def _backend(choice: str | None, device: torch.device) -> str:
     if device.type == "cpu" or choice == "gloo":
         return "gloo"
-    local_ranks, count = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    count = torch.cuda.device_count()
     if local_ranks > count:
         raise UserError(
             f"This node runs {local_ranks} ranks on {count} GPUs, and NCCL needs a GPU for each. "

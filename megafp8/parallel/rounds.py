@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 
 from megafp8.arithmetic import ceil_div
-from megafp8.parallel.group import Group
+from megafp8.parallel.group import RECEIVE, SEND, Group
 
 MOST_ROUNDS = 4  # Each costs a collective's latency, and more would hide little more.
 # PyTorch reuses the memory of a transfer between pairs only once the GPU has finished it. So the host starts at most
@@ -31,12 +31,13 @@ class GatherInRounds:
 
     def __init__(self, group: Group, places: Sequence[Sequence[Tensor]]) -> None:
         group.stay_within(MOST_AHEAD, places[0][0].device)
-        self._own, self._rounds = group.rank, []
+        self._own = group.rank
+        self._rounds = []  # For each, the ranks that it hears from and its transfer.
         for distances in rounds(group.size):
             receivers = [(group.rank + distance) % group.size for distance in distances]
             senders = [(group.rank - distance) % group.size for distance in distances]
-            sends = [(True, rank, tensor) for rank in receivers for tensor in places[group.rank]]
-            receives = [(False, rank, tensor) for rank in senders for tensor in places[rank]]
+            sends = [(SEND, rank, tensor) for rank in receivers for tensor in places[group.rank]]
+            receives = [(RECEIVE, rank, tensor) for rank in senders for tensor in places[rank]]
             self._rounds.append((senders, group.exchange([*sends, *receives])))
 
     def arrivals(self) -> Iterator[int]:
@@ -54,15 +55,17 @@ def scatter_in_rounds(group: Group, compute: Callable[[int, Tensor], None], rece
     ready, with the shortest round first, so that the links start early. This rank's own comes last.
     """
     group.stay_within(MOST_AHEAD, received.device)
-    places, transfers = received.unbind(), []
+    places = received.unbind()
+    transfers = []
     for distances in reversed(rounds(group.size)):
         sends, receives = [], []
         for distance in distances:
-            receiver, sender = (group.rank + distance) % group.size, (group.rank - distance) % group.size
+            receiver = (group.rank + distance) % group.size
+            sender = (group.rank - distance) % group.size
             term = received.new_empty(*received.shape[1:])
             compute(receiver, term)
-            sends.append((True, receiver, term))
-            receives.append((False, sender, places[sender]))
+            sends.append((SEND, receiver, term))
+            receives.append((RECEIVE, sender, places[sender]))
         transfers.append(group.exchange([*sends, *receives]))
     compute(group.rank, places[group.rank])
     for transfer in transfers:

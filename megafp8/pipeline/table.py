@@ -13,6 +13,7 @@ from typing import NamedTuple
 from megafp8.pipeline.schedules import Action, rank_order
 
 SEND_PATIENCE = 2  # Passes that a transfer may overlap before it is waited for, which frees what it sent.
+FORWARD_TIME, BACKWARD_TIME = 1, 2  # In the simulation, where a transfer takes no time.
 
 
 class Transfer(NamedTuple):
@@ -29,32 +30,54 @@ class Tick(NamedTuple):
     action: Action | None
 
 
+class Span(NamedTuple):
+    """When a pass runs in the simulation."""
+
+    start: int
+    end: int
+
+
+class Event(NamedTuple):
+    """A pass or a transfer on one rank. The fields are in the order in which events sort."""
+
+    time: int
+    is_pass: bool  # So that a transfer is posted before a pass that starts at the same time.
+    action: Action  # The pass, or the one whose input travels. It breaks ties alike on both ranks.
+    transfer: Transfer | None = None
+
+
 @functools.lru_cache(maxsize=8)
 def build_table(ranks: int, virtual: int, microbatches: int, training: bool) -> list[list[Tick]]:
     orders = [rank_order(rank, ranks, virtual, microbatches, training) for rank in range(ranks)]
     times = simulate(orders, ranks * virtual)
-    events: list[list[tuple[int, bool, Action, Transfer | None]]] = [[] for _ in orders]
-    for action, (start, _) in times.items():
-        rank, source = action.stage % ranks, producer(action, ranks * virtual)
-        events[rank].append((start, True, action, None))
+    events: list[list[Event]] = [[] for _ in orders]
+    for action, span in times.items():
+        rank = action.stage % ranks
+        events[rank].append(Event(span.start, is_pass=True, action=action))
+        source = producer(action, ranks * virtual)
         if source and source.stage != action.stage:
-            sender, sent = source.stage % ranks, times[source][1]
-            events[sender].append((sent, False, action, Transfer(True, rank, action)))
-            events[rank].append((sent, False, action, Transfer(False, sender, action)))
-    return [_rows([transfer or action for _, _, action, transfer in sorted(mine)]) for mine in events]
+            sender = source.stage % ranks
+            send = Transfer(is_send=True, peer=rank, consumer=action)
+            receive = Transfer(is_send=False, peer=sender, consumer=action)
+            events[sender].append(Event(times[source].end, is_pass=False, action=action, transfer=send))
+            events[rank].append(Event(times[source].end, is_pass=False, action=action, transfer=receive))
+    return [_rows(sorted(own)) for own in events]
 
 
 def producer(action: Action, stages: int) -> Action | None:
     """The pass whose result `action` starts from."""
     if not action.backward:
         return action._replace(stage=action.stage - 1) if action.stage else None
-    return action._replace(stage=action.stage + 1) if action.stage + 1 < stages else action._replace(backward=False)
+    if action.stage == stages - 1:
+        return action._replace(backward=False)
+    return action._replace(stage=action.stage + 1)
 
 
-def simulate(orders: Sequence[Sequence[Action]], stages: int) -> dict[Action, tuple[int, int]]:
-    """When each pass starts and ends, if a forward takes 1, a backward 2 and a transfer nothing."""
-    times: dict[Action, tuple[int, int]] = {}
-    done, clocks = [0] * len(orders), [0] * len(orders)
+def simulate(orders: Sequence[Sequence[Action]], stages: int) -> dict[Action, Span]:
+    """When each pass starts and ends. The ranks take turns, and each runs until it needs a pass that has not run."""
+    times: dict[Action, Span] = {}
+    done = [0] * len(orders)  # Passes, by rank.
+    clocks = [0] * len(orders)
     while len(times) < sum(map(len, orders)):
         before = len(times)
         for rank, order in enumerate(orders):
@@ -63,23 +86,25 @@ def simulate(orders: Sequence[Sequence[Action]], stages: int) -> dict[Action, tu
                 source = producer(action, stages)
                 if source and source not in times:
                     break
-                start = max(clocks[rank], times[source][1] if source else 0)
-                clocks[rank] = start + 1 + action.backward
-                times[action] = start, clocks[rank]
+                start = max(clocks[rank], times[source].end if source else 0)
+                clocks[rank] = start + (BACKWARD_TIME if action.backward else FORWARD_TIME)
+                times[action] = Span(start, clocks[rank])
                 done[rank] += 1
         assert len(times) > before, "the passes wait for each other in a circle"
     return times
 
 
-def _rows(events: Sequence[Transfer | Action]) -> list[Tick]:
+def _rows(events: Sequence[Event]) -> list[Tick]:
+    """A row for each pass, with the transfers since the one before, and a last row that waits for everything."""
     rows: list[Tick] = []
     batch: list[Transfer] = []
     arrives_in: dict[Action, int] = {}
     for event in events:
-        if isinstance(event, Transfer):
-            batch.append(event)
-            arrives_in[event.consumer] = len(rows)
+        if event.transfer:
+            batch.append(event.transfer)
+            arrives_in[event.action] = len(rows)
         else:
-            rows.append(Tick(tuple(batch), max(arrives_in.get(event, -1), len(rows) - SEND_PATIENCE), event))
+            wait_through = max(arrives_in.get(event.action, -1), len(rows) - SEND_PATIENCE)
+            rows.append(Tick(tuple(batch), wait_through, event.action))
             batch = []
-    return [*rows, Tick(tuple(batch), len(rows), None)]
+    return [*rows, Tick(tuple(batch), wait_through=len(rows), action=None)]
