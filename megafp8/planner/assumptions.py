@@ -31,7 +31,8 @@ def without_launcher(argv: Sequence[str]) -> tuple[list[str], int | None]:
     counts = [size.partition(":")[0] for size in sizes.values()]  # An elastic job must fit on its fewest nodes.
     flags = words[end + 1 :]
     if all(count.isdecimal() and int(count) for count in counts):
-        return flags, math.prod(map(int, counts)) if counts else None
+        ranks = math.prod(map(int, counts)) if counts else None
+        return flags, ranks
     if not any(word.partition("=")[0] == "--gpus" for word in flags):
         raise UserError(f"The launcher's {' x '.join(sizes.values())} ranks are not a count. Give --gpus.")
     return flags, None
@@ -39,7 +40,8 @@ def without_launcher(argv: Sequence[str]) -> tuple[list[str], int | None]:
 
 def typed_config(values: dict[str, Any], model: str | None) -> tuple[Config, list[str]]:
     """The flags that training would need, and the assumptions among them. Typed flags override the `model`'s."""
-    config, assumed = Config.from_values(values), {}
+    config = Config.from_values(values)
+    assumed = {}
     named = config.checkpoint.pretrained_checkpoint or config.checkpoint.load
     if not model and named and config.checkpoint.use_checkpoint_args and not _checkpoint_path(config):
         model = named
@@ -52,7 +54,8 @@ def typed_config(values: dict[str, Any], model: str | None) -> tuple[Config, lis
         if not config.precision.fp16:
             assumed["bf16"] = True
         values = described | values
-    assumed = {name: value for name, value in {**assumed, "micro_batch_size": 1}.items() if name not in values}
+    assumed["micro_batch_size"] = 1
+    assumed = {name: value for name, value in assumed.items() if name not in values}
     config = Config.from_values(assumed | values)
     words = {"seq_length": "--seq-length {}", "bf16": "--bf16", "micro_batch_size": "--micro-batch-size {}"}
     return config, [words[name].format(value) for name, value in assumed.items()]
@@ -100,7 +103,8 @@ def _checkpoint_path(config: Config) -> Path | None:
 
 
 def _vocabulary(config: Config) -> tuple[int, list[str]]:
-    settings, problem = config.tokenizer, ""
+    settings = config.tokenizer
+    problem = ""
     if settings.padded_vocab_size:
         return settings.padded_vocab_size, []
     source = settings.tokenizer_model or settings.vocab_file
@@ -110,7 +114,8 @@ def _vocabulary(config: Config) -> tuple[int, list[str]]:
         except UserError as error:
             problem = f" {error}"
     if settings.vocab_size:
-        return settings.vocab_size, [f"that the tokenizer has {settings.vocab_size:,} tokens"] if source else []
+        assumed = [f"that the tokenizer has {settings.vocab_size:,} tokens"] if source else []
+        return settings.vocab_size, assumed
     if usual := USUAL_VOCABULARIES.get(settings.tokenizer_type):
         return usual, [f"{usual:,} tokens, as is usual for {settings.tokenizer_type} (--vocab-size changes that)"]
     raise UserError(f"The plan needs the size of the vocabulary. Give --vocab-size.{problem}")

@@ -35,6 +35,7 @@ class Plan:
 
     @property
     def largest_rank(self) -> DryRun:
+        """The pipeline rank that uses most memory."""
         return max(self.ranks, key=lambda rank: rank.memory.peak_bytes)
 
     @property
@@ -48,7 +49,8 @@ class Plan:
 
 def make_plan(config: Config, gpu: Gpu, give_up: bool = False, only: Sequence[int] = ()) -> Plan:
     """Dry-run a settled configuration, on all pipeline ranks or `only` some. `give_up` stops at one that is over."""
-    ranks, microbatches = [], microbatch_count(config)
+    microbatches = microbatch_count(config)
+    ranks = []
     for rank in only or range(config.parallel.pp):
         ranks.append(dry_run(config, gpu, rank, microbatches))
         if give_up and needed_bytes(config, ranks[-1].memory) > gpu.memory_bytes:
@@ -57,14 +59,19 @@ def make_plan(config: Config, gpu: Gpu, give_up: bool = False, only: Sequence[in
 
 
 def plan_with_cache_fitted(config: Config, gpu: Gpu, only: Sequence[int] = ()) -> Plan:
-    """As `make_plan`. Unless the flags give a number, the plan's configuration caches as many layers as fit."""
+    """As `make_plan`. Unless the flags give a number, the plan's configuration caches as many layers as fit.
+
+    Each rank that is over says how many layers it could keep, at its cache's mean bytes a layer. The least of those
+    counts is planned again, until the plan fits or no rank that is over has a cache left to give up.
+    """
     plan = make_plan(config, gpu, only=only)
     while not plan.fits and config.precision.fp8_weight_cache_layers is None:
         counts = []
         for rank in plan.ranks:
             excess = needed_bytes(config, rank.memory) - gpu.memory_bytes
             if excess > 0 and rank.cached_layers:
-                counts.append(rank.cached_layers - math.ceil(excess * rank.cached_layers / rank.cache_bytes))
+                dropped = math.ceil(excess * rank.cached_layers / rank.cache_bytes)
+                counts.append(rank.cached_layers - dropped)
         if not counts:
             break
         plan = make_plan(config.replace(fp8_weight_cache_layers=max(0, min(counts))), gpu, only=only)
@@ -77,7 +84,9 @@ def needed_bytes(config: Config, memory: MemoryUse) -> int:
 
 def margin(config: Config, memory: MemoryUse) -> Margin:
     model, parallel = config.model, config.parallel
-    groups = sum(size > 1 for size in (parallel.tp, parallel.cp, parallel.dp, parallel.pp))
+    communicators = sum(size > 1 for size in (parallel.tp, parallel.cp, parallel.dp, parallel.pp))
+    if communicators > 1:
+        communicators += 1  # The group of all ranks. With a single kind of parallelism it is that kind's group.
     rows = config.batch.micro_batch_size * config.data.seq_length * model.num_attention_heads
     # Flash attention's backward pass sums dQ in FP32, and forms dK and dV for every query head.
     scratch = (4 + 2 * 2) * rows * model.head_size // (parallel.tp * parallel.cp)
@@ -85,13 +94,14 @@ def margin(config: Config, memory: MemoryUse) -> Margin:
     log_sums = memory.activation_bytes // model.head_size
     # The GPU may not have finished with the rounds that the host has left behind. At most half of them are scatters,
     # which hold the stream twice, and a gather holds it once.
-    stream = config.batch.micro_batch_size * config.data.seq_length // parallel.cp * model.hidden_size
-    unfinished = (
-        MOST_AHEAD * 3 * stream * DTYPES[config.precision.dtype_name].itemsize // 2 if parallel.overlaps_tp else 0
-    )
+    unfinished = 0
+    if parallel.overlaps_tp:
+        stream = config.batch.micro_batch_size * config.data.seq_length // parallel.cp * model.hidden_size
+        stream_bytes = stream * DTYPES[config.precision.dtype_name].itemsize
+        unfinished = MOST_AHEAD * 3 * stream_bytes // 2
     return Margin(
-        CONTEXT_BYTES,
-        COMMUNICATOR_BYTES * (groups + (groups > 1)),  # The group of all ranks is one more, unless it is the only one.
-        WORKSPACE_BYTES + scratch + log_sums,
-        round(FRAGMENTATION * (memory.peak_bytes - memory.resident_bytes)) + unfinished,
+        context=CONTEXT_BYTES,
+        nccl=COMMUNICATOR_BYTES * communicators,
+        kernels=WORKSPACE_BYTES + scratch + log_sums,
+        allocator=round(FRAGMENTATION * (memory.peak_bytes - memory.resident_bytes)) + unfinished,
     )

@@ -1,5 +1,7 @@
 """Sizes that suit tensor cores badly once they are sharded, and the nearest that suit them well."""
 
+from typing import NamedTuple
+
 from megafp8.arithmetic import ceil_div, round_up
 from megafp8.config import Config
 from megafp8.fp8.gemm import ALIGNMENT
@@ -9,27 +11,37 @@ TILE = 64  # A GEMM's side should be whole tiles.
 HEAD_STEP = 32  # Attention kernels are built for heads of these multiples, and pad the others.
 
 
+class Side(NamedTuple):
+    """One side of a rank's GEMMs, and the flag that sets it."""
+
+    flag: str
+    value: int  # The flag's.
+    length: int  # What a rank gets of it.
+    step: int  # The multiples of this are the flag's values that give whole tiles.
+
+
 def shape_advice(config: Config) -> list[str]:
-    model, parallel, batch = config.model, config.parallel, config.batch.micro_batch_size
+    model, parallel = config.model, config.parallel
     fp8 = bool(config.precision.fp8_format)
     tile = GROUP if config.precision.recipe == "blockwise" else TILE
-    tokens = batch * config.data.seq_length // parallel.cp
+    tokens = config.batch.micro_batch_size * config.data.seq_length // parallel.cp
     sides = [
-        ("--hidden-size", model.hidden_size, model.hidden_size, tile),
-        ("--ffn-hidden-size", model.ffn_size, model.ffn_size // parallel.tp, tile * parallel.tp),
-        ("--seq-length", config.data.seq_length, tokens, tile * parallel.cp),
+        Side("--hidden-size", model.hidden_size, length=model.hidden_size, step=tile),
+        Side("--ffn-hidden-size", model.ffn_size, length=model.ffn_size // parallel.tp, step=tile * parallel.tp),
+        Side("--seq-length", config.data.seq_length, length=tokens, step=tile * parallel.cp),
     ]
-    lines = [
-        f"{name} {size} gives GEMMs a side of {side}, {_harm(side, tile, fp8)}. Use {_nearest(size, step)}."
-        for name, size, side, step in sides
-        if side % tile
-    ]
+    lines = []
+    for side in sides:
+        if side.length % tile:
+            harm = _harm(side.length, tile, fp8)
+            sizes = _nearest(side.value, side.step)
+            lines.append(f"{side.flag} {side.value} gives GEMMs a side of {side.length}, {harm}. Use {sizes}.")
     if model.head_size % HEAD_STEP:
         harm = "which no fast attention kernel takes" if model.head_size % 8 else "which attention kernels pad"
         sizes = _nearest(model.head_size, HEAD_STEP)
         lines.append(f"Heads are {model.head_size} wide, {harm}. Choose the heads, or --kv-channels, for {sizes}.")
-    multiple = parallel.make_vocab_size_divisible_by
-    if (rows := round_up(ceil_div(model.vocabulary, parallel.tp), multiple)) % TILE:
+    rows = round_up(ceil_div(model.vocabulary, parallel.tp), parallel.make_vocab_size_divisible_by)
+    if rows % TILE:
         harm = _harm(rows, TILE, fp8=False)
         lines.append(f"The vocabulary gives GEMMs a side of {rows}, {harm}. Use --make-vocab-size-divisible-by 128.")
     return lines

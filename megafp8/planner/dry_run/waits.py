@@ -25,10 +25,13 @@ def exposed_seconds(events: Sequence[Event], wire_seconds: Callable[[Route, int]
     link_free: dict[str, float] = {}
     arrivals: dict[int, float] = {}
     for event in events:
-        now, (group, _) = event.at + stalled, event.route
+        now = event.at + stalled
+        group, _ = event.route
         if event.waits:
             stalled += max(0.0, arrivals.get(event.transfer, now) - now)
         else:
             start = max(now, link_free.get(group, now))
-            link_free[group] = arrivals[event.transfer] = start + wire_seconds(event.route, event.sent_bytes)
+            arrival = start + wire_seconds(event.route, event.sent_bytes)
+            arrivals[event.transfer] = arrival
+            link_free[group] = arrival
     return stalled

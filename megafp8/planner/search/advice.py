@@ -1,6 +1,11 @@
-"""The fewest and cheapest changes that make a run fit."""
+"""The fewest and cheapest changes that make a run fit.
 
-from collections.abc import Iterator, Sequence
+A lever is one thing that saves memory, such as recomputation, with its settings listed from the one that saves least.
+The search pulls every lever all the way. If the run then fits, it lets each lever back as far as memory allows, the one
+that costs most first, so that the cheap ones do the saving. All of that uses estimates. Only the winner gets a dry run.
+"""
+
+from collections.abc import Sequence
 
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
@@ -11,52 +16,57 @@ from megafp8.planner.search.choices import (
     BF16_GRADIENTS,
     FP8_MOMENTS,
     RECOMPUTATIONS,
+    Candidate,
     Changes,
+    Lever,
     Option,
     applied,
     divisors,
     layouts,
 )
 
-Lever = list[Changes]  # The settings of one thing that saves memory, from the one that saves the least.
-
 MOST_GPUS = 16384
 ATTEMPTS = 4
 
 
 def advice(config: Config, parts: Parts) -> list[Option]:
-    """Up to three ways, fastest first: keep the numbers, narrow the storage, or change the layout.
+    """Up to three ways, fastest first: keep the numbers, store in fewer bits, or change the layout.
 
     If none works on these GPUs, the one way on the fewest more, by doubling, that do.
     """
-    exact, narrow = _exact_levers(config), _storage_levers(config)
-    recomputation, rest = exact[0], exact[1:]
-    others = [layout for layout in layouts(config, parts.gpu) if not _is_current(layout, config)]
+    exact = _exact_levers(config)
+    recomputation, *cheaper = exact
+    with_storage = [recomputation, *_storage_levers(config), *cheaper]
+    same_layout: list[Changes] = [{}]
+    other_layouts = [layout for layout in layouts(config, parts.gpu) if not _is_current(layout, config)]
     ways = [
-        _cheapest(config, [{}], exact, parts),
-        _cheapest(config, [{}], [recomputation, *narrow, *rest], parts),
-        _cheapest(config, others, exact, parts),
+        _cheapest(config, same_layout, exact, parts),
+        _cheapest(config, same_layout, with_storage, parts),
+        _cheapest(config, other_layouts, exact, parts),
     ]
     if not any(ways):
-        ways = [next(filter(None, _last_resorts(config, [recomputation, *narrow, *rest], parts)), None)]
+        ways = [_last_resort(config, with_storage, parts)]
     distinct = {way.plan.config: way for way in ways if way}
     return sorted(distinct.values(), key=lambda way: -way.estimate.tokens_per_second)
 
 
-def _last_resorts(config: Config, levers: Sequence[Lever], parts: Parts) -> Iterator[Option | None]:
+def _last_resort(config: Config, levers: Sequence[Lever], parts: Parts) -> Option | None:
+    """Any layout with any of the levers, on these GPUs, then on twice as many, and so on."""
     ranks = config.parallel.world_size
     while ranks <= MOST_GPUS:
-        larger = layouts(config.replace(world_size=ranks), parts.gpu)
-        yield _cheapest(config, [layout | dict(world_size=ranks) for layout in larger], levers, parts)
+        starts = [layout | dict(world_size=ranks) for layout in layouts(config.replace(world_size=ranks), parts.gpu)]
+        if way := _cheapest(config, starts, levers, parts):
+            return way
         ranks *= 2
+    return None
 
 
 def _exact_levers(config: Config) -> list[Lever]:
     """Those that change nothing but rounding, from the dearest."""
-    sizes = divisors(config.batch.micro_batch_size)[-2::-1]
+    smaller_sizes = divisors(config.batch.micro_batch_size)[:-1]
     return [
         RECOMPUTATIONS,
-        [dict(micro_batch_size=size) for size in sizes],
+        [dict(micro_batch_size=size) for size in reversed(smaller_sizes)],
         [dict(fp8_weight_cache=False)],
         [dict(fp8_param_gather=True)] if config.precision.fp8_format else [],
         [dict(sequence_parallel=True)],
@@ -66,10 +76,15 @@ def _exact_levers(config: Config) -> list[Lever]:
 
 def _storage_levers(config: Config) -> list[Lever]:
     """From the one that most changes the numbers."""
-    halves = FP8_MOMENTS | dict(exp_avg_dtype="bf16", exp_avg_sq_dtype="bf16")
-    wide = config.precision.dtype_name == "fp32"
-    gradients = [] if config.precision.fp16 else [BF16_GRADIENTS | dict(bf16=True)]
-    return [[dict(fp8_activations=True)], [halves, FP8_MOMENTS], [dict(bf16=True)] * wide + gradients]
+    activations: Lever = [dict(fp8_activations=True)]
+    bf16_moments = FP8_MOMENTS | dict(exp_avg_dtype="bf16", exp_avg_sq_dtype="bf16")
+    moments: Lever = [bf16_moments, FP8_MOMENTS]
+    bf16: Lever = []
+    if config.precision.dtype_name == "fp32":
+        bf16.append(dict(bf16=True))
+    if not config.precision.fp16:
+        bf16.append(BF16_GRADIENTS | dict(bf16=True))
+    return [activations, moments, bf16]
 
 
 def _is_current(layout: Changes, config: Config) -> bool:
@@ -81,16 +96,20 @@ def _cheapest(config: Config, starts: Sequence[Changes], levers: Sequence[Lever]
     """The fastest of the `starts`, once each is made to fit. If its dry run disagrees, try again with less room."""
     room = parts.gpu.memory_bytes
     for _ in range(ATTEMPTS):
-        found = [changes for start in starts if (changes := _relaxed(config, start, levers, parts, room)) is not None]
-        timed = [
-            (estimate(changed, parts), changes, changed) for changes in found if (changed := applied(config, changes))
-        ]
-        if not timed:
+        candidates = []
+        for start in starts:
+            changes = _relaxed(config, start, levers, parts, room)
+            if changes is not None and (changed := applied(config, changes)):
+                candidates.append(Candidate(changes, changed, estimate(changed, parts)))
+        if not candidates:
             break
-        timing, changes, changed = max(timed, key=lambda entry: entry[0].tokens_per_second)
-        if (plan := make_plan(changed, parts.gpu, give_up=True)).fits:
-            return Option(changes, plan, timing)
-        room = min(timing.rough_bytes - 1, room - (plan.needed_bytes - timing.rough_bytes))
+        best = max(candidates, key=lambda candidate: candidate.estimate.tokens_per_second)
+        plan = make_plan(best.config, parts.gpu, give_up=True)
+        if plan.fits:
+            return Option(best.changes, plan, best.estimate)
+        # The estimate was too low. Allow for its error, and in any case rule this candidate out.
+        error = plan.needed_bytes - best.estimate.rough_bytes
+        room = min(room - error, best.estimate.rough_bytes - 1)
     return None
 
 
@@ -98,7 +117,9 @@ def _relaxed(config: Config, start: Changes, levers: Sequence[Lever], parts: Par
     """Pull every lever all the way, then let each back in turn as far as `room` allows."""
 
     def merged(settings: Sequence[Changes]) -> Changes:
-        changes = start | {name: value for setting in settings for name, value in setting.items()}
+        changes = dict(start)
+        for setting in settings:
+            changes |= setting
         if not config.batch.global_batch_size and (start or "micro_batch_size" in changes):
             changes["global_batch_size"] = BatchSchedule.of(config).final_size  # Or it would change with them.
         return changes
@@ -108,12 +129,17 @@ def _relaxed(config: Config, start: Changes, levers: Sequence[Lever], parts: Par
         return bool(changed and estimate(changed, parts).rough_bytes <= room)
 
     pulled = [lever[-1] if lever else {} for lever in levers]
-    if not applied(config, merged(pulled)):  # Sequence parallelism, for one, does not suit every length.
+    if not applied(config, merged(pulled)):
+        # Sequence parallelism, for one, does not suit every length. Keep what training takes at the least micro-batch.
         smallest = [setting if "micro_batch_size" in setting else {} for setting in pulled]
         pulled = [setting if applied(config, merged([*smallest, setting])) else {} for setting in pulled]
     if not fits(pulled):
         return None
     for index, lever in enumerate(levers):
-        milder = (setting for setting in [{}, *lever[:-1]] if fits([*pulled[:index], setting, *pulled[index + 1 :]]))
-        pulled[index] = next(milder, pulled[index])
+        for milder in [{}, *lever[:-1]]:  # From not using the lever at all.
+            trial = pulled.copy()
+            trial[index] = milder
+            if fits(trial):
+                pulled = trial
+                break
     return merged(pulled)

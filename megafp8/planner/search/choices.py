@@ -15,6 +15,7 @@ from megafp8.planner.parts import EVEN_PIPELINE, NO_RECOMPUTATION
 from megafp8.planner.plan import Plan
 
 Changes = dict[str, Any]  # New values of a `Config`'s fields.
+Lever = list[Changes]  # The settings of one thing that trades memory against speed or precision.
 
 # From the one that saves the least memory.
 RECOMPUTATIONS = [
@@ -24,6 +25,14 @@ RECOMPUTATIONS = [
 ]
 BF16_GRADIENTS: Changes = dict(grad_reduce_in_bf16=True)
 FP8_MOMENTS: Changes = dict(use_precision_aware_optimizer=True, exp_avg_dtype="fp8", exp_avg_sq_dtype="fp8")
+
+
+class Candidate(NamedTuple):
+    """Changes that have been estimated, but have had no dry run."""
+
+    changes: Changes
+    config: Config  # With the changes.
+    estimate: Estimate
 
 
 class Option(NamedTuple):
@@ -50,10 +59,16 @@ def layouts(config: Config, gpu: Gpu) -> Iterator[Changes]:
     """Every split into tensor and pipeline ranks, with a matrix's shares on one node."""
     ranks = config.parallel.world_size
     for tp in divisors(ranks):
-        for pp in divisors(ranks // tp) if tp <= gpu.per_node else ():
-            sizes = dict(tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, context_parallel_size=1)
+        if tp > gpu.per_node:
+            break
+        for pp in divisors(ranks // tp):
             if pp <= config.model.num_layers:
-                yield EVEN_PIPELINE | sizes | dict(sequence_parallel=tp > 1 and config.data.seq_length % tp == 0)
+                yield EVEN_PIPELINE | dict(
+                    tensor_model_parallel_size=tp,
+                    pipeline_model_parallel_size=pp,
+                    context_parallel_size=1,
+                    sequence_parallel=tp > 1 and config.data.seq_length % tp == 0,
+                )
 
 
 def command_line(config: Config) -> str:
@@ -64,20 +79,33 @@ def command_line(config: Config) -> str:
 def instructions(config: Config, changes: Changes) -> str:
     """How to edit the command line. An added flag overrides an earlier one."""
     before, after = _flags(config), _flags(config.replace(**changes))
-    added = shlex.join(word for name, words in after.items() if words != before.get(name) for word in words)
-    dropped = " ".join(words[0] for name, words in before.items() if name not in after)
-    return "; ".join(f"{verb} {flags}" for verb, flags in (("add", added), ("drop", dropped)) if flags)
+    added = []
+    for name, words in after.items():
+        if words != before.get(name):
+            added += words
+    dropped = [words[0] for name, words in before.items() if name not in after]
+    edits = []
+    if added:
+        edits.append(f"add {shlex.join(added)}")
+    if dropped:
+        edits.append(f"drop {' '.join(dropped)}")
+    return "; ".join(edits)
 
 
 def _flags(config: Config) -> dict[str, list[str]]:
+    """The words of each flag that is set. One at its default counts only if it was typed, and is not zero or off."""
     found = {}
     for section, kind in sections().items():
         for field in flag_fields(kind):
-            name, value = spelling(field.name), getattr(getattr(config, section), field.name)
-            if value is None or (value == field.default and (field.name not in config.given or not value)):
+            name = spelling(field.name)
+            value = getattr(getattr(config, section), field.name)
+            typed = field.name in config.given and value
+            if value is None or (value == field.default and not typed):
                 continue
             if isinstance(value, bool):
                 found[name] = [name if value else f"--no-{name[2:]}"]
+            elif isinstance(value, tuple):
+                found[name] = [name, *map(str, value)]
             else:
-                found[name] = [name, *map(str, value if isinstance(value, tuple) else [value])]
+                found[name] = [name, str(value)]
     return found

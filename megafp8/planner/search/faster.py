@@ -8,10 +8,9 @@ from megafp8.planner.dry_run.step import has_fp8_gemm
 from megafp8.planner.estimate import estimate
 from megafp8.planner.parts import NO_RECOMPUTATION, Parts
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
-from megafp8.planner.search.choices import RECOMPUTATIONS, Changes, Option, applied
+from megafp8.planner.search.choices import RECOMPUTATIONS, Changes, Lever, Option, applied
 
 LEAST_GAIN = 1.01  # A flag that gains less is not worth the mention.
-Lever = list[Changes]  # The settings of one thing that trades for speed.
 
 
 class Faster(NamedTuple):
@@ -24,12 +23,17 @@ def faster_ways(config: Config, plan: Plan, parts: Parts) -> list[Faster]:
 
     `plan` is that of `config`, with its weight cache fitted, and it fits.
     """
-    ways, speed = [], estimate(plan.config, parts).tokens_per_second
-    exact, recipes = _exact_levers(config), _recipes(config, parts)
-    for levers in [exact, [recipes, *exact]] if recipes else [exact]:
+    exact = _exact_levers(config)
+    lever_sets = [exact]
+    if recipes := _recipes(config, parts):
+        lever_sets.append([recipes, *exact])
+    ways = []
+    speed = estimate(plan.config, parts).tokens_per_second
+    for levers in lever_sets:
         option = _fastest(config, plan, levers, parts)
         if option and option.estimate.tokens_per_second >= LEAST_GAIN * speed:
-            ways.append(Faster(option, any(name in option.changes for name in ("fp8_format", "fp8_recipe"))))
+            changes_numbers = "fp8_format" in option.changes or "fp8_recipe" in option.changes
+            ways.append(Faster(option, changes_numbers))
             speed = option.estimate.tokens_per_second
     return ways
 
@@ -39,8 +43,8 @@ def fp8_warning(config: Config, parts: Parts) -> str | None:
     precision = config.precision
     if not precision.fp8_format or not has_fp8_gemm(config, parts.gpu):
         return None
-    wide = config.replace(fp8_format=None, fp8_activations=precision.saves_fp8)
-    with_fp8, without = (estimate(each, parts).tokens_per_second for each in (config, wide))
+    with_fp8 = estimate(config, parts).tokens_per_second
+    without = estimate(config.replace(fp8_format=None, fp8_activations=precision.saves_fp8), parts).tokens_per_second
     if with_fp8 >= without:
         return None
     if precision.recipe == "blockwise" and not parts.gpu.block_scales:
@@ -75,7 +79,11 @@ def _exact_levers(config: Config) -> list[Lever]:
 
 
 def _fastest(config: Config, plan: Plan, levers: Sequence[Lever], parts: Parts) -> Option | None:
-    """Take each lever's best setting in turn, by estimates. A dry run then decides, and the last setting gives way."""
+    """Take each lever's best setting in turn, by estimates, and keep every step that gained speed within the room.
+
+    Then a dry run decides. If the last step does not fit after all, the one before it is tried, and so on.
+    """
+    # The memory that is free, in the terms of the estimates: their error for this run is taken to stay the same.
     room = parts.gpu.memory_bytes - plan.needed_bytes + estimate(plan.config, parts).rough_bytes
     # A cache that sizes itself takes only the room that the other settings leave.
     bare = config.replace(fp8_weight_cache_layers=config.precision.fp8_weight_cache_layers or 0)
@@ -89,20 +97,27 @@ def _fastest(config: Config, plan: Plan, levers: Sequence[Lever], parts: Parts) 
             if timing.rough_bytes <= room and timing.tokens_per_second >= LEAST_GAIN * current.tokens_per_second:
                 steps.append(so_far | setting)
                 current = timing
-    return next(filter(None, (_confirmed(config, plan, changes, parts) for changes in reversed(steps))), None)
+    for changes in reversed(steps):
+        if option := _confirmed(config, plan, changes, parts):
+            return option
+    return None
 
 
 def _confirmed(config: Config, plan: Plan, changes: Changes, parts: Parts) -> Option | None:
-    """With the weight cache in whatever room is left, if that pays. It plans only the ranks that may be the fullest."""
-    config, ranks, adds_cache = config.replace(**changes), len(plan.ranks), False
+    """The changes after a dry run, with the weight cache in whatever room is left, if that pays."""
+    config = config.replace(**changes)
+    adds_cache = False
     if config.precision.fp8_format and not config.precision.fp8_weight_cache:
         cached = config.replace(fp8_weight_cache=True)
         if estimate(cached, parts).tokens_per_second >= LEAST_GAIN * estimate(config, parts).tokens_per_second:
-            config, adds_cache = cached, True
+            config = cached
+            adds_cache = True
     if not changes and not adds_cache:
         return None
+    # Only the pipeline ranks that may use most memory are planned.
+    ranks = len(plan.ranks)
     suspects = sorted({0, 1 % ranks, plan.ranks.index(plan.largest_rank), ranks - 1})
-    changed = plan_with_cache_fitted(config, parts.gpu, suspects)
+    changed = plan_with_cache_fitted(config, parts.gpu, only=suspects)
     if adds_cache and changed.config.precision.fp8_weight_cache_layers != 0:
         changes = changes | dict(fp8_weight_cache=True)
     return Option(changes, changed, estimate(changed.config, parts)) if changed.fits else None

@@ -1,17 +1,24 @@
-"""Rank layouts, micro-batch sizes, recomputation and precision by estimated speed, among those that fit."""
+"""Rank layouts, micro-batch sizes, recomputation and precision by estimated speed, among those that fit.
+
+A family is one layout in one precision. Its candidates differ in micro-batch size, pipeline schedule, weight cache and
+recomputation. Estimates are cheap and dry runs are not, so all candidates are ranked by estimate, and then get their
+dry runs from the fastest down. A family is done with at its first candidate that fits.
+"""
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from megafp8.config import Config
 from megafp8.planner.dry_run.step import has_fp8_gemm, microbatch_count
-from megafp8.planner.estimate import Estimate, estimate
+from megafp8.planner.estimate import estimate
 from megafp8.planner.parts import NO_RECOMPUTATION, Parts
 from megafp8.planner.plan import make_plan
 from megafp8.planner.search.choices import (
     BF16_GRADIENTS,
     FP8_MOMENTS,
     RECOMPUTATIONS,
+    Candidate,
     Changes,
     Option,
     applied,
@@ -25,25 +32,27 @@ ENOUGH_TOKENS = 32768  # In a rank's microbatch. More gain no speed.
 SHORTEST_STRETCH = 4096  # Context parallelism is tried while it leaves each rank this many tokens of a sample.
 VIRTUAL_STAGES = (2, 3, 4, 5, 8)
 
-Candidate = tuple[Changes, Config, Estimate]
+
+class Entry(NamedTuple):
+    family: int
+    candidate: Candidate
 
 
 def search(config: Config, parts: Parts, keep_precision: bool = False) -> list[Option]:
     """The fastest few, each with another layout or precision. The global batch stays, and each gets a full dry run."""
     precisions = [{}] if keep_precision else _precisions(config, parts)
-    families = [
-        list(_candidates(config, layout | precision, parts))
-        for layout in _with_context(config, parts)
-        for precision in precisions
-    ]
-    ranked = sorted(
-        ((family, candidate) for family, candidates in enumerate(families) for candidate in candidates),
-        key=lambda entry: -entry[1][2].tokens_per_second,
-    )
-    found: dict[int, Option] = {}
-    for family, (changes, changed, timing) in ranked:
-        if family not in found and (plan := make_plan(changed, parts.gpu, give_up=True)).fits:
-            found[family] = Option(changes, plan, timing)
+    families = [layout | precision for layout in _with_context(config, parts) for precision in precisions]
+    entries = []
+    for index, family in enumerate(families):
+        entries += [Entry(index, candidate) for candidate in _candidates(config, family, parts)]
+    entries.sort(key=lambda entry: -entry.candidate.estimate.tokens_per_second)
+    found: dict[int, Option] = {}  # By family.
+    for index, candidate in entries:
+        if index in found:
+            continue
+        plan = make_plan(candidate.config, parts.gpu, give_up=True)
+        if plan.fits:
+            found[index] = Option(candidate.changes, plan, candidate.estimate)
             if len(found) == SHOWN:
                 break
     return list(found.values())
@@ -51,7 +60,7 @@ def search(config: Config, parts: Parts, keep_precision: bool = False) -> list[O
 
 def _precisions(config: Config, parts: Parts) -> list[Changes]:
     precision = config.precision
-    wide: Changes = dict(
+    no_fp8: Changes = dict(
         bf16=not precision.fp16,
         fp8_format=None,
         fp8_activations=None,
@@ -63,19 +72,20 @@ def _precisions(config: Config, parts: Parts) -> list[Changes]:
         exp_avg_dtype="fp32",
         exp_avg_sq_dtype="fp32",
     )
-    narrow = FP8_MOMENTS | ({} if precision.fp16 else BF16_GRADIENTS)
+    small_state = FP8_MOMENTS if precision.fp16 else FP8_MOMENTS | BF16_GRADIENTS
     if has_fp8_gemm(config, parts.gpu):
-        fp8 = wide | dict(fp8_format=precision.fp8_format or "hybrid")
-        return [wide, fp8, fp8 | narrow]
-    return [wide, wide | narrow, wide | narrow | dict(fp8_activations=True)]
+        fp8 = no_fp8 | dict(fp8_format=precision.fp8_format or "hybrid")
+        return [no_fp8, fp8, fp8 | small_state]
+    return [no_fp8, no_fp8 | small_state, no_fp8 | small_state | dict(fp8_activations=True)]
 
 
 def _with_context(config: Config, parts: Parts) -> Iterator[Changes]:
+    """Each layout, and its variants in which a power of two of the remaining ranks split the sequence."""
     for layout in layouts(config, parts.gpu):
-        rest = config.parallel.world_size // (
-            layout["tensor_model_parallel_size"] * layout["pipeline_model_parallel_size"]
-        )
-        for cp in (1 << power for power in range(rest.bit_length())):
+        replica = layout["tensor_model_parallel_size"] * layout["pipeline_model_parallel_size"]
+        rest = config.parallel.world_size // replica
+        for power in range(rest.bit_length()):
+            cp = 2**power
             if rest % cp == 0 and (cp == 1 or config.data.seq_length // cp >= SHORTEST_STRETCH):
                 yield layout | dict(context_parallel_size=cp, use_distributed_optimizer=rest > 1)
 
@@ -84,7 +94,9 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
     """Those of one layout and precision that may fit. Once a size cannot, no larger one is tried."""
     limit = SLACK * parts.gpu.memory_bytes
     length = config.data.seq_length // family["context_parallel_size"]
-    for size in (size for size in MICRO_BATCH_SIZES if size == 1 or size * length <= ENOUGH_TOKENS):
+    for size in MICRO_BATCH_SIZES:
+        if size > 1 and size * length > ENOUGH_TOKENS:
+            return
         base = family | dict(micro_batch_size=size)
         leanest = applied(config, base | RECOMPUTATIONS[-1])
         if leanest is None:
@@ -92,30 +104,41 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
         if estimate(leanest, parts).rough_bytes > limit:
             return
         overlap = _overlap(leanest, parts)
-        for schedule, weights in itertools.product(_schedules(leanest), _weight_forms(leanest, family)):
+        for schedule, weights in itertools.product(_schedules(leanest), _weight_forms(family)):
             for recomputation in (NO_RECOMPUTATION, *RECOMPUTATIONS):
                 changes = base | schedule | weights | overlap | recomputation
                 changed = applied(config, changes)
-                if changed and (timing := estimate(changed, parts)).rough_bytes <= limit:
-                    yield changes, changed, timing
-                    if timing.rough_bytes * SLACK**2 <= limit:  # It surely fits, and more recomputation is slower.
-                        break
+                if changed is None:
+                    continue
+                timing = estimate(changed, parts)
+                if timing.rough_bytes <= limit:
+                    yield Candidate(changes, changed, timing)
+                if timing.rough_bytes * SLACK**2 <= limit:  # It surely fits, and more recomputation is slower.
+                    break
 
 
 def _schedules(config: Config) -> list[Changes]:
     """Plain 1F1B, and the interleavings whose stages are even, if need be by counting the two ends as layers."""
-    ranks, layers = config.parallel.pp, config.model.num_layers
-    ends: Changes = dict(account_for_embedding_in_pipeline_split=True, account_for_loss_in_pipeline_split=True)
+    ranks = config.parallel.pp
+    layers = config.model.num_layers
     found: list[Changes] = [{}]
-    for virtual in (1, *VIRTUAL_STAGES) if ranks > 1 else ():
-        interleaved: Changes = dict(num_virtual_stages_per_pipeline_rank=virtual) if virtual > 1 else {}
-        if virtual == 1 or microbatch_count(config) % ranks == 0:
-            found += [interleaved] * (virtual > 1 and layers % (ranks * virtual) == 0)
-            found += [interleaved | ends] * ((layers + 2) % (ranks * virtual) == 0)
+    if ranks == 1:
+        return found
+    ends: Changes = dict(account_for_embedding_in_pipeline_split=True, account_for_loss_in_pipeline_split=True)
+    if (layers + 2) % ranks == 0:
+        found.append(ends)
+    if microbatch_count(config) % ranks:  # Interleaving takes the microbatches in rounds of one for each rank.
+        return found
+    for virtual in VIRTUAL_STAGES:
+        interleaved: Changes = dict(num_virtual_stages_per_pipeline_rank=virtual)
+        if layers % (ranks * virtual) == 0:
+            found.append(interleaved)
+        if (layers + 2) % (ranks * virtual) == 0:
+            found.append(interleaved | ends)
     return found
 
 
-def _weight_forms(config: Config, family: Changes) -> list[Changes]:
+def _weight_forms(family: Changes) -> list[Changes]:
     """FP8 GEMMs may cast the weights at each use or once a step."""
     return [{}, dict(fp8_weight_cache=True)] if family.get("fp8_format") else [{}]
 
