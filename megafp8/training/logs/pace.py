@@ -2,15 +2,15 @@
 
 import sys
 from collections import deque
+from datetime import timedelta
 from typing import Any
 
 import torch
 
+from megafp8.hardware import peak_bf16_tflops
 from megafp8.model.outline import flops_per_token
 from megafp8.training.run import Run
 
-# Dense BF16 TFLOP/s from NVIDIA's data sheets. The first entry found in the device's name applies.
-PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
 RECENT_STEPS = 200  # Enough to spread the cost of evaluating and saving.
 
 
@@ -18,7 +18,7 @@ class Pace:
     def __init__(self, run: Run, shows_bar: bool) -> None:
         self._run, device = run, run.engine.runtime.device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-        self._peak = run.config.log.peak_tflops or next((peak for gpu, peak in PEAKS.items() if gpu in name), None)
+        self._peak = run.config.log.peak_tflops or peak_bf16_tflops(name)
         self._marks: deque[tuple[float, int]] = deque(maxlen=RECENT_STEPS)  # The clock, and the samples run by then.
         self._bar = _bar(run.batches.iterations) if shows_bar and sys.stdout.isatty() else None
 
@@ -57,8 +57,9 @@ class Pace:
 
 
 def duration_text(seconds: float) -> str:
-    days, rest = divmod(round(seconds), 86400)
-    return f"{days}d " * bool(days) + f"{rest // 3600}:{rest // 60 % 60:02d}:{rest % 60:02d}"
+    duration = timedelta(seconds=round(seconds))
+    clock = str(timedelta(seconds=duration.seconds))
+    return f"{duration.days}d {clock}" if duration.days else clock
 
 
 def _bar(steps: int) -> Any:

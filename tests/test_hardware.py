@@ -1,0 +1,26 @@
+"""The table of cards."""
+
+import pytest
+
+from megafp8.hardware import peak_bf16_tflops
+
+
+@pytest.mark.parametrize(
+    ("device_name", "peak"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA H200", 989),
+        ("NVIDIA H200 NVL", 835),
+        ("NVIDIA GH200 480GB", 989),
+        ("NVIDIA A100-SXM4-40GB", 312),
+        ("NVIDIA A100 80GB PCIe", 312),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA L40", None),
+        ("Tesla T4", None),
+        ("", None),
+    ],
+)
+def test_a_card_has_its_data_sheets_peak_and_an_unknown_one_has_none(device_name, peak):
+    assert peak_bf16_tflops(device_name) == peak
