@@ -28,7 +28,8 @@ class Options:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 doctor", "Check this installation. Under `torchrun -m megafp8 doctor`, the network too.")
     parser.add_section(Options)
-    options, size = build(Options, parser.read(argv)), int(os.environ.get("WORLD_SIZE", "1"))
+    options = build(Options, parser.read(argv))
+    size = int(os.environ.get("WORLD_SIZE", "1"))
     failures = _check_job(options, size) if size > 1 else _show(examine(pick_device(options.device)))
     if failures:
         raise RunFailed(f"{failures} of the checks failed. They are marked FAILED in the report.")
@@ -42,8 +43,8 @@ def _check_job(options: Options, size: int) -> int:
     )
     roll = None
     try:
-        roll = RollCall(int(os.environ.get("RANK", "0")), size, options.timeout_seconds)
-        findings = examine_job(roll, options.device, config, round(options.message_megabytes * 1e6))
+        roll = RollCall(rank=int(os.environ.get("RANK", "0")), size=size, seconds=options.timeout_seconds)
+        findings = examine_job(roll, options.device, config, size_bytes=round(options.message_megabytes * 1e6))
         failures = _show(findings) if roll.rank == 0 else sum(finding.failed for finding in findings)
         roll.leave(speaks=roll.rank == 0)
         return failures
@@ -51,7 +52,7 @@ def _check_job(options: Options, size: int) -> int:
         if error.speaks:
             print(f"megafp8: error: {error}", file=sys.stderr, flush=True)
         if roll:
-            roll.leave(error.speaks)
+            roll.leave(speaks=error.speaks)
         os._exit(error.status)
 
 
@@ -61,6 +62,6 @@ def _show(findings: Iterable[Finding]) -> int:
     for finding in findings:
         if finding not in seen:
             seen.add(finding)
-            text = "FAILED: " * finding.failed + finding.text
-            print(textwrap.fill(f"{finding.topic:10} {text}", 120, subsequent_indent=" " * 13), flush=True)
+            text = f"FAILED: {finding.text}" if finding.failed else finding.text
+            print(textwrap.fill(f"{finding.topic:10} {text}", width=120, subsequent_indent=" " * 13), flush=True)
     return sum(finding.failed for finding in seen)

@@ -15,7 +15,9 @@ from megafp8.parallel.launch import connected, pick_device
 
 def examine_job(roll: RollCall, device_choice: str, config: ParallelConfig, size_bytes: int) -> Iterator[Finding]:
     """All ranks call this together, and get the same findings. Each names its ranks, unless all found it."""
-    device, grids, connection = pick_device(device_choice), [], ExitStack()
+    device = pick_device(device_choice)
+    connection = ExitStack()
+    grid: Grid | None = None
 
     def step(name: str, work: Callable[[], list[Finding]]) -> Iterator[Finding]:
         results = roll.step(name, work)
@@ -24,14 +26,16 @@ def examine_job(roll: RollCall, device_choice: str, config: ParallelConfig, size
             yield finding if everywhere else finding._replace(text=f"{finding.text} ({ranks})")
 
     def connect() -> list[Finding]:
+        nonlocal grid
         control = connection.enter_context(connected(config, device))
-        grids.append(Grid.build(config, 1, control.rank, control))
+        grid = Grid.build(config, kv_heads=1, rank=control.rank, control=control)
         return [Finding("network", f"{control.size} ranks over {dist.get_backend()}")]
 
     yield from step("joining", lambda: [Finding("host", socket.gethostname())])
     # A thread has its own current GPU, so the one that takes the steps picks it again.
     yield from step("checking the kernels", lambda: examine(pick_device(device_choice)))
     yield from step("connecting", connect)
-    for name, trial in collectives(grids[0], device, size_bytes):
+    assert grid is not None  # A step that fails raises on every rank.
+    for name, trial in collectives(grid, device, size_bytes):
         yield from step(f"testing {name}", trial)
     roll.step("disconnecting", connection.close)

@@ -53,8 +53,10 @@ def _described(device: torch.device) -> str:
         return f"{card.name}, compute capability {card.major}.{card.minor}, {card.total_memory / 2**30:.1f} GiB"
     if torch.cuda.is_available():
         reason = "as asked"
+    elif torch.version.cuda:
+        reason = "torch finds no GPU or no driver"
     else:
-        reason = "torch finds no GPU or no driver" if torch.version.cuda else "this torch was built without CUDA"
+        reason = "this torch was built without CUDA"
     return f"{platform.machine()} CPU ({reason})"
 
 
@@ -66,7 +68,10 @@ def _version(package: str) -> str | None:
 
 
 def _kernels(kernels: Kernels) -> Iterator[Finding]:
-    yield Finding("kernels", kernels.summary + "; this GPU has no FP8 GEMMs" * (not kernels.has_fp8_gemm))
+    summary = kernels.summary
+    if not kernels.has_fp8_gemm:
+        summary += "; this GPU has no FP8 GEMMs"
+    yield Finding("kernels", summary)
     passed: dict[str, list[str]] = {}
     for operation, source, problem in kernels.checks:
         if problem:
@@ -84,4 +89,6 @@ def _attention(device: torch.device, kernels: Kernels) -> Iterator[Finding]:
         ready = ", then ".join(verdict.name for verdict in verdicts if verdict.attention)
         yield Finding("attention", f"{kind}: {ready or 'only blocked PyTorch, which is slow'}")
         # A library's absence or refusal is the same for every kind, so the report holds it once.
-        yield from (Finding("attention", f"{v.name} {v.reason}", v.wrong) for v in verdicts if v.reason)
+        for verdict in verdicts:
+            if verdict.reason:
+                yield Finding("attention", f"{verdict.name} {verdict.reason}", failed=verdict.wrong)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,8 @@ class Absent(Exception):
 
     def __init__(self, message: str, speaks: bool, status: int = 1) -> None:
         super().__init__(message)
-        self.speaks, self.status = speaks, status  # Whether this rank should report it, and what all exit with.
+        self.speaks = speaks  # True on the rank that should report it.
+        self.status = status  # What every rank exits with.
 
 
 class Answer(NamedTuple):
@@ -46,15 +46,26 @@ class RollCall:
     """
 
     def __init__(self, rank: int, size: int, seconds: float) -> None:
-        self.rank, self.size, self._seconds = rank, size, seconds
-        self._thread, self._present = ThreadPoolExecutor(1), [rank]
+        self.rank = rank
+        self.size = size
+        self._seconds = seconds
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._present = [rank]  # The ranks that answered in the last step.
         if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT", "").isdigit()):
             raise UserError("WORLD_SIZE is set, but MASTER_ADDR and MASTER_PORT are not. Launch with torchrun.")
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        host = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
         serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            patience = timedelta(seconds=seconds)
-            store = dist.TCPStore(host, port, size, serves, patience, wait_for_workers=False, multi_tenant=True)
+            store = dist.TCPStore(
+                host,
+                port,
+                world_size=size,
+                is_master=serves,
+                timeout=timedelta(seconds=seconds),
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
         except dist.DistError as error:
             message = f"Rank {rank} cannot {'serve' if serves else 'reach rank 0 at'} {host}:{port}: {error}"
             raise Absent(message.splitlines()[0], speaks=True) from None
@@ -63,7 +74,8 @@ class RollCall:
     def step(self, name: str, work: Callable[[], Any]) -> list[Any]:
         """Every rank's result of `work`, which must suit JSON."""
         # Half as long again as the work may take, since a peer that is stuck says so only when its time is up.
-        deadline, keys = time.monotonic() + 1.5 * self._seconds, [f"{name}/{rank}" for rank in range(self.size)]
+        deadline = time.monotonic() + 1.5 * self._seconds
+        keys = [f"{name}/{rank}" for rank in range(self.size)]
         try:
             self._store.set(keys[self.rank], json.dumps(self._attempt(work)))
             everyone = self._await(keys, deadline)
@@ -75,7 +87,8 @@ class RollCall:
         if any(troubles):
             parts = [f"{ranks} {trouble}" for trouble, ranks in by_ranks([each] for each in troubles) if trouble]
             status = 2 if any(answer.by_mistake for answer in answers.values()) else 1
-            raise Absent(f"While {name}: {'; '.join(parts).rstrip('.')}.", self.rank == self._present[0], status)
+            message = f"While {name}: {'; '.join(parts).rstrip('.')}."
+            raise Absent(message, speaks=self.rank == self._present[0], status=status)
         return [answer.result for answer in answers.values()]
 
     def leave(self, speaks: bool) -> None:
@@ -91,13 +104,14 @@ class RollCall:
 
     def _attempt(self, work: Callable[[], Any]) -> Answer:
         future = self._thread.submit(work)
-        if not wait([future], self._seconds).done:
+        if not wait([future], timeout=self._seconds).done:
             return Answer(trouble=f"still waited after {self._seconds:g} s")
-        if isinstance(error := future.exception(), UserError):
+        error = future.exception()
+        if isinstance(error, UserError):
             return Answer(trouble=f"stopped: {error}", by_mistake=True)
         if error:
             return Answer(trouble=f"met {type(error).__name__}: {error}".splitlines()[0])
-        return Answer(future.result())
+        return Answer(result=future.result())
 
     def _await(self, keys: list[str], deadline: float) -> bool:
         while not self._store.check(keys):
@@ -117,15 +131,28 @@ def by_ranks(values: Iterable[Iterable[Any]]) -> list[tuple[Any, str]]:
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    """Name ascending ranks, with a range for each stretch of consecutive ones."""
+    stretches: list[list[int]] = []
+    for rank in ranks:
+        if stretches and stretches[-1][-1] == rank - 1:
+            stretches[-1].append(rank)
+        else:
+            stretches.append([rank])
+    text = ", ".join(f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in stretches)
     return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+class _Collective(NamedTuple):
+    run: Callable[[Tensor], Tensor]
+    expected: Callable[[], Tensor]  # What this rank should receive.
 
 
 def collectives(grid: Grid, device: torch.device, size_bytes: int) -> Iterator[tuple[str, Callable[[], list[Finding]]]]:
     """For each collective that training uses, its name and a trial that all ranks run together."""
-    group, rank, size = grid.world, grid.world.rank, grid.world.size
-    width = max(1, size_bytes // 4 // size)
+    group = grid.world
+    rank = group.rank
+    size = group.size
+    width = max(1, size_bytes // torch.float32.itemsize // size)
 
     def parts(owner: int) -> Tensor:
         """`[ranks, width]` of small whole numbers, which differ by owner, part and place, and sum exactly."""
@@ -137,36 +164,43 @@ def collectives(grid: Grid, device: torch.device, size_bytes: int) -> Iterator[t
     def row_of_each(row: int) -> Tensor:
         return parts(0)[row] + torch.arange(size, device=device).unsqueeze(1)
 
-    trials: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[], Tensor]]] = {
-        "all_reduce": (lambda x: group.all_reduce(x).wait(), summed),
-        "reduce_scatter": (lambda x: group.reduce_scatter(x).wait(), lambda: summed()[rank : rank + 1]),
-        "all_gather": (lambda x: group.all_gather(x[:1]).wait(), lambda: row_of_each(0)),
-        "all_to_all": (lambda x: group.all_to_all(x).wait(), lambda: row_of_each(rank)),
-        "send": (lambda x: _round_the_ring(group, x), lambda: parts((rank - 1) % size)),
+    tested = {
+        "all_reduce": _Collective(run=lambda x: group.all_reduce(x).wait(), expected=summed),
+        "reduce_scatter": _Collective(
+            run=lambda x: group.reduce_scatter(x).wait(), expected=lambda: summed()[rank : rank + 1]
+        ),
+        "all_gather": _Collective(run=lambda x: group.all_gather(x[:1]).wait(), expected=lambda: row_of_each(0)),
+        "all_to_all": _Collective(run=lambda x: group.all_to_all(x).wait(), expected=lambda: row_of_each(rank)),
+        "send": _Collective(run=lambda x: _round_the_ring(group, x), expected=lambda: parts((rank - 1) % size)),
     }
 
     def trial(name: str) -> list[Finding]:
-        collective, expected = trials[name]
-        x = parts(rank)
-        right = torch.equal(collective(x), expected())  # Also the warm-up.
-        grid.control.any(False)
-        before, began = group.traffic.sent_bytes.total(), time.perf_counter()
-        for _ in range(REPEATS):
-            result = collective(x)
-        result.flatten()[0].item()  # Waits for the device.
-        seconds = max(grid.control.gather(time.perf_counter() - began)) / REPEATS
-        rate = (group.traffic.sent_bytes.total() - before) / REPEATS / seconds
-        if not right:
-            return [Finding("network", f"{name} gave wrong values", failed=True)]
-        return [
-            Finding("network", f"{name} of {size_text(x.nbytes)}: {seconds * 1e3:.2f} ms, {size_text(rate)}/s a rank")
-        ]
+        return [_check_and_time(grid, name, tested[name], parts(rank))]
 
-    for name in trials:
+    for name in tested:
         yield name, partial(trial, name)
+
+
+def _check_and_time(grid: Grid, name: str, collective: _Collective, x: Tensor) -> Finding:
+    """A rank that gets wrong values still takes the timed turns, since the others would wait for it."""
+    traffic = grid.world.traffic
+    is_right = torch.equal(collective.run(x), collective.expected())  # Also the warm-up.
+    grid.control.any(False)  # A barrier, so that all clocks start together.
+    bytes_before = traffic.sent_bytes.total()
+    began = time.perf_counter()
+    for _ in range(REPEATS):
+        result = collective.run(x)
+    result.flatten()[0].item()  # Waits for the device.
+    seconds = max(grid.control.gather(time.perf_counter() - began)) / REPEATS
+    if not is_right:
+        return Finding("network", f"{name} gave wrong values", failed=True)
+    rate = (traffic.sent_bytes.total() - bytes_before) / REPEATS / seconds
+    return Finding("network", f"{name} of {size_text(x.nbytes)}: {seconds * 1e3:.2f} ms, {size_text(rate)}/s a rank")
 
 
 def _round_the_ring(group: Group, x: Tensor) -> Tensor:
     received = torch.empty_like(x)
-    group.exchange([(True, (group.rank + 1) % group.size, x), (False, (group.rank - 1) % group.size, received)]).wait()
+    send_to_next = (True, (group.rank + 1) % group.size, x)
+    receive_from_previous = (False, (group.rank - 1) % group.size, received)
+    group.exchange([send_to_next, receive_from_previous]).wait()
     return received
