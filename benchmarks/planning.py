@@ -50,7 +50,7 @@ MEGATRON_SIZES = {  # Megatron-LM reports 41 to 49% of the BF16 peak, over model
         --tensor-model-parallel-size 8 --pipeline-model-parallel-size 8 --num-virtual-stages-per-pipeline-rank 4""",
 }
 MODELS = ["gpt2-xl", "llama3-3b", "llama2-7b", "llama3-8b", "llama2-13b", "llama3-70b"]
-SAVINGS = {"BF16": "", "FP8": FP8, "+ narrow state": f"{FP8} {STATE}"}
+SAVINGS = {"BF16": "", "FP8": FP8, "+ BF16 gradients, FP8 moments": f"{FP8} {STATE}"}
 SAVINGS["+ full recomputation"] = f"{FP8} {STATE} --recompute-granularity full"
 
 

@@ -1,7 +1,17 @@
-"""Lines for people, from one rank."""
+"""Lines for people, from one rank, and the sizes and tables in them."""
 
+import io
 import sys
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from rich.console import Console
+from rich.filesize import pick_unit_and_suffix
+from rich.table import Table
+from rich.text import Text
+
+_SIZE_UNITS = ["B", "kB", "MB", "GB"]  # Terabytes stay in GB, to be compared with a card's memory.
+_UNLIMITED_WIDTH = 1_000_000
 
 
 class Ranks(Protocol):
@@ -16,7 +26,8 @@ class Ranks(Protocol):
 
 def say(control: Ranks, text: str, last_rank: bool = False) -> None:
     """Megatron's log lines come from the last rank, and its users' scripts look for them on the last node."""
-    if control.rank == (control.size - 1 if last_rank else 0):
+    speaker = control.size - 1 if last_rank else 0
+    if control.rank == speaker:
         sys.stdout.write(f"{text}\n")  # In one piece, so that two ranks' lines cannot mix.
         sys.stdout.flush()
 
@@ -33,5 +44,24 @@ def warn_alone(text: str) -> None:
 
 
 def size_text(count: float) -> str:
-    unit = next((index for index in (3, 2, 1) if count >= 1000**index), 0)
-    return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB')[unit]}"
+    """A number of bytes, in powers of 1,000."""
+    unit_bytes, unit = pick_unit_and_suffix(int(count), _SIZE_UNITS, base=1000)
+    if unit_bytes == 1:
+        return f"{count:.0f} {unit}"
+    return f"{count / unit_bytes:.1f} {unit}"
+
+
+def table_lines(rows: Sequence[Sequence[str]], justify: Literal["left", "right"]) -> list[str]:
+    """Align rows that each start with a label. `justify` applies to the other cells.
+
+    The lines are the same on a terminal and in a pipe: they hold no escape codes, and are never wrapped.
+    """
+    table = Table.grid(padding=(0, 2))
+    table.add_column(justify="left")
+    for _ in rows[0][1:]:
+        table.add_column(justify=justify)
+    for row in rows:
+        table.add_row(*(Text(cell) for cell in row))  # A plain string would be read as markup.
+    output = io.StringIO()
+    Console(file=output, width=_UNLIMITED_WIDTH, force_terminal=False, force_jupyter=False).print(table)
+    return [line.rstrip() for line in output.getvalue().splitlines()]

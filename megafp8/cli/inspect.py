@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megafp8.config.flags import Parser, build, flag
+from megafp8.console import table_lines
 from megafp8.data import indexed
 
 
@@ -28,15 +29,18 @@ def main(argv: Sequence[str]) -> None:
     options = build(Inspection, given)
     if prefix := _dataset_prefix(os.path.expanduser(given["path"])):
         facts = {"format": "Megatron dataset", "path": prefix, **indexed.describe(prefix, options.verify)}
-        facts |= {"verified": "every offset and document boundary"} if options.verify else {}
+        if options.verify:
+            facts["verified"] = "every offset and document boundary"
     else:
         from megafp8.checkpoint.describe import describe  # Only a checkpoint needs torch.
         from megafp8.formats.detect import open_checkpoint
 
         facts = describe(open_checkpoint(given["path"], options.ckpt_step), options.verify, options.tensors)
-    width = max(map(len, facts)) + 1
-    lines = (f"{key.replace('_', ' '):{width}} {_text(value, width)}" for key, value in facts.items())
-    print(json.dumps(facts) if options.json else "\n".join(lines))
+    if options.json:
+        print(json.dumps(facts))
+    else:
+        rows = [(key.replace("_", " "), _text(value)) for key, value in facts.items()]
+        print("\n".join(table_lines(rows, justify="left")))
 
 
 def _dataset_prefix(path: str) -> str | None:
@@ -47,9 +51,9 @@ def _dataset_prefix(path: str) -> str | None:
     return prefix if os.path.isfile(f"{prefix}.idx") or os.path.isfile(f"{path}.bin") else None
 
 
-def _text(value: object, width: int) -> str:
+def _text(value: object) -> str:
     if isinstance(value, dict):
-        return f"\n{'':{width}} ".join(f"{key}: {each}" for key, each in value.items())
+        return "\n".join(f"{key}: {each}" for key, each in value.items())
     if isinstance(value, list):
         return ", ".join(map(str, value))
     return f"{value:,}" if isinstance(value, int) else str(value)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megafp8.config import Config
-from megafp8.console import size_text
+from megafp8.console import size_text, table_lines
 from megafp8.hardware import Gpu
 from megafp8.model.outline import flops_per_token
 from megafp8.planner.dry_run import meter
-from megafp8.planner.dry_run.step import has_fp8_gemm, microbatch_count
+from megafp8.planner.dry_run.step import DryRun, has_fp8_gemm, microbatch_count
 from megafp8.planner.estimate import Estimate
 from megafp8.planner.plan import Plan, margin
 from megafp8.planner.search.choices import Option, command_line, instructions
@@ -36,58 +36,57 @@ class Findings(NamedTuple):
     warnings: list[str]
 
     def text(self) -> str:
-        plan, assumed = self.plan, [*self.assumed, *_speed_assumptions(self.plan.gpu)]
-        paragraphs = [
-            [_heading(plan), "", *memory_lines(plan)],
-            _speed_lines(plan, self.timing, self.budget) if plan.fits else [],
-            _listed("Faster, and it still fits:", [faster_line(self.typed, self.timing, way) for way in self.faster]),
-            [f"Warning: {warning}" for warning in self.warnings],
-            [] if self.layouts is None else _search_lines(self.typed, self.layouts, self.budget),
-            [] if self.advice is None else advice_lines(self.typed, self.advice),
-            _listed("Shapes:", shape_advice(plan.config)),
-            _listed("Assumed:", assumed),
-        ]
+        plan = self.plan
+        paragraphs = [[_heading(plan), "", *memory_lines(plan)]]
+        if plan.fits:
+            paragraphs.append(_speed_lines(plan, self.timing, self.budget))
+        faster = [faster_line(self.typed, self.timing, way) for way in self.faster]
+        paragraphs.append(_listed("Faster, and it still fits:", faster))
+        paragraphs.append([f"Warning: {warning}" for warning in self.warnings])
+        if self.layouts is not None:
+            paragraphs.append(_search_lines(self.typed, self.layouts, self.budget))
+        if self.advice is not None:
+            paragraphs.append(advice_lines(self.typed, self.advice))
+        paragraphs.append(_listed("Shapes:", shape_advice(plan.config)))
+        paragraphs.append(_listed("Assumed:", self._assumptions()))
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
     def fields(self) -> dict[str, Any]:
         fields = _plan_fields(self.plan, self.timing, self.budget) | {
-            "assumptions": [*self.assumed, *_speed_assumptions(self.plan.gpu)],
+            "assumptions": self._assumptions(),
             "shape_advice": shape_advice(self.plan.config),
             "advice": [self._option_fields(option) for option in self.advice or []],
             "faster": [self._option_fields(way.option) for way in self.faster],
             "warnings": self.warnings,
         }
-        return fields if self.layouts is None else fields | {"layouts": list(map(self._option_fields, self.layouts))}
+        if self.layouts is not None:
+            fields["layouts"] = [self._option_fields(option) for option in self.layouts]
+        return fields
+
+    def _assumptions(self) -> list[str]:
+        return [*self.assumed, *_speed_assumptions(self.plan.gpu)]
 
     def _option_fields(self, option: Option) -> dict[str, Any]:
-        flags, changes = command_line(self.typed.replace(**option.changes)), instructions(self.typed, option.changes)
-        return _plan_fields(option.plan, option.estimate, self.budget) | {"flags": flags, "changes": changes}
+        return _plan_fields(option.plan, option.estimate, self.budget) | {
+            "flags": command_line(self.typed.replace(**option.changes)),
+            "changes": instructions(self.typed, option.changes),
+        }
 
 
 def memory_lines(plan: Plan) -> list[str]:
-    """The table, with a column for the pipeline's ends and its fullest rank, and the verdict."""
-    config, last = plan.config, len(plan.ranks) - 1
+    """The table, with a column for each end of the pipeline and the rank that uses most memory, and the verdict."""
+    last = len(plan.ranks) - 1
     shown = sorted({0, plan.ranks.index(plan.largest_rank), last})
-    columns = [["", "weights", "gradients", "optimizer state", "activations", "temporaries", "peak", "margin"]]
-    columns[0] += ["needed", "parameters", "bytes a parameter"]
-    for index in shown:
-        use, parameters = plan.ranks[index].memory, plan.ranks[index].parameters
-        extra, temporaries = sum(margin(config, use)), use.peak_bytes - use.resident_bytes - use.activation_bytes
-        sizes = [
-            use.parameter_bytes,
-            use.gradient_bytes,
-            use.optimizer_bytes,
-            use.activation_bytes,
-            max(0, temporaries),
-        ]
-        sizes += [use.peak_bytes, extra, use.peak_bytes + extra]
-        title = f"pipeline rank {index}" if last else "each GPU"
-        columns.append([title, *map(size_text, sizes), f"{parameters:,}", f"{use.resident_bytes / parameters:.2f}"])
-    context, nccl, kernels, allocator = map(size_text, margin(config, plan.largest_rank.memory))
+    titles = [f"pipeline rank {index}" for index in shown] if last else ["each GPU"]
+    columns = [_memory_cells(plan.config, plan.ranks[index]) for index in shown]
+    rows = [["", *titles]]
+    for label in columns[0]:
+        rows.append([label, *(column[label] for column in columns)])
+    context, nccl, kernels, allocator = map(size_text, margin(plan.config, plan.largest_rank.memory))
     spare = plan.gpu.memory_bytes - plan.needed_bytes
     verdict = f"Fits, with {size_text(spare)} to spare" if plan.fits else f"Does not fit, by {size_text(-spare)}"
     return [
-        *_table(list(zip(*columns, strict=True))),
+        *_table(rows),
         "",
         f"The margin allows {context} for CUDA, {nccl} for NCCL, {kernels} for kernels "
         f"and {allocator} for the allocator.",
@@ -96,40 +95,67 @@ def memory_lines(plan: Plan) -> list[str]:
     ]
 
 
+def _memory_cells(config: Config, rank: DryRun) -> dict[str, str]:
+    """One rank's column of the table, by the rows' labels."""
+    use = rank.memory
+    margin_bytes = sum(margin(config, use))
+    temporary_bytes = max(0, use.peak_bytes - use.resident_bytes - use.activation_bytes)
+    return {
+        "weights": size_text(use.parameter_bytes),
+        "gradients": size_text(use.gradient_bytes),
+        "optimizer state": size_text(use.optimizer_bytes),
+        "activations": size_text(use.activation_bytes),
+        "temporaries": size_text(temporary_bytes),
+        "peak": size_text(use.peak_bytes),
+        "margin": size_text(margin_bytes),
+        "needed": size_text(use.peak_bytes + margin_bytes),
+        "parameters": f"{rank.parameters:,}",
+        "bytes a parameter": f"{use.resident_bytes / rank.parameters:.2f}",
+    }
+
+
 def advice_lines(config: Config, ways: Sequence[Option]) -> list[str]:
     if not ways:
         return ["No flags or number of GPUs were found that make it fit. Try a shorter --seq-length, or --search."]
     lines = ["Any one of these makes it fit, the fastest first:" if len(ways) > 1 else "This makes it fit:"]
     for way in ways:
-        ranks = way.plan.config.parallel.world_size
-        steps = [f"use {ranks} GPUs"] * (ranks != config.parallel.world_size) + [instructions(config, way.changes)]
-        result = (
-            f"needs {size_text(way.plan.needed_bytes)}; an estimated {way.estimate.tokens_per_second:,.0f} tokens/s"
-        )
-        lines += [f"  - {'; '.join(filter(None, steps))}", f"    ({result})"]
+        steps = []
+        gpus = way.plan.config.parallel.world_size
+        if gpus != config.parallel.world_size:
+            steps.append(f"use {gpus} GPUs")
+        if edits := instructions(config, way.changes):
+            steps.append(edits)
+        needed = size_text(way.plan.needed_bytes)
+        lines.append(f"  - {'; '.join(steps)}")
+        lines.append(f"    (needs {needed}; an estimated {way.estimate.tokens_per_second:,.0f} tokens/s)")
     return lines
 
 
 def faster_line(config: Config, timing: Estimate, way: Faster) -> str:
-    speed, needed = way.option.estimate.tokens_per_second, size_text(way.option.plan.needed_bytes)
-    result = f"an estimated {speed:,.0f} tokens/s, {speed / timing.tokens_per_second - 1:+.0%}; needs {needed}"
+    speed = way.option.estimate.tokens_per_second
+    gain = speed / timing.tokens_per_second - 1
+    result = f"an estimated {speed:,.0f} tokens/s, {gain:+.0%}; needs {size_text(way.option.plan.needed_bytes)}"
     if way.changes_numbers:
         result += "; changes the numbers"
     return f"{instructions(config, way.option.changes)} ({result})"
 
 
 def _speed_lines(plan: Plan, timing: Estimate, budget: Budget) -> list[str]:
-    config, seconds = plan.config, timing.step_seconds
-    each, utilisation = timing.tokens_per_second / config.parallel.world_size, _utilisation(plan, timing)
+    seconds = timing.step_seconds
+    per_gpu = timing.tokens_per_second / plan.config.parallel.world_size
+    utilisation = _utilisation(plan, timing)
     shares = [f"{name} {getattr(timing, name) / seconds:.0%}" for name in ("compute", "traffic", "bubble", "update")]
     lines = [
         f"Estimated: {seconds:.3g} s for a step of {timing.tokens:,} tokens ({', '.join(shares)});",
-        f"  {timing.tokens_per_second:,.0f} tokens/s, {each:,.0f} a GPU, {utilisation:.0%} of the BF16 peak.",
+        f"  {timing.tokens_per_second:,.0f} tokens/s, {per_gpu:,.0f} a GPU, {utilisation:.0%} of the BF16 peak.",
     ]
     if totals := _totals(plan, timing, budget):
-        cost = f", and cost {totals['estimated_cost']:,.0f} at {budget.price:g} a GPU-hour" if budget.price else ""
-        days, hours = totals["estimated_days"], totals["estimated_gpu_hours"]
-        lines.append(f"  {budget.tokens:,} tokens would take {_figure(days)} days, {_figure(hours)} GPU-hours{cost}.")
+        days = _figure(totals["estimated_days"])
+        hours = _figure(totals["estimated_gpu_hours"])
+        line = f"  {budget.tokens:,} tokens would take {days} days, {hours} GPU-hours"
+        if budget.price:
+            line += f", and cost {totals['estimated_cost']:,.0f} at {budget.price:g} a GPU-hour"
+        lines.append(f"{line}.")
     return lines
 
 
@@ -147,21 +173,39 @@ def _speed_assumptions(gpu: Gpu) -> list[str]:
 def _search_lines(typed: Config, options: Sequence[Option], budget: Budget) -> list[str]:
     if not options:
         return ["The search found no layout that fits."]
-    rows = [["", "TP", "CP", "PP", "DP", "micro", "recompute", "precision", "needed", "s/step", "tokens/s"]]
-    rows[0] += ["days"] * bool(budget.tokens) + ["cost"] * bool(budget.tokens and budget.price)
-    for place, (_, plan, timing) in enumerate(options, 1):
-        config, parallel = plan.config, plan.config.parallel
-        virtual = parallel.virtual_stages(config.model.num_layers)
-        sizes = parallel.tp, parallel.cp, f"{parallel.pp}x{virtual}".removesuffix("x1"), parallel.dp
-        recomputed = "+".join(config.compute.recomputed) or config.compute.recompute_granularity or "none"
-        row = [str(place), *map(str, sizes), str(config.batch.micro_batch_size), recomputed, _precision(plan)]
-        row += [size_text(plan.needed_bytes), f"{timing.step_seconds:.3g}", f"{timing.tokens_per_second:,.0f}"]
-        totals = _totals(plan, timing, budget)
-        rows.append(row + [_figure(totals[key]) for key in ("estimated_days", "estimated_cost") if key in totals])
-    edits = [f"  {place}: {instructions(typed, way.changes) or 'as it is'}" for place, way in enumerate(options, 1)]
-    whole = command_line(typed.replace(**options[0].changes))
-    title = "Layouts that fit, by estimated speed:"
-    return [title, *_table(rows), "", "To use one:", *edits, "", "All the flags of the first:", f"  {whole}"]
+    layouts = [_layout_cells(option, budget) for option in options]
+    rows = [["", *layouts[0].keys()]]
+    for place, cells in enumerate(layouts, start=1):
+        rows.append([str(place), *cells.values()])
+    lines = ["Layouts that fit, by estimated speed:", *_table(rows), "", "To use one:"]
+    for place, option in enumerate(options, start=1):
+        lines.append(f"  {place}: {instructions(typed, option.changes) or 'as it is'}")
+    return [*lines, "", "All the flags of the first:", f"  {command_line(typed.replace(**options[0].changes))}"]
+
+
+def _layout_cells(option: Option, budget: Budget) -> dict[str, str]:
+    """One layout's row of the table, by the columns' titles."""
+    config = option.plan.config
+    parallel = config.parallel
+    virtual_stages = parallel.virtual_stages(config.model.num_layers)
+    cells = {
+        "TP": str(parallel.tp),
+        "CP": str(parallel.cp),
+        "PP": str(parallel.pp) if virtual_stages == 1 else f"{parallel.pp}x{virtual_stages}",
+        "DP": str(parallel.dp),
+        "micro": str(config.batch.micro_batch_size),
+        "recompute": "+".join(config.compute.recomputed) or config.compute.recompute_granularity or "none",
+        "precision": _precision(option.plan),
+        "needed": size_text(option.plan.needed_bytes),
+        "s/step": f"{option.estimate.step_seconds:.3g}",
+        "tokens/s": f"{option.estimate.tokens_per_second:,.0f}",
+    }
+    totals = _totals(option.plan, option.estimate, budget)
+    if "estimated_days" in totals:
+        cells["days"] = _figure(totals["estimated_days"])
+    if "estimated_cost" in totals:
+        cells["cost"] = _figure(totals["estimated_cost"])
+    return cells
 
 
 def _plan_fields(plan: Plan, timing: Estimate, budget: Budget) -> dict[str, Any]:
@@ -181,22 +225,33 @@ def _plan_fields(plan: Plan, timing: Estimate, budget: Budget) -> dict[str, Any]
 
 
 def _heading(plan: Plan) -> str:
-    config, parallel = plan.config, plan.config.parallel
+    config = plan.config
+    parallel = config.parallel
     batch = f"{microbatch_count(config)} x {config.batch.micro_batch_size} x {config.data.seq_length} tokens"
     layout = f"TP {parallel.tp}, CP {parallel.cp}, PP {parallel.pp}, DP {parallel.dp}"
     return f"{parallel.world_size} x {plan.gpu.name}: {layout}; {_precision(plan)}; {batch} on each replica"
 
 
 def _precision(plan: Plan) -> str:
-    config, precision = plan.config, plan.config.precision
-    fp8 = precision.fp8_format and has_fp8_gemm(config, plan.gpu)
-    narrow = config.bf16_gradients or {config.optimizer.exp_avg_dtype, config.optimizer.exp_avg_sq_dtype} != {"fp32"}
-    extras = ["narrow state"] * narrow
-    if fp8 and precision.fp8_weight_cache:
+    """The type of the GEMMs, then whatever else is stored in other than the default type."""
+    config = plan.config
+    precision = config.precision
+    fp8_gemms = precision.fp8_format and has_fp8_gemm(config, plan.gpu)
+    parts = ["FP8" if fp8_gemms else precision.dtype_name.upper()]
+    if config.bf16_gradients:
+        parts.append("BF16 gradients")
+    first_moment = config.optimizer.exp_avg_dtype.upper()
+    second_moment = config.optimizer.exp_avg_sq_dtype.upper()
+    if first_moment != second_moment:
+        parts.append(f"{first_moment} and {second_moment} moments")
+    elif first_moment != "FP32":
+        parts.append(f"{first_moment} moments")
+    if fp8_gemms and precision.fp8_weight_cache:
         count = precision.fp8_weight_cache_layers
-        extras.append("cache" if count is None else f"cache of {count} layers")
-    extras += ["FP8 activations"] * (precision.saves_fp8 and not fp8)
-    return ", ".join(["FP8" if fp8 else precision.dtype_name.upper(), *extras])
+        parts.append("cache" if count is None else f"cache of {count} layers")
+    if precision.saves_fp8 and not fp8_gemms:
+        parts.append("FP8 activations")
+    return ", ".join(parts)
 
 
 def _utilisation(plan: Plan, timing: Estimate) -> float:
@@ -209,8 +264,10 @@ def _totals(plan: Plan, timing: Estimate, budget: Budget) -> dict[str, float]:
         return {}
     hours = budget.tokens / timing.tokens_per_second / 3600
     gpu_hours = hours * plan.config.parallel.world_size
-    cost = {"estimated_cost": gpu_hours * budget.price} if budget.price else {}
-    return {"estimated_days": hours / 24, "estimated_gpu_hours": gpu_hours, **cost}
+    totals = {"estimated_days": hours / 24, "estimated_gpu_hours": gpu_hours}
+    if budget.price:
+        totals["estimated_cost"] = gpu_hours * budget.price
+    return totals
 
 
 def _figure(value: float) -> str:
@@ -222,7 +279,4 @@ def _listed(title: str, items: Sequence[str]) -> list[str]:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(["", label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip() for label, *cells in rows
-    ]
+    return [f"  {line}" for line in table_lines(rows, justify="right")]
