@@ -73,6 +73,8 @@ def test_from_a_wheel_built_from_the_sdist(source, tmp_path):
     build_tool(tmp_path, "-m build --no-isolation --outdir", tmp_path / "dist", source)  # The wheel is from the sdist.
     install(tmp_path, *(tmp_path / "dist").glob("*.whl"))
     assert "native (" in preprocess_and_train(tmp_path, "--kernels native")
+    installed(tmp_path, "-m megafp8 report metrics")
+    assert "<svg" in (tmp_path / "metrics.html").read_text()
 
 
 def test_from_a_git_url(source, tmp_path):

@@ -16,8 +16,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--output", "-o", metavar="FILE", help="The page; the first file's name with .html if unset.")
     values = parser.read(argv)
     paths = [Path(name).expanduser() for name in values["files"]]
-    distinct = len({path.stem for path in paths}) == len(paths)
-    text = page([read_history(path, path.stem if distinct else str(path)) for path in paths])
+    stems_differ = len({path.stem for path in paths}) == len(paths)
+    runs = [read_history(path, name=path.stem if stems_differ else str(path)) for path in paths]
+    text = page(runs)
     output = Path(values["output"]).expanduser() if values["output"] else paths[0].with_suffix(".html")
     if output.exists() and any(output.samefile(path) for path in paths):
         raise UserError(f"The page would overwrite the metrics file {output}. Give another --output.")

@@ -1,114 +1,211 @@
-"""Line charts as inline SVG. Their size does not grow with the length of the run."""
+"""Line charts, drawn by matplotlib as inline SVG. Their size does not grow with the length of the run."""
 
+import io
 import itertools
 import math
+import re
 from collections.abc import Sequence
-from html import escape
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+from xml.etree import ElementTree
+
+import matplotlib.style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from megafp8.report.history import Event, Point
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 14, 10, 26  # Margins, in pixels.
-MARKED = ("save", "skip", "warning", "stop", "rollback")  # The later are drawn on top.
+RUN_COLOURS = ("#2f6fde", "#d9730d", "#1a9b6c", "#a04fd6", "#0e9bb5", "#d1478c", "#8a8a1f", "#7d8590")
+# The events that are marked. The later are drawn on top.
+EVENT_COLOURS = {
+    "save": "#7d8590",
+    "skip": "#e3c34177",
+    "warning": "#a08ccf55",
+    "stop": "#555555dd",
+    "rollback": "#e5484d",
+}
+
+# Greys on no background suit both a light and a dark page.
+_STYLE = {
+    "svg.fonttype": "none",  # Labels stay text.
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": 11,
+    "figure.frameon": False,
+    "axes.facecolor": "none",
+    "axes.edgecolor": "none",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "grid.color": "#88888833",
+    "xtick.bottom": False,
+    "xtick.labelcolor": "#7d8590",
+    "ytick.left": False,
+    "ytick.labelcolor": "#7d8590",
+    "lines.linewidth": 1.1,
+    "lines.solid_capstyle": "round",
+    "path.simplify": False,  # `_thinned` has done that.
+}
+_PIXELS_PER_INCH = 72  # As matplotlib's SVG counts them.
+_LEFT_MARGIN = 62
+_RIGHT_MARGIN = 18
+_TOP_MARGIN = 10
+_BOTTOM_MARGIN = 26
+_SVG = "http://www.w3.org/2000/svg"
+ElementTree.register_namespace("", _SVG)  # An HTML parser knows only these two prefixes.
+ElementTree.register_namespace("xlink", "http://www.w3.org/1999/xlink")
 
 
 class Line(NamedTuple):
     label: str
     points: Sequence[Point]
-    colour: int
-    style: str = "line"  # Or "dots", or "undone".
+    run: int  # The run's place on the page, which gives the colour.
+    style: Literal["line", "dots", "undone"] = "line"
 
 
-class Axis(NamedTuple):
-    low: float
-    high: float
-    start: float  # In pixels.
-    end: float
-
-    def place(self, value: float) -> float:
-        share = (value - self.low) / (self.high - self.low)
-        return round(self.start + min(max(share, 0), 1) * (self.end - self.start), 1)
-
-    def ticks(self, count: int, least_step: float = 0.0) -> list[float]:
-        rough = max((self.high - self.low) / count, least_step)
-        step = next(s for m in (1, 2, 5, 10) if (s := m * 10 ** math.floor(math.log10(rough))) >= rough)
-        return [index * step for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+class Chart(NamedTuple):
+    title: str
+    svg: str  # Markup, in which users' text is escaped.
+    wide: bool
 
 
-def chart(title: str, lines: list[Line], events: list[Event], wide: bool = False, log: bool = False) -> str:
-    """A figure, or nothing if there is no point to draw."""
+class _Note(NamedTuple):
+    """What to add to a line or a mark in the SVG."""
+
+    artist: Artist
+    css_class: str
+    tooltip: str
+
+
+def chart(title: str, lines: list[Line], events: list[Event], wide: bool = False, log: bool = False) -> Chart | None:
+    """None if there is no point to draw."""
     if log:
-        lines = [
-            line._replace(points=[(x, math.log10(y) if y and y > 0 else None) for x, y in line.points])
-            for line in lines
-        ]
-    drawn = [(x, y) for line in lines for x, y in line.points if y is not None]
-    if not drawn:
-        return ""
-    width, height = (1120, 300) if wide else (540, 200)
-    steps = [x for line in lines for x, _ in line.points] + [event.last for event in events]
-    x_axis = Axis(min(steps) - 1, max(steps) + 1e-9 * abs(max(steps)), LEFT, width - RIGHT)
-    y_axis = _value_axis([y for _, y in drawn], height)
-    parts = [*_grid(x_axis, y_axis, log), *_marks(events, x_axis, y_axis)]
-    parts += [_drawn(line, x_axis, y_axis) for line in lines]
-    svg = f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    return f'<figure class="{"wide" * wide}"><figcaption>{escape(title)}</figcaption>{svg}</figure>'
+        lines = [line._replace(points=_positive(line.points)) for line in lines]
+    values = [value for line in lines for _, value in line.points if value is not None]
+    if not values:
+        return None
+    steps = [step for line in lines for step, _ in line.points]
+    steps += [step for event in events for step in (event.first, event.last)]
+    first_step = min(steps) - 1
+    # The margin keeps the two ends apart where a float cannot tell a step from the next.
+    last_step = max(steps) + 1e-9 * abs(max(steps))
+
+    # The salt makes the ids differ between charts, and stay the same from one call to the next.
+    with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": title}]):
+        figure, axes = _empty_figure(wide)
+        axes.set_xlim(first_step, last_step)
+        steps_per_pixel = (last_step - first_step) / axes.bbox.width
+        notes = _draw_events(axes, events, steps_per_pixel)
+        notes += [_draw_line(axes, line, steps_per_pixel) for line in lines if line.points]
+        _scale_values(axes, min(values), max(values), log=log)
+        return Chart(title, svg=_svg(figure, title, notes), wide=wide)
 
 
-def _value_axis(values: list[float], height: int) -> Axis:
-    low, high = min(values), max(values)
-    margin = max(0.05 * (high - low), 0.001 * abs(high), 1e-30) if high or low else 1.0
-    return Axis(max(low - margin, 0) if low >= 0 else low - margin, high + margin, height - BOTTOM, TOP)
+def run_colour(run: int) -> str:
+    return RUN_COLOURS[run % len(RUN_COLOURS)]
 
 
-def _grid(x_axis: Axis, y_axis: Axis, log: bool) -> list[str]:
-    parts, ticks = [], y_axis.ticks(6)
-    if log and y_axis.high - y_axis.low > 0.6:
-        decades = range(math.floor(y_axis.low), math.ceil(y_axis.high) + 1)
-        round_values = [d + math.log10(m) for d in decades for m in ((1, 2, 5) if len(decades) < 5 else (1,))]
-        inside = [tick for tick in round_values if y_axis.low <= tick <= y_axis.high]
-        ticks = inside[:: len(inside) // 8 + 1]
-    for tick in ticks:
-        y, label = y_axis.place(tick), f"{10**tick:.3g}" if log else _short(tick)
-        parts.append(f'<path class="grid" d="M{x_axis.start} {y}H{x_axis.end}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y + 4}" text-anchor="end">{label}</text>')
-    for tick in x_axis.ticks(round((x_axis.end - x_axis.start) / 70), least_step=1):
-        parts.append(
-            f'<text x="{x_axis.place(tick)}" y="{y_axis.start + 18}" text-anchor="middle">{_short(tick)}</text>'
-        )
-    return parts
+def _positive(points: Sequence[Point]) -> list[Point]:
+    return [(step, value if value is not None and value > 0 else None) for step, value in points]
 
 
-def _short(value: float) -> str:
+def _empty_figure(wide: bool) -> tuple[Figure, Axes]:
+    width = 1120 if wide else 540
+    height = 300 if wide else 200
+    figure = Figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH), dpi=_PIXELS_PER_INCH)
+    figure.subplots_adjust(
+        left=_LEFT_MARGIN / width,
+        right=1 - _RIGHT_MARGIN / width,
+        bottom=_BOTTOM_MARGIN / height,
+        top=1 - _TOP_MARGIN / height,
+    )
+    axes = figure.add_subplot()
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=width // 80, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(_tick_label)
+    return figure, axes
+
+
+def _scale_values(axes: Axes, low: float, high: float, log: bool) -> None:
+    if log:
+        axes.set_yscale("log")
+        multiples = (1, 2, 5) if high < 100 * low else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=multiples, numticks=8))
+        axes.yaxis.set_minor_locator(NullLocator())
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10]))
+        if axes.get_ylim()[0] < 0 <= low:  # The margin should not suggest negative values.
+            axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter(_tick_label)
+
+
+def _tick_label(value: float, _position: int) -> str:
     if 1e4 <= abs(value) < 1e6:
         return f"{value / 1e3:.4g}k"
-    return f"{value / 1e6:.4g}M" if 1e6 <= abs(value) < 1e10 else f"{value:.4g}"
+    if 1e6 <= abs(value) < 1e10:
+        return f"{value / 1e6:.4g}M"
+    return f"{value:.4g}"
 
 
-def _marks(events: list[Event], x_axis: Axis, y_axis: Axis) -> list[str]:
+def _draw_events(axes: Axes, events: list[Event], steps_per_pixel: float) -> list[_Note]:
     """One of a kind for each pixel. Saves are short ticks, so that they do not hide the rest."""
-    parts = []
-    for name in MARKED:
-        places = {round(x_axis.place(event.first)): event for event in events if event.name == name}
-        for x, event in places.items():
-            height = 6 if name == "save" else y_axis.start - y_axis.end
-            box = f'x="{x}" y="{y_axis.start - height}" width="{max(x_axis.place(event.last) - x, 1.5):.1f}"'
-            note = escape(f"{name} at step {event.first}: {event.reason[:300]}")
-            parts.append(f'<rect class="{name}" {box} height="{height}"><title>{note}</title></rect>')
-    return parts
+    notes = []
+    for name, colour in EVENT_COLOURS.items():
+        height = 6 / axes.bbox.height if name == "save" else 1
+        by_pixel = {round(event.first / steps_per_pixel): event for event in events if event.name == name}
+        for event in by_pixel.values():
+            end = max(event.last, event.first + 1.5 * steps_per_pixel)
+            mark = axes.axvspan(event.first, end, ymax=height, facecolor=colour, linewidth=0)
+            notes.append(_Note(mark, css_class=name, tooltip=f"{name} at step {event.first}: {event.reason[:300]}"))
+    return notes
 
 
-def _drawn(line: Line, x_axis: Axis, y_axis: Axis) -> str:
-    path = []
-    for known, stretch in itertools.groupby(line.points, key=lambda point: point[1] is not None):
-        placed = [(x_axis.place(x), y_axis.place(y)) for x, y in stretch if y is not None]
-        if known:
-            kept = []
-            for _, group in itertools.groupby(placed, key=lambda point: int(point[0])):
-                column = list(group)  # Its extremes are kept, in order, so no spike is lost.
-                extremes = min(column, key=lambda point: point[1]), max(column, key=lambda point: point[1])
-                kept += sorted(set(extremes), key=column.index)
-            joint = "h0M" if line.style == "dots" else "L"
-            path.append("M" + joint.join(f"{x} {y}" for x, y in kept) + "h0")
-    shape = "".join(dict.fromkeys(path))
-    return f'<path class="{line.style} c{line.colour % 8}" d="{shape}"><title>{escape(line.label)}</title></path>'
+def _draw_line(axes: Axes, line: Line, steps_per_pixel: float) -> _Note:
+    points = _thinned(line.points, steps_per_pixel)
+    steps = [float(step) for step, _ in points]
+    values = [math.nan if value is None else value for _, value in points]
+    (artist,) = axes.plot(steps, values, color=run_colour(line.run))
+    if line.style == "dots":
+        artist.set(linestyle="none", marker="o", markersize=7)
+    elif line.style == "undone":
+        artist.set(alpha=0.3)
+    return _Note(artist, css_class=f"{line.style} c{line.run}", tooltip=line.label)
+
+
+def _thinned(points: Sequence[Point], steps_per_pixel: float) -> list[Point]:
+    """Keep the lowest and the highest point of each column of pixels, so that no spike is lost.
+
+    A lone point is both, and so becomes a line of no length, which still shows. A gap shows only at a column's edge.
+    """
+    kept = []
+    for _, group in itertools.groupby(points, key=lambda point: point[0] // steps_per_pixel):
+        column = list(group)
+        values = {index: value for index, (_, value) in enumerate(column) if value is not None}
+        indices = [index for index in (0, len(column) - 1) if index not in values]
+        if values:
+            indices += [min(values, key=values.__getitem__), max(values, key=values.__getitem__)]
+        kept += [column[index] for index in sorted(indices)]
+    return kept
+
+
+def _svg(figure: Figure, title: str, notes: list[_Note]) -> str:
+    """matplotlib has no tooltips, so each noted artist gets an id, by which it is found in the SVG's tree."""
+    for artist in figure.findobj():
+        artist.set_clip_on(False)  # Everything is within the axes' limits.
+    notes_by_id = {f"note-{number}": note for number, note in enumerate(notes)}
+    for name, note in notes_by_id.items():
+        note.artist.set_gid(name)
+    output = io.StringIO()
+    figure.savefig(output, format="svg", metadata={"Creator": None, "Date": None, "Format": None, "Type": None})
+
+    # Indentation and millionths of a pixel would double the page's size.
+    root = ElementTree.fromstring(re.sub(r">\s+<", "><", output.getvalue()))
+    for path in root.iter(f"{{{_SVG}}}path"):
+        rounded = re.sub(r"(\.\d)\d+", r"\1", path.get("d", ""))
+        path.set("d", re.sub(r"\s*([A-Za-z])\s*", r"\1", rounded))
+    for group in root.iter(f"{{{_SVG}}}g"):
+        name = group.attrib.pop("id", "")  # They would repeat from chart to chart.
+        if name in notes_by_id:
+            group.set("class", notes_by_id[name].css_class)
+            ElementTree.SubElement(group, f"{{{_SVG}}}title").text = notes_by_id[name].tooltip
+    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": title}  # The page sets the size.
+    return ElementTree.tostring(root, encoding="unicode")

@@ -32,7 +32,10 @@ class History:
         return points(self.rows[kind], name)
 
     def add(self, row: MetricsRow) -> None:
-        kind, step, train = row["kind"], row["iteration"], self.rows["train"]
+        """A training step that comes a second time undoes all that was recorded from that step on."""
+        kind = row["kind"]
+        step = row["iteration"]
+        train = self.rows["train"]
         if kind == "train" and train and train[-1]["iteration"] >= step:
             self.undone.append(self._drop("train", step))
             for other in ("valid", "test", "fp8"):
@@ -40,21 +43,28 @@ class History:
         if kind in KINDS:
             self.rows[kind].append(row)
         elif kind in ("event", "warning"):
-            name, reason = str(row.get("event", kind)), str(row.get("reason", ""))
-            latest = self.events[-1] if self.events else None
-            if latest and (latest.name, _gist(latest.reason), latest.last) == (name, _gist(reason), step - 1):
+            self._add_event(name=str(row.get("event", kind)), step=step, reason=str(row.get("reason", "")))
+
+    def _add_event(self, name: str, step: int, reason: str) -> None:
+        if self.events:
+            latest = self.events[-1]
+            is_alike = latest.name == name and _gist(latest.reason) == _gist(reason)
+            if is_alike and latest.last == step - 1:
                 latest.last = step
-            else:
-                self.events.append(Event(name, step, step, reason))
+                return
+        self.events.append(Event(name, first=step, last=step, reason=reason))
 
     def _drop(self, kind: str, step: int) -> list[MetricsRow]:
-        rows, dropped = self.rows[kind], []
+        """Remove the rows from `step` on, and return them."""
+        rows = self.rows[kind]
+        dropped = []
         while rows and rows[-1]["iteration"] >= step:
             dropped.append(rows.pop())
         return dropped[::-1]
 
 
 def _gist(reason: str) -> str:
+    """A reason without its figures, which follow a comma or a bracket."""
     return reason.partition(",")[0].partition("(")[0]
 
 
@@ -69,7 +79,8 @@ def number(row: MetricsRow, name: str) -> float | None:
 
 def read_history(path: Path, name: str) -> History:
     """A line that is no row, as a kill can leave, is counted and passed over."""
-    history, found = History(name), False
+    history = History(name)
+    found = False
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             for line in filter(str.strip, file):

@@ -1,14 +1,17 @@
 """`megafp8 report`."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
 
 from megafp8.cli import main
 from megafp8.report.history import read_history
-from tests.runs import rows, train, words
+from tests.runs import ROOT, rows, train, words
 from tests.training.faults import TINY
 
 
@@ -29,6 +32,11 @@ class Page(HTMLParser):
     def of_class(self, name):
         return [attributes for _, attributes in self.elements if attributes.get("class") == name]
 
+    def path_in(self, name):
+        """The outline that the first group of this class draws."""
+        group = self.elements.index(("g", {"class": name}))
+        return self.elements[group + 1][1]["d"]
+
 
 def written(path, *lines):
     path.write_text("".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines))
@@ -47,9 +55,10 @@ def test_real_runs_give_every_chart_and_fetch_nothing(corpus, tmp_path):
     page = Page(*files)
     titles = " ".join(attributes["aria-label"] for tag, attributes in page.elements if tag == "svg")
     assert re.fullmatch("Loss.*Gradient norm Learning rate Tokens per second FP8.*underflow.*saturate.*", titles)
-    assert {"fp8", "plain", "Memory of the fullest rank", "--iterations-to-skip"} <= set(page.texts)
+    assert {"fp8", "plain", "Memory of the rank that uses most", "--iterations-to-skip"} <= set(page.texts)
     assert f"{rows(files[0], 'valid')[-1]['lm_loss']:.4f}" in page.texts and len(page.of_class("line c1")) >= 4
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.elements)
+    assert all(attributes.get("xlink:href", "#").startswith("#") for _, attributes in page.elements)
     assert "url(" not in page.source and "<script" not in page.source
 
 
@@ -61,6 +70,23 @@ def test_users_text_stays_text(tmp_path):
     page = Page(written(tmp_path / '"><b>bold.jsonl', *lines))
     assert not {"script", "img", "b"} & {tag for tag, _ in page.elements}
     assert page.texts.count(text) == 5 and '"><b>bold' in page.texts
+
+
+def test_an_event_is_marked_with_its_reason(tmp_path):
+    event = {"kind": "event", "event": "rollback", "iteration": 2, "reason": "$1^$ <b>&amp;"}
+    page = Page(written(tmp_path / "m", step(1), step(2, 9), event, step(2)))
+    assert len(page.of_class("rollback")) == len(page.of_class("undone c0")) == 1
+    assert {"rollback at step 2: $1^$ <b>&amp;", "m: train", "m: undone"} <= set(page.texts)
+
+
+def test_a_page_needs_no_torch_and_ignores_the_users_plot_settings(tmp_path):
+    expected = Page(written(tmp_path / "m", step(1), step(2, 3))).source
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    (tmp_path / "matplotlibrc").write_text("text.usetex: True\nlines.marker: x\n")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    command = [sys.executable, "-m", "megafp8", "report", "m", "-o", "again.html"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    assert (tmp_path / "again.html").read_text() == expected
 
 
 def test_steps_that_were_taken_again_replace_the_old_ones(tmp_path):
@@ -79,7 +105,7 @@ def test_a_series_of_like_events_is_one_row_and_no_step_counts_twice(tmp_path):
 
 def test_a_long_run_gives_a_small_page_that_still_shows_a_spike_of_one_step(tmp_path):
     page = Page(written(tmp_path / "m", *(step(i, 9 if i == 12345 else 1 + i % 7 / 10) for i in range(1, 30001))))
-    points = [tuple(map(float, pair)) for pair in re.findall(r"([\d.]+) ([\d.]+)", page.of_class("line c0")[0]["d"])]
+    points = [tuple(map(float, pair)) for pair in re.findall(r"([\d.]+) ([\d.]+)", page.path_in("line c0"))]
     top = min(points, key=lambda point: point[1])
     assert (top[0] - points[0][0]) / (points[-1][0] - points[0][0]) == pytest.approx(12345 / 30000, abs=0.002)
     assert len(page.source) < 40_000
