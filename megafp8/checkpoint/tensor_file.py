@@ -1,4 +1,4 @@
-"""Safetensors files, a piece at a time. The library writes only what is all in memory, and reads by mapping."""
+"""Write a safetensors file a chunk at a time. The library writes only what is all in memory."""
 
 import json
 import os
@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megafp8.checkpoint.lazy import Lazy
-from megafp8.checkpoint.reading import Extent, crc32, parsing, raw_bytes
+from megafp8.checkpoint.reading import crc32, raw_bytes
 from megafp8.files import open_synced
 
 DTYPE_NAMES = {
@@ -50,22 +49,3 @@ def write_tensors(
             placed.append((offset, checksum.result()))
         assert file.tell() == 8 + len(text) + size, "the chunks do not match the layout"
     return placed
-
-
-def read_tensors(path: Path) -> dict[str, Lazy]:
-    """The tensors of a file, of which only the header is read now."""
-    with parsing(path), open(path, "rb") as file:
-        size, start = os.fstat(file.fileno()).st_size, 8 + int.from_bytes(file.read(8), "little")
-        if start > size:
-            raise EOFError("it ends within its header")
-        header = json.loads(file.read(start - 8))
-        header.pop("__metadata__", None)
-        if size != (expected := start + max((entry["data_offsets"][1] for entry in header.values()), default=0)):
-            raise EOFError(f"it has {size:,} bytes, and should have {expected:,}")
-        tensors = {}
-        for key, entry in header.items():
-            begin, end = entry["data_offsets"]
-            # A type that is unknown here is no weight's. As bytes, it is refused where a weight is wanted.
-            dtype = DTYPES_BY_NAME.get(entry["dtype"], torch.uint8)
-            tensors[key] = Extent(path, start + begin, end - begin).tensor(dtype, entry["shape"])
-        return tensors

@@ -1,104 +1,30 @@
-"""Read what `torch.save` and `pickle` wrote, without running it and without loading its tensors.
+"""Open what `torch.save` wrote, without running it and without loading its tensors.
 
-A pickle can name any function. Here a name gives one of a few builders of plain data, or else an inert stand-in, so
-nothing is imported or called. `torch.load(weights_only=True)` stops at the first of Megatron's classes instead.
+Such a file holds a pickle, and the bytes of each storage that the pickle's tensors view. `zipfile` and `pickle` parse
+it, and each tensor becomes a `Lazy` over its storage's place in the file.
+
+`torch.load(weights_only=True, mmap=True)` cannot take over, even with stand-ins under `safe_globals`. It refuses
+subclasses of `dict` and `list`, names from `os` and `sys`, and pickle protocols other than 2. It maps only a whole zip
+file, so it would load all of each `torch_dist` chunk, and all of a file from before torch 1.6.
 """
 
-import collections
 import io
-import pickle
 import struct
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from megafp8.checkpoint.lazy import Lazy
-from megafp8.checkpoint.reading import Extent, parsing
+from megafp8.checkpoint.reading import parsing
+from megafp8.formats.extent import Extent
+from megafp8.formats.pickles import Inert, InertUnpickler
 
-_STORAGE_TYPES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-    "UntypedStorage": torch.uint8,
-}
-_OLD_MAGIC = 0x1950A86A20F9469CFC6C  # Starts the files of torch before 1.6, which are not zip archives.
-
-
-class Inert:
-    """Stands in for an object of any class. It keeps the attributes that were saved, and does nothing."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-        for part in state if isinstance(state, tuple) else (state,):
-            if isinstance(part, dict):
-                self.__dict__.update(part)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        """For subclasses of `dict`."""
-
-    def extend(self, items: Any) -> None:
-        """For subclasses of `list`."""
-
-
-def _tensor(storage: tuple[Extent, torch.dtype], first: int, shape: Any, strides: Any, *rest: Any) -> Lazy:
-    dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage[1])
-    return storage[0].tensor(dtype, shape, strides, first)
-
-
-def _with_attributes(build: Callable[..., Any], kind: type, arguments: Any, state: Any) -> Any:
-    """A subclass, such as a quantised tensor, gives its data another meaning."""
-    return build(*arguments) if kind.__name__ in ("Tensor", "Parameter") else Inert()
-
-
-_BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("collections", "OrderedDict"): collections.OrderedDict,
-    ("collections", "defaultdict"): lambda *factory: {},
-    ("torch", "Size"): tuple,
-    ("torch._utils", "_rebuild_tensor_v2"): _tensor,
-    ("torch._utils", "_rebuild_tensor_v3"): _tensor,
-    ("torch._utils", "_rebuild_parameter"): lambda data, *rest: data,
-    ("torch._utils", "_rebuild_parameter_with_state"): lambda data, *rest: data,
-    ("torch._tensor", "_rebuild_from_type_v2"): _with_attributes,
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], find_record: Callable[[str, int], Extent] | None = None) -> None:
-        super().__init__(file, encoding="utf-8")
-        self._find_record = find_record
-
-    def find_class(self, module: str, name: str) -> Any:
-        """A new function or class each time, since a pickle can also set attributes on what it is given."""
-        if build := _BUILDERS.get((module, name)):
-            return lambda *arguments: build(*arguments)
-        if module in ("torch", "torch.storage"):
-            dtype = _STORAGE_TYPES.get(name, vars(torch).get(name))
-            if isinstance(dtype, torch.dtype):
-                return dtype
-        return type(name, (Inert,), {})
-
-    def persistent_load(self, identity: Any) -> tuple[Extent, torch.dtype]:
-        _, dtype, key, _, count, *_ = identity
-        assert self._find_record, "it refers to tensors outside itself"
-        return self._find_record(key, count * dtype.itemsize), dtype
-
-
-def load_pickle(path: Path) -> Any:
-    with parsing(path), open(path, "rb") as file:
-        return _Unpickler(file).load()
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER  # Starts the files of torch before 1.6, which are not zip archives.
+_OLD_COUNT_BYTES = 8  # There, each storage starts with its count of elements.
+_ZIP_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the padding that precede an entry's data.
 
 
 def load_saved(path: Path, offset: int = 0, size: int | None = None) -> Any:
@@ -106,16 +32,54 @@ def load_saved(path: Path, offset: int = 0, size: int | None = None) -> Any:
     with parsing(path), open(path, "rb") as file:
         file.seek(offset)
         if file.read(2) == b"PK":
-            return _load_archive(path, file, path.stat().st_size if size is None else offset + size)
+            return _load_archive(path, file, end=path.stat().st_size if size is None else offset + size)
         file.seek(offset)
         return _load_stream(path, file)
+
+
+class _Storage(NamedTuple):
+    extent: Extent
+    dtype: torch.dtype
+
+
+def _tensor(storage: _Storage, first: int, shape: Any, strides: Any, *rest: Any) -> Lazy:
+    """A type that has no storage class, such as FP8, is stored as bytes and named among the `rest`."""
+    dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage.dtype)
+    return storage.extent.tensor(dtype, shape, strides, first)
+
+
+def _with_attributes(build: Callable[..., Any], kind: type, arguments: Any, state: Any) -> Any:
+    """A subclass, such as a quantised tensor, gives its data another meaning."""
+    return build(*arguments) if kind.__name__ in ("Tensor", "Parameter") else Inert()
+
+
+class _TensorUnpickler(InertUnpickler):
+    builders = InertUnpickler.builders | {
+        ("torch._utils", "_rebuild_tensor_v2"): _tensor,
+        ("torch._utils", "_rebuild_tensor_v3"): _tensor,
+        ("torch._utils", "_rebuild_parameter"): lambda data, *rest: data,
+        ("torch._utils", "_rebuild_parameter_with_state"): lambda data, *rest: data,
+        ("torch._tensor", "_rebuild_from_type_v2"): _with_attributes,
+    }
+
+    def __init__(self, file: IO[bytes], find_extent: Callable[[str, int], Extent]) -> None:
+        """`find_extent` is given a storage's key and its size in bytes."""
+        super().__init__(file)
+        self._find_extent = find_extent
+
+    def persistent_load(self, identity: Any) -> _Storage:
+        _, storage_class, key, _device, count, *_ = identity
+        name = storage_class.__name__
+        dtype = torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
+        return _Storage(self._find_extent(key, count * dtype.itemsize), dtype)
 
 
 class _Prefix(io.RawIOBase):
     """A file that seems to stop at `end`. A zip archive is found from its end, whatever comes before it."""
 
     def __init__(self, file: IO[bytes], end: int) -> None:
-        self._file, self._end = file, end
+        self._file = file
+        self._end = end
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:
@@ -133,6 +97,7 @@ class _Prefix(io.RawIOBase):
 
 
 def _load_archive(path: Path, file: IO[bytes], end: int) -> Any:
+    """A zip archive of one folder, with the pickle in `data.pkl` and each storage in `data/KEY`."""
     with zipfile.ZipFile(_Prefix(file, end)) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         for entry in entries.values():
@@ -140,34 +105,41 @@ def _load_archive(path: Path, file: IO[bytes], end: int) -> Any:
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         pickled = archive.read(entries["data.pkl"])
-    records: dict[str, Extent] = {}
+    extents: dict[str, Extent] = {}
 
-    def find_record(key: str, size: int) -> Extent:
-        if key not in records:
+    def find_extent(key: str, size: int) -> Extent:
+        if key not in extents:
             entry = entries[f"data/{key}"]
             if entry.compress_type != zipfile.ZIP_STORED or entry.file_size != size:
                 raise ValueError("a tensor in it is compressed, or has the wrong size")
-            file.seek(entry.header_offset + 26)  # To the lengths of the name and the padding before the data.
-            start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-            records[key] = Extent(path, start, size, entry.CRC)
-        return records[key]
+            file.seek(entry.header_offset)
+            name_bytes, padding_bytes = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+            extents[key] = Extent(path, offset=file.tell() + name_bytes + padding_bytes, size=size, crc32=entry.CRC)
+        return extents[key]
 
-    return _Unpickler(io.BytesIO(pickled), find_record).load()
+    return _TensorUnpickler(io.BytesIO(pickled), find_extent).load()
 
 
 def _load_stream(path: Path, file: IO[bytes]) -> Any:
-    """Five pickles, the last of which lists the storages. Each of those follows as a count and its bytes."""
-    records: dict[str, Extent] = {}
+    """Five pickles, then the storages. Only the last pickle gives their order, and with it their offsets."""
+    extents: dict[str, Extent] = {}
 
-    def load() -> Any:
-        return _Unpickler(file, lambda key, size: records.setdefault(key, Extent(path, 0, size))).load()
+    def find_extent(key: str, size: int) -> Extent:
+        return extents.setdefault(key, Extent(path, offset=0, size=size))
 
-    if load() != _OLD_MAGIC:
+    def next_pickle() -> Any:
+        return _TensorUnpickler(file, find_extent).load()
+
+    if next_pickle() != _OLD_MAGIC:
         raise ValueError("torch.save did not write it")
-    _, _, content, keys = load(), load(), load(), load()
+    next_pickle()  # The format's version.
+    next_pickle()  # The sizes of the writer's C types.
+    content = next_pickle()
+    keys = next_pickle()
     end = file.tell()
     for key in keys:
-        records[key].offset, end = end + 8, end + 8 + records[key].size
+        extents[key].offset = end + _OLD_COUNT_BYTES
+        end = extents[key].offset + extents[key].size
     if end > path.stat().st_size:
         raise EOFError(f"it should have {end:,} bytes")
     return content

@@ -8,11 +8,11 @@ import torch
 from megafp8 import hub
 from megafp8.checkpoint.lazy import Lazy, row_chunks, stripes, transposed
 from megafp8.checkpoint.reading import parsing, read_json
-from megafp8.checkpoint.tensor_file import read_tensors
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.foreign import ForeignCheckpoint, Settings, Stock, split_name
 from megafp8.formats.huggingface.config import from_config, is_gpt2, tensor_name
+from megafp8.formats.safetensors_file import read_tensors
 from megafp8.formats.torch_file import load_saved
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 

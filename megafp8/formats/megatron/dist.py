@@ -14,7 +14,8 @@ from megafp8.checkpoint.reading import parsing, read_json
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.foreign import Settings
 from megafp8.formats.megatron.reader import MegatronCheckpoint, State, canonical
-from megafp8.formats.torch_file import load_pickle, load_saved
+from megafp8.formats.pickles import load_pickle
+from megafp8.formats.torch_file import load_saved
 from megafp8.parallel import Box
 
 _KINDS = {"fp32_param": MASTER, "param": MASTER, **{kind: kind for kind in MOMENTS}}
