@@ -138,7 +138,7 @@ def _scale_values(axes: Axes, low: float, high: float, log: bool) -> None:
     axes.yaxis.set_major_formatter(_tick_label)
 
 
-def _tick_label(value: float, _position: int) -> str:
+def _tick_label(value: float, _position: float) -> str:
     if 1e4 <= abs(value) < 1e6:
         return f"{value / 1e3:.4g}k"
     if 1e6 <= abs(value) < 1e10:
