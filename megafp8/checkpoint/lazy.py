@@ -1,6 +1,6 @@
 """Tensors that stay in their files, and ways to rearrange them before any box is read."""
 
-import itertools
+import functools
 import math
 import weakref
 from collections import deque
@@ -25,7 +25,9 @@ Read = Callable[[Box], Tensor]
 def new_chunk(size: Sequence[int], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
     """As `torch.empty`, in recycled memory. Left to `malloc`, thousands of chunks fragment the heap, and it grows."""
     count = math.prod(size) * dtype.itemsize
-    if (device and device.type != "cpu") or not _BLOCK_BYTES // 64 <= count <= _BLOCK_BYTES:
+    on_cpu = device is None or device.type == "cpu"
+    suits_a_block = _BLOCK_BYTES // 64 <= count <= _BLOCK_BYTES
+    if not (on_cpu and suits_a_block):
         return torch.empty(size, dtype=dtype, device=device)
     try:
         block = _spare_blocks.pop()
@@ -53,16 +55,24 @@ class Lazy:
 
 
 def assemble(box: Box, tiles: Iterable[tuple[Box, Read]]) -> Tensor:
-    """A box from the tiles that cover it. Each tile is read in its own coordinates."""
-    out, covered = None, 0
+    """A box from the tiles that cover it. Each tile is read in its own coordinates.
+
+    If one tile holds the whole box, its values are returned without a copy.
+    """
+    out = None
+    covered = 0
     for place, read in tiles:
-        if common := place.overlap(box):
-            values = read(Box(tuple(part.start for part in common.slices(place)), common.size))
-            if common == box:
-                return values
-            out = new_chunk(box.size, values.dtype) if out is None else out
-            out[common.slices(box)] = values
-            covered += common.numel
+        common = place.overlap(box)
+        if common is None:
+            continue
+        start_in_tile = tuple(part.start for part in common.slices(place))
+        values = read(Box(start_in_tile, common.size))
+        if common == box:
+            return values
+        if out is None:
+            out = new_chunk(box.size, values.dtype)
+        out[common.slices(box)] = values
+        covered += common.numel
     assert out is not None and covered == box.numel, f"the tiles do not cover {box}"
     return out
 
@@ -70,41 +80,56 @@ def assemble(box: Box, tiles: Iterable[tuple[Box, Read]]) -> Tensor:
 def concatenated(parts: Sequence[Lazy], axis: int) -> Lazy:
     """As `torch.cat`."""
     first = parts[0]
-    *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    origin = (0,) * len(first.shape)
-    tiles = [(Box(_with(origin, axis, at), part.shape), part.read) for at, part in zip(starts, parts, strict=True)]
-    return Lazy(_with(first.shape, axis, length), first.dtype, lambda box: assemble(box, tiles), first.checksummed)
+    origin = Box.whole(first.shape).start
+    tiles = []
+    length = 0
+    for part in parts:
+        tiles.append((Box(_with(origin, axis, length), part.shape), part.read))
+        length += part.shape[axis]
+    return replace(first, shape=_with(first.shape, axis, length), read=lambda box: assemble(box, tiles))
 
 
-def stripes(source: Lazy, first: int, run: int, period: int) -> Lazy:
-    """`run` rows from row `first` on, and as many again in each later `period` of rows."""
+def stripes(source: Lazy, first: int, rows: int, period: int) -> Lazy:
+    """`rows` rows from row `first` on, and as many again in each later `period` of rows.
 
-    def stripe(index: int) -> tuple[Box, Read]:
-        shift, rest = first + index * period, source.shape[1:]
-        place = Box((index * run, *(0 for _ in rest)), (run, *rest))
-        return place, lambda box: source.read(Box(_with(box.start, 0, shift + box.start[0]), box.size))
+    This takes one part out of a fused matrix: from rows Q Q K V Q Q K V, the keys are `first=2, rows=1, period=4`.
+    """
+    stripe = Box.whole(_with(source.shape, 0, rows))
+
+    def read_stripe(index: int, box: Box) -> Tensor:
+        row = first + index * period + box.start[0]
+        return source.read(Box(_with(box.start, 0, row), box.size))
 
     def read(box: Box) -> Tensor:
-        return assemble(box, map(stripe, range(box.start[0] // run, ceil_div(box.stop[0], run))))
+        tiles = []
+        for index in range(box.start[0] // rows, ceil_div(box.stop[0], rows)):
+            place = Box(_with(stripe.start, 0, index * rows), stripe.size)
+            tiles.append((place, functools.partial(read_stripe, index)))
+        return assemble(box, tiles)
 
-    return replace(source, shape=_with(source.shape, 0, source.shape[0] // period * run), read=read)
+    return replace(source, shape=_with(source.shape, 0, source.shape[0] // period * rows), read=read)
 
 
 def transposed(source: Lazy) -> Lazy:
     """A vector stays as it is."""
-    return replace(
-        source, shape=source.shape[::-1], read=lambda box: source.read(Box(box.start[::-1], box.size[::-1])).t()
-    )
+
+    def read(box: Box) -> Tensor:
+        return source.read(Box(box.start[::-1], box.size[::-1])).t()
+
+    return replace(source, shape=source.shape[::-1], read=read)
 
 
 def row_chunks(shape: tuple[int, ...]) -> list[Box]:
     """Cover a tensor, in the order of its elements, with whole rows of about a chunk at a time."""
     whole = Box.whole(shape)
-    step = max(1, CHUNK * shape[0] // whole.numel)
-    return [
-        Box(_with(whole.start, 0, at), _with(shape, 0, min(step, shape[0] - at))) for at in range(0, shape[0], step)
-    ]
+    rows_per_chunk = max(1, CHUNK * shape[0] // whole.numel)
+    chunks = []
+    for first in range(0, shape[0], rows_per_chunk):
+        rows = min(rows_per_chunk, shape[0] - first)
+        chunks.append(Box(_with(whole.start, 0, first), _with(shape, 0, rows)))
+    return chunks
 
 
 def _with(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:
+    """`values`, with the one at `axis` replaced."""
     return (*values[:axis], value, *values[axis + 1 :])

@@ -55,8 +55,9 @@ def read_runs(path: Path, runs: Iterable[tuple[int, memoryview]]) -> None:
     """Fill each buffer from its offset. A mapping would count the whole file as this process's memory."""
     with parsing(path), open(path, "rb", buffering=0) as file:
         for offset, buffer in runs:
-            while len(buffer):
+            while len(buffer):  # A read may give fewer bytes than were asked for.
                 count = os.preadv(file.fileno(), [buffer], offset)
                 if not count:
                     raise EOFError(f"it ends before byte {offset:,}")
-                offset, buffer = offset + count, buffer[count:]
+                offset += count
+                buffer = buffer[count:]

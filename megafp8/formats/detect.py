@@ -38,19 +38,24 @@ def locate(name: str, step: int | None = None, hub: bool = True) -> list[Path]:
             raise UserError(f"{name} is a file. Give the folder of the checkpoint.")
         if found := folder.candidates(path, step):
             return found
-        on_hub, recognised = hub and is_hub_name(name), _reader(path) is not None
+        on_hub = hub and is_hub_name(name)
+        recognised = _reader(path) is not None
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if step is not None and (on_hub or recognised) and path != folder.step_folder(path.parent, step):
         raise UserError(f"--ckpt-step {step} chooses among a folder's steps, but {name} is one checkpoint. Drop it.")
-    return [huggingface.download(name)] if on_hub else [path] * recognised
+    if on_hub:
+        return [huggingface.download(name)]
+    return [path] if recognised else []
 
 
 def open_folder(path: Path) -> Checkpoint:
     """Open one of the paths that `locate` gave."""
     if reader := _reader(path):
         return reader(path)
-    raise DamagedCheckpoint(f"{path} {'holds no files of a checkpoint' if path.exists() else 'is missing'}.")
+    if path.exists():
+        raise DamagedCheckpoint(f"{path} holds no files of a checkpoint.")
+    raise DamagedCheckpoint(f"{path} is missing.")
 
 
 def open_checkpoint(name: str, step: int | None = None) -> Checkpoint:
@@ -82,4 +87,8 @@ def no_tokenizer(checkpoint: Checkpoint) -> UserError:
 
 
 def _reader(path: Path) -> Callable[[Path], Checkpoint] | None:
-    return next((reader for marks, reader in _FORMATS if any(any(path.glob(mark)) for mark in marks)), None)
+    for marks, reader in _FORMATS:
+        for mark in marks:
+            if any(path.glob(mark)):
+                return reader
+    return None

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -72,18 +72,27 @@ class Stock:
             )
         tensors = {name: find(name, shape) for name, shape in logical_shapes(model).items()}
         if self._left:
-            first, *others = self._left
+            unused, *others = self._left
+            if others:
+                unused += f" and {len(others)} more"
             raise UserError(
-                f"{self._path} holds {first}{f' and {len(others)} more' * bool(others)}, for which the model that its "
-                "settings describe has no place. megafp8 reads only dense GPT and Llama models."
+                f"{self._path} holds {unused}, for which the model that its settings describe has no place. "
+                "megafp8 reads only dense GPT and Llama models."
             )
         return tensors
 
 
-def split_name(name: str) -> tuple[int | None, str, str]:
-    """A logical name's layer, part and kind: `layers.3.q.weight` gives (3, "q", "weight")."""
-    *layer, part, kind = name.split(".")
-    return int(layer[1]) if layer else None, part, kind
+class NameParts(NamedTuple):
+    """`layers.3.q.weight` has layer 3, part "q" and kind "weight"."""
+
+    layer: int | None  # None outside the blocks.
+    part: str
+    kind: str
+
+
+def split_name(name: str) -> NameParts:
+    *block, part, kind = name.split(".")
+    return NameParts(layer=int(block[1]) if block else None, part=part, kind=kind)
 
 
 def stored_name(name: str, parts: Mapping[str, str], block: str) -> str:

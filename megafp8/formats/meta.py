@@ -42,18 +42,22 @@ class MetaCheckpoint(ForeignCheckpoint):
         self.path = path
         accessory = sorted(path.glob("consolidated.*-of-*.model.pth"))
         described = path / "params.json"
+        ending = ".pth"  # What follows the rank's number in a file's name.
         if accessory:
-            self.format, described = "LLaMA2-Accessory", described if described.exists() else path / "config.json"
+            self.format = "LLaMA2-Accessory"
+            ending = re.sub(r"^consolidated\.\d+", "", accessory[0].name)
+            if not described.exists():
+                described = path / "config.json"
         elif any(path.glob("consolidated.*.model-diff.pth")):
             raise UserError(f"{path} holds only differences from another model. Add them to that model first.")
         settings = Settings(described, read_json(described))
         for key, value in settings.values.items():
             if key not in _KNOWN and value:
                 raise settings.unsupported(key)
-        ending = re.sub(r"^consolidated\.\d+", "", accessory[0].name) if accessory else ".pth"
-        self._ranks = [self._load(0, ending)]
-        count = settings.count("dim") // self._ranks[0].take("layers.0.attention.wq.weight").shape[0]
-        self._ranks += [self._load(rank, ending) for rank in range(1, count)]
+        # The first file's share of the queries says how many files there must be, so that a missing one is named.
+        first = self._load(0, ending)
+        ranks = settings.count("dim") // first.take("layers.0.attention.wq.weight").shape[0]
+        self._ranks = [first, *(self._load(rank, ending) for rank in range(1, ranks))]
         self.model = self._architecture(settings)
         if self.model.use_rope_scaling and "rope_scaling_factor" not in settings.values:
             factor = self.model.rope_scaling_factor
@@ -78,13 +82,23 @@ class MetaCheckpoint(ForeignCheckpoint):
             return Stock(path, {key.removeprefix("llma."): t for key, t in content.get("model", content).items()})
 
     def _architecture(self, settings: Settings) -> ModelConfig:
-        hidden, layers, heads = settings.count("dim"), settings.count("n_layers"), settings.count("n_heads")
-        kv_heads, scaled = settings.count("n_kv_heads", heads), settings.switch("use_scaled_rope")
-        theta, stretch = settings.number("rope_theta", 10000), 1 / settings.number("rope_scaling", 1)
-        first, count = self._ranks[0], len(self._ranks)
+        hidden = settings.count("dim")
+        layers = settings.count("n_layers")
+        heads = settings.count("n_heads")
+        kv_heads = settings.count("n_kv_heads", default=heads)
+        scaled = settings.switch("use_scaled_rope")
+        theta = settings.number("rope_theta", default=10000)
+        stretch = 1 / settings.number("rope_scaling", default=1)
+        first = self._ranks[0]
+        count = len(self._ranks)
         rows, columns = first.take("tok_embeddings.weight").shape
         usual_factor = 32 if scaled and (hidden, layers) in _SMALL_LLAMA_3_2 else 8
-        usual_length = 131072 if scaled else 8192 if theta == 500000 else 4096
+        if scaled:
+            usual_length = 131072  # Llama 3.1 and later.
+        elif theta == 500000:
+            usual_length = 8192  # Llama 3.
+        else:
+            usual_length = 4096
         return ModelConfig(
             num_layers=layers,
             hidden_size=hidden,
@@ -93,26 +107,30 @@ class MetaCheckpoint(ForeignCheckpoint):
             num_query_groups=kv_heads if kv_heads != heads else 1,
             ffn_hidden_size=first.take("layers.0.feed_forward.w1.weight").shape[0] * count,
             normalization="RMSNorm",
-            norm_epsilon=settings.number("norm_eps", 1e-5),
+            norm_epsilon=settings.number("norm_eps", default=1e-5),
             swiglu=True,
             disable_bias_linear=True,
             untie_embeddings_and_output_weights="output.weight" in first,
             position_embedding_type="rope",
-            max_position_embeddings=settings.count("max_seq_len", usual_length),
+            max_position_embeddings=settings.count("max_seq_len", default=usual_length),
             rotary_base=theta,
             rotary_interleaved=True,
             rotary_seq_len_interpolation_factor=None if stretch == 1 else stretch,
             use_rope_scaling=scaled,
-            rope_scaling_factor=settings.number("rope_scaling_factor", usual_factor),
+            rope_scaling_factor=settings.number("rope_scaling_factor", default=usual_factor),
             vocabulary=rows * count if columns == hidden else rows,
         )
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:
-        key, part = stored_name(name, _PARTS, "layers"), split_name(name)[1]
+        key = stored_name(name, _PARTS, "layers")
         if len(shape) == 1:
             return self._ranks[0].take(key, shape)
-        # Llama 1 and 2 split the embedding by columns, and Llama 3 by rows.
-        narrow = part == "embedding" and self._ranks[0].take(key).shape[1] < shape[1]
-        axis = int(narrow or part in ("attention_out", "down"))
-        share = tuple(length // len(self._ranks) if at == axis else length for at, length in enumerate(shape))
-        return concatenated([rank.take(key, share) for rank in self._ranks], axis)
+        rows, columns = shape
+        part = split_name(name).part
+        by_columns = part in ("attention_out", "down")
+        if part == "embedding":  # Llama 1 and 2 split it by columns, and Llama 3 by rows.
+            by_columns = self._ranks[0].take(key).shape[1] < columns
+        count = len(self._ranks)
+        if by_columns:
+            return concatenated([rank.take(key, (rows, columns // count)) for rank in self._ranks], axis=1)
+        return concatenated([rank.take(key, (rows // count, columns)) for rank in self._ranks], axis=0)

@@ -62,11 +62,14 @@ def _read_json(place: str, name: str) -> dict[str, Any]:
 
 def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
     """The tokenizer that `gather` described, and the ids of those of bos, eos, unk and pad that it has."""
-    model, settings = Tokenizer.from_buffer(files["tokenizer.json"]), json.loads(files["tokenizer_config.json"])
+    model = Tokenizer.from_buffer(files["tokenizer.json"])
+    settings = json.loads(files["tokenizer_config.json"])
     model.no_truncation()  # A saved tokenizer remembers these two, and would cut or pad every document.
     model.no_padding()
     known = {token.content for token in model.get_added_tokens_decoder().values()}
-    for _, entry in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+    added = settings.get("added_tokens_decoder", {})
+    for token_id in sorted(added, key=int):  # Each new token takes the next id, so the order matters.
+        entry = added[token_id]
         if entry["content"] not in known:
             known.add(entry["content"])
             model.add_tokens([AddedToken(**entry)])
@@ -89,7 +92,11 @@ def _content(token: Any) -> str:
 def byte_level_bpe(vocabulary: bytes, merges: bytes) -> Tokenizer:
     """GPT-2's tokenizer, from the contents of vocab.json and merges.txt."""
     lines = [line.strip("\r") for line in merges.decode("utf-8-sig").split("\n")]
-    pairs = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
+    pairs = []
+    for line in lines:
+        if line and not line.startswith("#version"):
+            left, _, right = line.partition(" ")
+            pairs.append((left, right))
     model = Tokenizer(models.BPE(json.loads(vocabulary), pairs))
     model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     model.decoder = decoders.ByteLevel()

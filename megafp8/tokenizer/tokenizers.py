@@ -81,8 +81,11 @@ class _SentencePiece(Tokenizer):
     def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         self._model = model = sentencepiece.SentencePieceProcessor()
         model.load_from_serialized_proto(files["tokenizer.model"])
-        self.vocab_size, self.eod = model.vocab_size(), model.eos_id()
-        self.bos, self.pad, self.unk = (_optional(token) for token in (model.bos_id(), model.pad_id(), model.unk_id()))
+        self.vocab_size = model.vocab_size()
+        self.eod = model.eos_id()
+        self.bos = _optional(model.bos_id())
+        self.pad = _optional(model.pad_id())
+        self.unk = _optional(model.unk_id())
         if self.eod < 0:
             raise ValueError("it has no end-of-sequence token")
 
@@ -97,14 +100,18 @@ class _HuggingFace(Tokenizer):
     sources = (("tokenizer.json", "tokenizer_model"), ("tokenizer_config.json", "tokenizer_model"))
 
     def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
-        self._use(*huggingface.load(files))
-        self._templated = not config.tokenizer_hf_no_include_special_tokens
+        model, special = huggingface.load(files)
+        self._use(model, special, templated=not config.tokenizer_hf_no_include_special_tokens)
 
-    def _use(self, model: tokenizers.Tokenizer, special: dict[str, int]) -> None:
-        self._model, self._templated = model, False
+    def _use(self, model: tokenizers.Tokenizer, special: dict[str, int], templated: bool) -> None:
+        """If `templated`, each text gets the tokens of the model's template, such as a leading BOS."""
+        self._model = model
+        self._templated = templated
         self.vocab_size = max(model.get_vocab().values()) + 1
         self.eod = special["eos"]
-        self.bos, self.pad, self.unk = (special.get(role) for role in ("bos", "pad", "unk"))
+        self.bos = special.get("bos")
+        self.pad = special.get("pad")
+        self.unk = special.get("unk")
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [row.ids for row in self._model.encode_batch_fast(texts, add_special_tokens=self._templated)]
@@ -122,11 +129,13 @@ class _Gpt2(_HuggingFace):
         if end is None:
             raise ValueError("the vocabulary has no <|endoftext|>")
         model.add_special_tokens(["<|endoftext|>"])
-        self._use(model, {"eos": end, "bos": end})
+        self._use(model, {"eos": end, "bos": end}, templated=False)
 
 
 _TIKTOKEN_SPECIALS = ("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>")
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # A space or a sign before a word.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TIKTOKEN_PATTERNS = {
     "v1": _LEAD + r"+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]",
     "v2": f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*" r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
@@ -143,7 +152,8 @@ class _Tiktoken(Tokenizer):
             import tiktoken
         except ImportError:
             raise UserError("TikTokenizer needs the tiktoken package: pip install tiktoken") from None
-        reserved, self.vocab_size = config.tiktoken_num_special_tokens, config.vocab_size or 2**17
+        reserved = config.tiktoken_num_special_tokens
+        self.vocab_size = config.vocab_size or 2**17
         entries = json.loads(files["tiktoken.json"])
         if not isinstance(entries, list) or [entry["rank"] for entry in entries] != list(range(len(entries))):
             raise ValueError("it is not a list of entries with rank and token_bytes, in the order of their ranks")
@@ -162,12 +172,19 @@ class _Tiktoken(Tokenizer):
             mergeable_ranks={piece: token for token, piece in enumerate(pieces, reserved)},
             special_tokens={name: token for token, name in enumerate(names)},
         )
-        self.unk, self.bos, self.eod, self.pad = map(names.index, ("<unk>", "<s>", "</s>", "<pad>"))
+        self.unk = names.index("<unk>")
+        self.bos = names.index("<s>")
+        self.eod = names.index("</s>")
+        self.pad = names.index("<pad>")
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [self._encode(text) for text in texts]
+
+    def _encode(self, text: str) -> list[int]:
         # Passing the thousand special tokens costs more than encoding a short text, and all of them hold a "<".
-        model = self._model
-        return [model.encode(t, allowed_special="all") if "<" in t else model.encode_ordinary(t) for t in texts]
+        if "<" in text:
+            return self._model.encode(text, allowed_special="all")
+        return self._model.encode_ordinary(text)
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)
@@ -207,6 +224,7 @@ def stored_tokenizer(config: TokenizerConfig, folder: Path) -> Tokenizer:
 
 
 def _make(config: TokenizerConfig, paths: dict[str, str], origin: str, fetch: bool) -> Tokenizer:
+    """`origin` names the files in messages. With `fetch`, the path may be a Hugging Face folder or a Hub name."""
     try:
         if fetch:
             files = huggingface.gather(paths["tokenizer.json"])
@@ -224,4 +242,5 @@ def _make(config: TokenizerConfig, paths: dict[str, str], origin: str, fetch: bo
 
 
 def _optional(token: int) -> int | None:
+    """A negative id means that there is no such token."""
     return token if token >= 0 else None

@@ -18,8 +18,15 @@ _ESCAPES = [("2581", "FDD0 FDD1"), ("FDD0", "FDD0 FDD0")]
 
 
 def sample_text(texts: Iterable[str], max_chars: int) -> list[str]:
-    """Short pieces of `texts`: all of them, or a repeatable uniform sample of about `max_chars` characters."""
-    draw, kept, chars, seen = random.Random(0), [], 0, 0
+    """Short pieces of `texts`: all of them, or a repeatable uniform sample of about `max_chars` characters.
+
+    This is reservoir sampling. The first pieces fill the sample. After that, the nth piece draws one of n slots, and
+    replaces the piece there if the sample has such a slot. Every piece so has the same chance of being kept.
+    """
+    draw = random.Random(0)
+    kept: list[str] = []
+    chars = 0
+    seen = 0
     for text in texts:
         for piece in _PIECE.findall(text):
             seen += 1

@@ -1,7 +1,7 @@
 """Translate between Hugging Face's `config.json` and an architecture, and name its tensors."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
@@ -72,17 +72,18 @@ def _gpt2(settings: Settings) -> ModelConfig:
     settings.choice("scale_attn_by_inverse_layer_idx", False)
     settings.choice("add_cross_attention", False)
     activation = _GPT2_ACTIVATIONS[settings.choice("activation_function", *_GPT2_ACTIVATIONS)]
+    hidden = settings.count("n_embd", default=768)
     return ModelConfig(
-        num_layers=settings.count("n_layer", 12),
-        hidden_size=(hidden := settings.count("n_embd", 768)),
-        num_attention_heads=settings.count("n_head", 12),
-        ffn_hidden_size=settings.count("n_inner", 4 * hidden),
-        norm_epsilon=settings.number("layer_norm_epsilon", 1e-5),
+        num_layers=settings.count("n_layer", default=12),
+        hidden_size=hidden,
+        num_attention_heads=settings.count("n_head", default=12),
+        ffn_hidden_size=settings.count("n_inner", default=4 * hidden),
+        norm_epsilon=settings.number("layer_norm_epsilon", default=1e-5),
         squared_relu=activation == "squared_relu",
         no_bias_gelu_fusion=activation == "gelu",
-        untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings", True),
-        max_position_embeddings=settings.count("n_positions", 1024),
-        vocabulary=settings.count("vocab_size", 50257),
+        untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings", default=True),
+        max_position_embeddings=settings.count("n_positions", default=1024),
+        vocabulary=settings.count("vocab_size", default=50257),
     )
 
 
@@ -94,20 +95,24 @@ def _llama(settings: Settings, family: str) -> ModelConfig:
         raise settings.unsupported(
             key, "Its blocks have a bias on every linear layer, on Q, K and V alone, or on none."
         )
-    hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-    kv_heads, layers = settings.count("num_key_value_heads", heads), settings.count("num_hidden_layers")
-    windowed = family == "mistral" or (family != "llama" and _qwen_slides(settings, layers))
-    windowed = windowed and "sliding_window" in settings.values
+    hidden = settings.count("hidden_size")
+    heads = settings.count("num_attention_heads")
+    kv_heads = settings.count("num_key_value_heads", default=heads)
+    layers = settings.count("num_hidden_layers")
+    slides = family == "mistral" or (family != "llama" and _qwen_slides(settings, layers))
+    window_size = None
+    if slides and "sliding_window" in settings.values:
+        window_size = f"{settings.count('sliding_window') - 1},0"  # Theirs counts the token itself.
     model = ModelConfig(
         num_layers=layers,
         hidden_size=hidden,
         num_attention_heads=heads,
         group_query_attention=kv_heads != heads,
         num_query_groups=kv_heads if kv_heads != heads else 1,
-        kv_channels=settings.count("head_dim", hidden // heads),
+        kv_channels=settings.count("head_dim", default=hidden // heads),
         ffn_hidden_size=settings.count("intermediate_size"),
         normalization="RMSNorm",
-        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
+        norm_epsilon=settings.number("rms_norm_eps", default=1e-6),
         qk_layernorm=family == "qwen3",
         swiglu=True,
         disable_bias_linear=not biased,
@@ -115,22 +120,21 @@ def _llama(settings: Settings, family: str) -> ModelConfig:
         untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings"),
         position_embedding_type="rope",
         max_position_embeddings=settings.count("max_position_embeddings"),
-        window_size=f"{settings.count('sliding_window') - 1},0"
-        if windowed
-        else None,  # Theirs counts the token itself.
+        window_size=window_size,
         vocabulary=settings.count("vocab_size"),
     )
     return _with_rope(model, settings)
 
 
 def _qwen_slides(settings: Settings, layers: int) -> bool:
+    """Whether all layers have the window. Qwen can also give it to only some of them, which is refused."""
     if not settings.switch("use_sliding_window"):
         return False
     if "layer_types" in settings.values:
         sliding = ["sliding_attention"] * layers
         return settings.choice("layer_types", ["full_attention"] * layers, sliding) == sliding
     full_layers = settings.values.get("max_window_layers", 28)
-    if full_layers != 0 and settings.count("max_window_layers", 28) < layers:
+    if full_layers != 0 and settings.count("max_window_layers", default=28) < layers:
         raise settings.unsupported("use_sliding_window", "Its window is for all layers or for none.")
     return full_layers == 0
 
@@ -141,7 +145,7 @@ def _with_rope(model: ModelConfig, settings: Settings) -> ModelConfig:
     rope = Settings(settings.source, {**settings.values, "rope_type": inner.get("type"), **inner})
     rope.choice("partial_rotary_factor", 1)
     kind = rope.choice("rope_type", "default", "linear", "llama3")
-    model = dataclasses.replace(model, rotary_base=rope.number("rope_theta", 10000))
+    model = dataclasses.replace(model, rotary_base=rope.number("rope_theta", default=10000))
     if kind == "linear":
         return dataclasses.replace(model, rotary_seq_len_interpolation_factor=rope.number("factor"))
     if kind == "llama3":
@@ -150,6 +154,14 @@ def _with_rope(model: ModelConfig, settings: Settings) -> ModelConfig:
             rope.choice(key, value)
         return dataclasses.replace(model, use_rope_scaling=True, rope_scaling_factor=rope.number("factor"))
     return model
+
+
+class _Translation(NamedTuple):
+    """An architecture in the terms of the nearest family."""
+
+    family: str
+    values: dict[str, Any]  # For `config.json`.
+    obstacles: dict[str, bool]  # What the family cannot compute, and whether the model has it.
 
 
 def to_config(model: ModelConfig) -> dict[str, Any]:
@@ -165,7 +177,7 @@ def to_config(model: ModelConfig) -> dict[str, Any]:
     return {"architectures": [family + head], "model_type": family.lower(), **values, **shared}
 
 
-def _to_gpt2(model: ModelConfig) -> tuple[str, dict[str, Any], dict[str, bool]]:
+def _to_gpt2(model: ModelConfig) -> _Translation:
     values = {
         "n_layer": model.num_layers,
         "n_embd": model.hidden_size,
@@ -183,14 +195,21 @@ def _to_gpt2(model: ModelConfig) -> tuple[str, dict[str, Any], dict[str, bool]]:
         "--qk-layernorm": model.qk_layernorm,
         "--window-size": model.window is not None,
     }
-    return "GPT2", values, obstacles
+    return _Translation("GPT2", values, obstacles)
 
 
-def _to_llama(model: ModelConfig) -> tuple[str, dict[str, Any], dict[str, bool]]:
-    biased, windowed = not model.disable_bias_linear, model.window is not None
+def _llama_family(model: ModelConfig) -> str:
+    if model.qk_layernorm:
+        return "Qwen3"
+    if model.add_qkv_bias and model.disable_bias_linear:
+        return "Qwen2"
+    return "Llama" if model.window is None else "Mistral"
+
+
+def _to_llama(model: ModelConfig) -> _Translation:
+    family = _llama_family(model)
+    biased = not model.disable_bias_linear
     divisor = model.rotary_seq_len_interpolation_factor or 1
-    family = "Mistral" if windowed else "Llama"
-    family = "Qwen3" if model.qk_layernorm else "Qwen2" if model.add_qkv_bias and not biased else family
     values: dict[str, Any] = {
         "num_hidden_layers": model.num_layers,
         "hidden_size": model.hidden_size,
@@ -211,13 +230,14 @@ def _to_llama(model: ModelConfig) -> tuple[str, dict[str, Any], dict[str, bool]]
         values |= {"attention_bias": biased, "mlp_bias": biased}
     elif model.window is not None:
         values["sliding_window"] = model.window + 1
-        values |= {} if family == "Mistral" else {"use_sliding_window": True, "max_window_layers": 0}
+        if family != "Mistral":
+            values |= {"use_sliding_window": True, "max_window_layers": 0}
+    partly_rotary = 0 < model.rotary_size < model.head_size or not model.rotary_percent
     obstacles = {
         "--position-embedding-type none": model.position_embedding_type != "rope",
         "--normalization LayerNorm": model.normalization != "RMSNorm",
         "an MLP without --swiglu": not model.swiglu,
-        f"--rotary-percent {model.rotary_percent:g}": 0 < model.rotary_size < model.head_size
-        or not model.rotary_percent,
+        f"--rotary-percent {model.rotary_percent:g}": partly_rotary,
         "--use-rope-scaling with --rotary-seq-len-interpolation-factor": model.use_rope_scaling and divisor != 1,
         "biases without --disable-bias-linear": biased and family != "Llama",
         "--add-qkv-bias": model.add_qkv_bias and not biased and family == "Qwen3",
@@ -225,4 +245,4 @@ def _to_llama(model: ModelConfig) -> tuple[str, dict[str, Any], dict[str, bool]]
             family == "Llama" and model.hidden_size % model.num_attention_heads != 0
         ),
     }
-    return family, values, obstacles
+    return _Translation(family, values, obstacles)

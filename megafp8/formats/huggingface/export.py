@@ -39,11 +39,11 @@ def export(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but the checkpoint has only {model.vocabulary}. "
             "Use its own tokenizer."
         )
-    if dtype is None:  # A gain that has 1 added needs more bits than it had.
-        types = {checkpoint.dtype(name) for name in logical_shapes(model)}
-        dtype = types.pop() if len(types) == 1 and not model.apply_layernorm_1p else torch.float32
-    special = {f"{role}_token_id": token for role, token in _special_tokens(tokenizer).items()}
-    config |= {**special, **dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))}
+    if dtype is None:
+        dtype = _exact_dtype(checkpoint)
+    special = _special_tokens(tokenizer)
+    config |= special
+    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")  # For transformers 5 and 4.
     files = tokenizer_files(tokenizer) if tokenizer else {}
     tensors = _tensors(checkpoint, dtype)
     split = split_state_dict_into_shards_factory(
@@ -65,9 +65,19 @@ def export(
     return config
 
 
+def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The weights' type if they share one, or else FP32. A gain that has 1 added needs more bits than it had."""
+    dtypes = {checkpoint.dtype(name) for name in logical_shapes(checkpoint.model)}
+    if len(dtypes) == 1 and not checkpoint.model.apply_layernorm_1p:
+        return dtypes.pop()
+    return torch.float32
+
+
 def _special_tokens(tokenizer: Tokenizer | None) -> dict[str, int | None]:
     """Left out, they would take a family's defaults, which belong to another vocabulary."""
-    return {"bos": tokenizer.bos, "eos": tokenizer.eod} if tokenizer else {"bos": None, "eos": None}
+    if tokenizer is None:
+        return {"bos_token_id": None, "eos_token_id": None}
+    return {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eod}
 
 
 def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
@@ -76,8 +86,9 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
     model = dataclasses.replace(stored, apply_layernorm_1p=False)
     if is_gpt2(model):  # That family always has biases.
         model = dataclasses.replace(model, disable_bias_linear=False)
-    reader, present = weight_reader(checkpoint, model), logical_shapes(stored)
-    parts: dict[str, list[Lazy]] = {}
+    reader = weight_reader(checkpoint, model)
+    present = logical_shapes(stored)
+    parts: dict[str, list[Lazy]] = {}  # GPT-2 has Q, K and V under one name, side by side.
     for name, shape in logical_shapes(model).items():
         layer, part, _ = split_name(name)
         tensor = Lazy(shape, dtype, functools.partial(reader, name) if name in present else _zeros)
@@ -86,7 +97,7 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
         elif model.rotary_interleaved and part in ("q", "k", "q_norm", "k_norm"):
             tensor = _paired_by_halves(tensor, model.head_size)
         parts.setdefault(tensor_name(model, name), []).append(tensor)
-    return {key: concatenated(tensors, len(tensors[0].shape) - 1) for key, tensors in parts.items()}
+    return {key: concatenated(tensors, axis=len(tensors[0].shape) - 1) for key, tensors in parts.items()}
 
 
 def _zeros(box: Box) -> Tensor:
@@ -104,19 +115,21 @@ def _paired_by_halves(tensor: Lazy, head_size: int) -> Lazy:
         return dataclasses.replace(head, read=read)
 
     rows = tensor.shape[0]
-    return concatenated([reordered(stripes(tensor, at, head_size, rows)) for at in range(0, rows, head_size)], 0)
+    heads = [stripes(tensor, first=first, rows=head_size, period=rows) for first in range(0, rows, head_size)]
+    return concatenated([reordered(head) for head in heads], axis=0)
 
 
 def _chunks(tensors: dict[str, Lazy]) -> Iterator[Tensor]:
+    """The tensors' values in order, each cast to its type. A value that would not be finite there is refused."""
     for key, tensor in tensors.items():
         for box in row_chunks(tensor.shape):
             values = tensor.read(box)
-            largest = torch.stack([values.amin(), values.amax()]).abs().max()
-            if not largest.isfinite():
-                raise UserError(f"{key} holds {float(largest)}. Export a checkpoint from before the run diverged.")
-            if not largest.to(tensor.dtype).isfinite():
+            amax = torch.stack([values.amin(), values.amax()]).abs().max()
+            if not amax.isfinite():
+                raise UserError(f"{key} holds {float(amax)}. Export a checkpoint from before the run diverged.")
+            if not amax.to(tensor.dtype).isfinite():
                 raise UserError(
-                    f"{key} holds {float(largest):.6g}, which overflows {tensor.dtype}. Use --dtype bf16 or fp32."
+                    f"{key} holds {float(amax):.6g}, which overflows {tensor.dtype}. Use --dtype bf16 or fp32."
                 )
             yield new_chunk(box.size, tensor.dtype).copy_(values)
 

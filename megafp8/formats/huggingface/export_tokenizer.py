@@ -1,7 +1,7 @@
 """Restate a tokenizer as the `tokenizer.json` that Hugging Face's libraries load."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
@@ -17,11 +17,13 @@ _PROBE = "The 2 quick foxes jumped,\n  didn't they?\tNaïve café: 1024 → 東�
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """Files that give the same ids as `tokenizer`. NullTokenizer has no text, and so no files."""
-    files, settings = tokenizer.files(), {}
+    files = tokenizer.files()
     if not files:
         return {}
+    settings = {}
     if "tokenizer.json" in files:
-        model, settings = huggingface.load(files)[0], json.loads(files["tokenizer_config.json"])
+        model, _ = huggingface.load(files)
+        settings = json.loads(files["tokenizer_config.json"])
     elif "merges.txt" in files:
         model = huggingface.byte_level_bpe(files["vocab.json"], files["merges.txt"])
     elif "tokenizer.model" in files:
@@ -48,19 +50,23 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     """Both libraries join the neighbours whose union ranks first, so every way to cut a token in two is a merge."""
-
-    def cuts(token: str) -> Iterator[tuple[str, str]]:
-        pairs = ((token[:at], token[at:]) for at in range(1, len(token)))
-        return (pair for pair in pairs if pair[0] in ranks and pair[1] in ranks)
-
-    return [pair for token in sorted(ranks, key=ranks.__getitem__) for pair in cuts(token)]
+    merges = []
+    for token in sorted(ranks, key=lambda token: ranks[token]):
+        for at in range(1, len(token)):
+            left, right = token[:at], token[at:]
+            if left in ranks and right in ranks:
+                merges.append((left, right))
+    return merges
 
 
 def _from_sentencepiece(data: bytes) -> tokenizers.Tokenizer:
+    """The same pieces under BPE or Unigram, with each of SentencePiece's rules for spaces as a step of its own."""
     from sentencepiece import sentencepiece_model_pb2  # It imports protobuf, which nothing else needs.
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
-    trainer, kinds, pieces = proto.trainer_spec, proto.SentencePiece, proto.pieces
+    trainer = proto.trainer_spec
+    kinds = proto.SentencePiece
+    pieces = proto.pieces
     if trainer.model_type == trainer.BPE:
         ids = {piece.piece: token for token, piece in enumerate(pieces)}
         merges = _merges({piece.piece: -piece.score for piece in pieces if piece.type == kinds.NORMAL})
@@ -70,23 +76,30 @@ def _from_sentencepiece(data: bytes) -> tokenizers.Tokenizer:
         )
     else:
         scores = [(piece.piece, piece.score) for piece in pieces]
-        model = tokenizers.Tokenizer(models.Unigram(scores, trainer.unk_id, trainer.byte_fallback))
+        model = tokenizers.Tokenizer(models.Unigram(scores, unk_id=trainer.unk_id, byte_fallback=trainer.byte_fallback))
     rules = proto.normalizer_spec
-    steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[Any] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" +"), " ")]
-    steps += [normalizers.Prepend(" ")] * rules.add_dummy_prefix
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
     model.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     whole = [piece.piece for piece in pieces if piece.type == kinds.USER_DEFINED]
     model.add_tokens([AddedToken(piece, normalized=False) for piece in whole])
     model.add_special_tokens([piece.piece for piece in pieces if piece.type == kinds.CONTROL])
     back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    model.decoder = decoders.Sequence([*back, decoders.Strip(" ", int(rules.add_dummy_prefix), 0)])
+    strip_prefix = decoders.Strip(" ", left=1 if rules.add_dummy_prefix else 0, right=0)
+    model.decoder = decoders.Sequence([*back, strip_prefix])
     return model
 
 
 def _from_tiktoken(encoding: Any) -> tokenizers.Tokenizer:
-    """A byte-level BPE, whose alphabet has one printable character for each byte."""
+    """A byte-level BPE, whose alphabet has one printable character for each byte.
+
+    A byte that is printable in Latin-1 stands for itself. The others take the characters from 256 on, in order.
+    """
     printable = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet()}
     others = [byte for byte in range(256) if byte not in printable]
     letters = {byte: 256 + index for index, byte in enumerate(others)}
@@ -97,7 +110,9 @@ def _from_tiktoken(encoding: Any) -> tokenizers.Tokenizer:
     special = {token: encoding.encode_single_token(token) for token in encoding.special_tokens_set}
     model = tokenizers.Tokenizer(models.BPE(ranks | special, _merges(ranks), ignore_merges=True))
     words = pre_tokenizers.Split(Regex(encoding._pat_str), "isolated")
-    model.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    model.pre_tokenizer = pre_tokenizers.Sequence(
+        [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
     model.decoder = decoders.ByteLevel()
-    model.add_special_tokens(sorted(special, key=special.__getitem__))
+    model.add_special_tokens(sorted(special, key=lambda token: special[token]))
     return model

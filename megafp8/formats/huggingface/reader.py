@@ -24,13 +24,18 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
     format = "Hugging Face"
 
     def __init__(self, path: Path) -> None:
-        self.path, self.model = path, read_architecture(str(path))
+        self.path = path
+        self.model = read_architecture(str(path))
         # A model saved without its head, as GPT-2 was, has no prefix on its names.
         prefix = "transformer." if is_gpt2(self.model) else "model."
-        named = {key if key.startswith((prefix, "lm_head.")) else prefix + key: t for key, t in _stored(path).items()}
+        named = {}
+        for key, tensor in _stored(path).items():
+            name = key if key.startswith((prefix, "lm_head.")) else prefix + key
+            named[name] = tensor
         if self.model.tied and "lm_head.weight" in named:
             head = named.pop("lm_head.weight")
-            self._check_tie(head, named.setdefault(tensor_name(self.model, "embedding.weight"), head))
+            embedding = named.setdefault(tensor_name(self.model, "embedding.weight"), head)  # Either may be left out.
+            self._check_tie(head, embedding)
         self._stock = Stock(path, named)
         self.tensors = self._stock.logical(self.model, self._find)
 
@@ -44,14 +49,16 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         return config, build_tokenizer(config)
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:
-        key, (layer, part, _) = tensor_name(self.model, name), split_name(name)
+        """GPT-2's blocks store their matrices as [in, out], and Q, K and V side by side in one."""
+        key = tensor_name(self.model, name)
+        layer, part, _ = split_name(name)
         if layer is None or not is_gpt2(self.model):
             return self._stock.take(key, shape)
         if part not in ("q", "k", "v"):
             return transposed(self._stock.take(key, shape[::-1]))
         rows = shape[0]
         fused = transposed(self._stock.take(key, (*shape[1:], 3 * rows)))
-        return stripes(fused, "qkv".index(part) * rows, rows, 3 * rows)
+        return stripes(fused, first="qkv".index(part) * rows, rows=rows, period=3 * rows)
 
     def _check_tie(self, head: Lazy, embedding: Lazy) -> None:
         """Releases of transformers disagree on what a tied model with two different matrices means."""

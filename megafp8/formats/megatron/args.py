@@ -21,8 +21,9 @@ _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma"
 def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelConfig:
     """`before_core` says that Megatron's older model code saved it."""
     for key in _MUST_BE_OFF.split():
-        # One expert was a dense MLP in the releases whose argument is a list.
-        if args.values.get(key) and (key, args.values[key]) != ("num_experts", [1]):
+        value = args.values.get(key)
+        one_expert = key == "num_experts" and value == [1]  # A dense MLP, in the releases whose argument is a list.
+        if value and not one_expert:
             raise args.unsupported(key)
     args.choice("softmax_type", "vanilla")
     args.choice("rope_type", "rope")
@@ -31,17 +32,18 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
     positions = args.choice("position_embedding_type", "learned_absolute", "rope", "none")
     if args.switch("use_rotary_position_embeddings"):
         positions = "rope"
-    elif positions == "learned_absolute" and not args.switch("add_position_embedding", True):
+    elif positions == "learned_absolute" and not args.switch("add_position_embedding", default=True):
         positions = "none"
-    biased = args.switch("add_bias_linear", True)
-    tanh = args.switch("bias_gelu_fusion", True) and biased
+    biased = args.switch("add_bias_linear", default=True)
+    # Megatron's fused bias and GELU is the tanh approximation, and its unfused GELU is the exact one.
+    tanh = args.switch("bias_gelu_fusion", default=True) and biased
     if before_core and args.switch("openai_gelu"):
         if not biased:
             raise args.unsupported("openai_gelu", "Its GELU is the exact one where there is no bias.")
         tanh = True
     return dataclasses.replace(
         model,
-        num_layers=args.count("num_layers", args.values.get("encoder_num_layers")),
+        num_layers=args.count("num_layers", default=args.values.get("encoder_num_layers")),
         hidden_size=args.count("hidden_size"),
         num_attention_heads=args.count("num_attention_heads"),
         num_query_groups=model.num_query_groups if model.group_query_attention else 1,

@@ -1,4 +1,8 @@
-"""Megatron-LM's `torch_dist` files: an index of chunks, each of which `torch.save` wrote."""
+"""Megatron-LM's `torch_dist` files: an index of chunks, each of which `torch.save` wrote.
+
+The index is the pickle `.metadata`. Its `state_dict_metadata` gives each whole tensor's shape and the boxes of its
+chunks. Its `storage_data` gives each chunk's blob: a `.distcp` file, with an offset and a length in it.
+"""
 
 import functools
 import re
@@ -13,7 +17,7 @@ from megafp8.checkpoint.lazy import Lazy, Read, assemble
 from megafp8.checkpoint.reading import parsing, read_json
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.foreign import Settings
-from megafp8.formats.megatron.reader import MegatronCheckpoint, State, canonical
+from megafp8.formats.megatron.reader import WEIGHTS, MegatronCheckpoint, State, canonical
 from megafp8.formats.pickles import load_pickle
 from megafp8.formats.torch_file import load_saved
 from megafp8.parallel import Box
@@ -31,18 +35,24 @@ def open_torch_dist(path: Path) -> MegatronCheckpoint:
         _check_files(path, list(blobs.values()))
         state: State = defaultdict(dict)
         for key, described in index.state_dict_metadata.items():
-            kind, name = "", key
+            kind = WEIGHTS
+            name = key
             if match := re.fullmatch(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)", key):
-                kind, name = _KINDS.get(match[1], match[1]), match[2]
+                kind = _KINDS.get(match[1], match[1])
+                name = match[2]
             elif "optimizer." in key:
                 continue
             if hasattr(described, "chunks"):
-                chunks = [(Box(c.offsets, c.sizes), _chunk(path, blobs[key, c.offsets])) for c in described.chunks]
+                chunks = [
+                    (Box(chunk.offsets, chunk.sizes), _chunk(path, blobs[key, chunk.offsets]))
+                    for chunk in described.chunks
+                ]
                 state[kind] |= _tensors(name, described, chunks)
         packed = next((blob for (key, _), blob in blobs.items() if key.startswith("common_state/")), None)
         # Earlier releases keep this dictionary in a file of its own.
         common = _load(path, packed)[0] if packed else load_saved(path / "common.pt")
-    return MegatronCheckpoint(path, "Megatron torch_dist", common, {k: canonical(v) for k, v in state.items()})
+    renamed = {kind: canonical(tensors) for kind, tensors in state.items()}
+    return MegatronCheckpoint(path, "Megatron torch_dist", common, renamed)
 
 
 def _check_files(path: Path, blobs: list[Any]) -> None:
@@ -58,7 +68,7 @@ def _check_files(path: Path, blobs: list[Any]) -> None:
 
 
 def _load(path: Path, blob: Any) -> Any:
-    return load_saved(path / blob.relative_path, blob.offset, blob.length)
+    return load_saved(path / blob.relative_path, offset=blob.offset, size=blob.length)
 
 
 def _chunk(path: Path, blob: Any) -> Read:
@@ -75,10 +85,11 @@ def _chunk(path: Path, blob: Any) -> Read:
 
 def _tensors(name: str, described: Any, chunks: list[tuple[Box, Read]]) -> dict[str, Lazy]:
     """One tensor, or one for each layer where the key has no layer number and the first axis is the layer."""
-    shape, properties = described.size, described.properties
+    shape = described.size
+    properties = described.properties  # Later releases of torch save these as a tuple that starts with the type.
     dtype = properties.state[0] if isinstance(properties.state, tuple) else properties.dtype
     if sum(box.numel for box, _ in chunks) != Box.whole(shape).numel:
-        return {}
+        return {}  # The chunks do not tile it, so it is no plain tensor.
     if not name.startswith(_LAYERS) or name.removeprefix(_LAYERS)[0].isdecimal():
         return {name: Lazy(shape, dtype, lambda box: assemble(box, chunks))}
 

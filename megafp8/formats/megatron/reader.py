@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megafp8.checkpoint.interface import MASTER, MOMENTS, Progress
 from megafp8.checkpoint.lazy import Lazy, stripes
@@ -16,7 +16,8 @@ from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
-State = dict[str, dict[str, Lazy]]  # By kind, which is "" for the weights, and then by Megatron's name.
+State = dict[str, dict[str, Lazy]]  # By kind, such as the weights or a moment, and then by Megatron's name.
+WEIGHTS = ""  # The kind of the model's own tensors.
 
 _PARTS = {
     "embedding": "embedding.word_embeddings",
@@ -48,6 +49,14 @@ _ALIASES = [
 ]
 
 
+class _Stripes(NamedTuple):
+    """Where one part lies among the rows of a fused tensor."""
+
+    first: int
+    rows: int
+    period: int  # The rows after which the pattern repeats.
+
+
 def canonical(tensors: dict[str, Lazy]) -> dict[str, Lazy]:
     """Under Megatron-Core's names. A second tensor for one name keeps its own, and will be left over."""
     renamed = {}
@@ -55,7 +64,9 @@ def canonical(tensors: dict[str, Lazy]) -> dict[str, Lazy]:
         name = key
         for pattern, replacement in _ALIASES:
             name = re.sub(pattern, replacement, name)
-        renamed[key if name in tensors or name in renamed else name] = tensor
+        if name in tensors or name in renamed:
+            name = key
+        renamed[name] = tensor
     return renamed
 
 
@@ -78,11 +89,14 @@ class MegatronCheckpoint(ForeignCheckpoint):
         self, path: Path, format: str, common: dict[str, Any], state: State, shards: int = 1, before_core: bool = False
     ) -> None:
         """`common` is all that is not a model's tensor. SwiGLU's matrix is `shards` times gate rows, then up rows."""
-        self.path, self.format, self._args, self._shards = path, format, saved_args(path, common), shards
+        self.path = path
+        self.format = format
+        self._args = saved_args(path, common)
+        self._shards = shards
         # The padding rows were trained and took part in the softmax, so they are vocabulary.
-        rows = Stock(path, state.get("", {})).take("embedding.word_embeddings.weight").shape[0]
+        rows = Stock(path, state.get(WEIGHTS, {})).take("embedding.word_embeddings.weight").shape[0]
         self.model = megatron_args.architecture(self._args, rows, before_core)
-        self.tensors = self._logical(state[""])
+        self.tensors = self._logical(state[WEIGHTS])
         if path.name == "release" or not isinstance(common.get("iteration"), int):
             return
         self.progress = self._progress(common)
@@ -105,33 +119,51 @@ class MegatronCheckpoint(ForeignCheckpoint):
         return (config, build_tokenizer(config)) if config else None
 
     def _logical(self, stored: dict[str, Lazy]) -> dict[str, Lazy]:
-        model = self.model
-        # The last pipeline stage of a tied model holds a copy of the embedding.
-        stock = Stock(self.path, {k: t for k, t in stored.items() if not (model.tied and k == "output_layer.weight")})
-        queries, head = model.num_attention_heads // model.kv_heads * model.head_size, model.head_size
-        share = model.ffn_size // self._shards
-        # Each fused part's first row, its count of rows, and the rows after which that pattern repeats.
-        period = queries + 2 * head
-        fused = {"q": (0, queries, period), "k": (queries, head, period), "v": (queries + head, head, period)}
-        if model.swiglu:
-            fused |= {"gate": (0, share, 2 * share), "up": (share, share, 2 * share)}
+        if self.model.tied:  # Its last pipeline stage holds a copy of the embedding.
+            stored = {key: tensor for key, tensor in stored.items() if key != "output_layer.weight"}
+        stock = Stock(self.path, stored)
+        fused = self._fused_parts()
 
         def find(name: str, shape: tuple[int, ...]) -> Lazy:
-            key, part = stored_name(name, _PARTS, "decoder.layers"), split_name(name)[1]
-            if part not in fused:
+            key = stored_name(name, _PARTS, "decoder.layers")
+            place = fused.get(split_name(name).part)
+            if place is None:
                 return stock.take(key, shape)
-            first, run, period = fused[part]
-            return stripes(stock.take(key, (shape[0] // run * period, *shape[1:])), first, run, period)
+            whole = stock.take(key, (shape[0] // place.rows * place.period, *shape[1:]))
+            return stripes(whole, first=place.first, rows=place.rows, period=place.period)
 
-        return stock.logical(model, find)
+        return stock.logical(self.model, find)
+
+    def _fused_parts(self) -> dict[str, _Stripes]:
+        """For each query group, `linear_qkv` has its queries, its key and its value. SwiGLU's parts alternate too."""
+        model = self.model
+        head = model.head_size
+        queries = model.num_attention_heads // model.kv_heads * head
+        group = queries + 2 * head
+        parts = {
+            "q": _Stripes(first=0, rows=queries, period=group),
+            "k": _Stripes(first=queries, rows=head, period=group),
+            "v": _Stripes(first=queries + head, rows=head, period=group),
+        }
+        if model.swiglu:
+            share = model.ffn_size // self._shards
+            parts["gate"] = _Stripes(first=0, rows=share, period=2 * share)
+            parts["up"] = _Stripes(first=share, rows=share, period=2 * share)
+        return parts
 
     def _progress(self, common: dict[str, Any]) -> Progress:
-        args, iteration, scheduler = self._args, common["iteration"], common.get("opt_param_scheduler") or {}
-        consumed = args.values.get("consumed_train_samples") or iteration * args.count("global_batch_size", 1)
+        args = self._args
+        iteration = common["iteration"]
+        scheduler = common.get("opt_param_scheduler") or {}
         optimizer = common.get("optimizer")
-        steps = next(_numbers(optimizer, ("common_step", "step")), iteration)
-        progress = Progress(iteration, consumed, args.values.get("consumed_valid_samples", 0))
-        progress.trained_samples, progress.adam_steps = scheduler.get("num_steps", consumed), round(steps)
+        consumed = args.values.get("consumed_train_samples") or iteration * args.count("global_batch_size", default=1)
+        progress = Progress(
+            iteration=iteration,
+            consumed_samples=consumed,
+            consumed_valid=args.values.get("consumed_valid_samples", 0),
+            trained_samples=scheduler.get("num_steps", consumed),
+            adam_steps=round(next(_numbers(optimizer, ("common_step", "step")), iteration)),
+        )
         if schedule := megatron_args.schedule(args, scheduler):
             progress.extras["schedule"] = dataclasses.asdict(schedule)
         if args.switch("fp16") and (scale := next(_numbers(optimizer, ("scale",)), None)):
@@ -141,8 +173,11 @@ class MegatronCheckpoint(ForeignCheckpoint):
 
 def _numbers(nested: Any, keys: tuple[str, ...]) -> Iterator[float]:
     """The numbers under these keys at any depth: each kind of optimizer nests its state in its own way."""
-    items = nested.items() if isinstance(nested, dict) else enumerate(nested) if isinstance(nested, list) else ()
-    for key, value in items:
+    if isinstance(nested, list):
+        nested = dict(enumerate(nested))
+    if not isinstance(nested, dict):
+        return
+    for key, value in nested.items():
         if key in keys and isinstance(value, Lazy):
             yield float(value.read(Box.whole(value.shape)))
         elif key in keys and isinstance(value, int | float):
