@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from megafp8.engine.observer import Observer
 from megafp8.engine.step import Engine
-from megafp8.kernels.arguments import Body
+from megafp8.kernels.arguments import Kernel
 from megafp8.kernels.attention.definition import Attention, AttentionBackward, Mask
 
 
@@ -124,7 +124,7 @@ class _TensorGauge(_Gauge):
     def peak_bytes(self) -> int:
         return self._tracker.peak
 
-    def kernel(self, name: str, kernel: Body) -> Body:
+    def kernel(self, name: str, kernel: Kernel) -> Kernel:
         return kernel if self._engine.runtime.device.type == "meta" else _unwatched(kernel)  # There it does nothing.
 
     def attention(self, attention: Attention) -> Attention:

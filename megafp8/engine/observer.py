@@ -1,6 +1,6 @@
 """How the memory meter and the planner look into a step."""
 
-from megafp8.kernels.arguments import Body
+from megafp8.kernels.arguments import Kernel
 from megafp8.kernels.attention.definition import Attention
 from megafp8.model import Stage
 
@@ -13,7 +13,7 @@ class Observer:
     def after_forward(self) -> None:
         """A microbatch has passed forwards through one of this rank's stages."""
 
-    def kernel(self, name: str, kernel: Body) -> Body:
+    def kernel(self, name: str, kernel: Kernel) -> Kernel:
         """What to call in place of a kernel."""
         return kernel
 

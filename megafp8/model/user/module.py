@@ -1,8 +1,8 @@
 """A user's `nn.Module`, run on the model's own weight buffers.
 
-The model has a tape and no autograd. So the module runs without a graph in the forward pass, which keeps only its input.
-The backward pass runs it again under autograd, adds its parameters' gradients to their buffers, and returns the input's.
-Both runs draw the same random numbers.
+The model has a tape and no autograd. So the module runs without a graph in the forward pass, which keeps only its
+input. The backward pass runs it again under autograd, adds its parameters' gradients to their buffers, and returns the
+input's. Both runs draw the same random numbers.
 
 The module that the user's function builds stays on the CPU with its initial weights. At each call they are swapped for
 views of the current ones.

@@ -61,7 +61,7 @@ class Meter:
     name = "none"
 
     def __init__(self, gpu: Gpu, has_fp8_gemm: bool, traffic: Traffic) -> None:
-        self.kernels = Kernels(lambda definition: self._body(definition.__name__), self.name, has_fp8_gemm)
+        self.kernels = Kernels(lambda definition: self._kernel(definition.__name__), self.name, has_fp8_gemm)
         self._gpu, self._traffic = gpu, traffic
         self._flops, self._moved_bytes, self._seconds, self._launches = 0, 0, 0.0, 0
         self.events: list[Event] = []
@@ -87,7 +87,7 @@ class Meter:
 
         return out, backward
 
-    def _body(self, name: str) -> Kernel:
+    def _kernel(self, name: str) -> Kernel:
         updated = _UPDATED.get(name, ())
 
         def stream(*arguments: Any) -> None:
