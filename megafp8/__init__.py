@@ -7,8 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from megafp8.config import Config
-from megafp8.extension.callback import Callback
-from megafp8.extension.definition import Extension, Rule, Sample
+from megafp8.extension.callback import Callback, RunView
+from megafp8.extension.definition import Extension, ParameterInfo, Rule, Sample, TokenLogits
+from megafp8.extension.site import Site
 from megafp8.version import VERSION
 
 if TYPE_CHECKING:
@@ -16,7 +17,19 @@ if TYPE_CHECKING:
     from megafp8.training.job import train
 
 __version__ = VERSION
-__all__ = ["Callback", "Config", "Extension", "Rule", "Sample", "load_model", "train"]
+__all__ = [
+    "Callback",
+    "Config",
+    "Extension",
+    "ParameterInfo",
+    "Rule",
+    "RunView",
+    "Sample",
+    "Site",
+    "TokenLogits",
+    "load_model",
+    "train",
+]
 
 # Imported on first use, so that the data tools and `--help` do not wait for torch.
 _LAZY = {"train": "megafp8.training.job", "load_model": "megafp8.inference.model"}

@@ -7,16 +7,18 @@ import torch
 
 from megafp8.checkpoint.restore import restore_weights
 from megafp8.kernels.definitions.state import join_master
-from megafp8.model.outline import logical_shapes
+from megafp8.model.outline import logical_shapes, outline
 from megafp8.parallel.launch import connected
 from megafp8.training.run import build_run
 from megafp8.training.start import find_origin
 from tests.runs import config
 
 
-def build(*flags):
+def build(*flags, extension=None):
     """A run, on this process alone or on the ranks of `run_ranks`."""
     settings, device = config(*flags), torch.device("cpu")
+    if extension:
+        settings = settings.replace(user_code=extension)
     with connected(settings.parallel, device) as control:
         return build_run(settings, find_origin(settings, control), device, control)
 
@@ -34,22 +36,25 @@ def step(run, apply=True):
 
 
 def gradients(run, outcome):
-    return _whole(run, lambda segment: segment.grads.float() * outcome.grad_scale)
+    return _whole(run, lambda segment: segment.grads.float() * outcome.grad_scale, trained=True)
 
 
 def masters(run):
     return _whole(run, lambda segment: join_master(segment.weights, segment.extra))
 
 
-def _whole(run, flat):
+def _whole(run, flat, trained=False):
     """Join every rank's boxes. Wherever two ranks hold the same element, they must agree bit for bit."""
     boxes = [
         (piece.name, box, view.clone())
         for segment in run.engine.optimizer.segments(whole=True, longest=1 << 30)
+        if segment.parameter.trains or not trained
         for piece in segment.parameter.pieces
         for box, view in piece.views(flat(segment), segment.offset)
     ]
-    whole = {name: torch.full(shape, torch.nan) for name, shape in logical_shapes(run.config.model).items()}
+    model = outline(run.config.model, run.config.user_code)
+    names = [name for name in model.shapes if not (trained and name in model.frozen)]
+    whole = {name: torch.full(model.shapes[name], torch.nan) for name in names}
     for theirs in run.control.gather(boxes):
         for name, box, values in theirs:
             target = whole[name][box.slices()]
@@ -69,7 +74,7 @@ def set_weights(run, weights):
 def random_weights(run, seed=0):
     """Weights whose gains and biases are not 1 and 0, which would hide a missing one."""
     generator, weights = torch.Generator().manual_seed(seed), {}
-    for name, shape in logical_shapes(run.config.model).items():
+    for name, shape in logical_shapes(run.config.model, run.config.user_code).items():
         is_gain = name.endswith("norm.weight") and not run.config.model.apply_layernorm_1p
         weights[name] = 0.15 * torch.randn(shape, generator=generator) + is_gain
     return weights

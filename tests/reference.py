@@ -1,25 +1,61 @@
 """The model written straight from its equations, in float64 under autograd. It shares no code with the package."""
 
+import collections
+
 import torch
 import torch.nn.functional as F
 
 
+class Variant:
+    """What an extension changes, as equations. `at` is a block's prefix, such as "layers.0."."""
+
+    def attend(self, weights, at, q, k, v, window, document_starts):
+        return attention(q, k, v, window, document_starts)
+
+    def activate(self, weights, at, standard, *inner):
+        return standard(*inner)
+
+    def after(self, weights, name, branch):
+        return branch
+
+    def between(self, weights, at, x, microbatch, losses):
+        """Between attention and the MLP. It may add `[batch, seq]` values to `losses`, as may the next."""
+        return x
+
+    def on_logits(self, logits, labels, losses):
+        pass
+
+
 def reference_gradients(config, weights, microbatches, product=F.linear):
     """The logged loss and every gradient. `product` stands for the four GEMMs of a block."""
+    losses, gradients = reference_step(config, weights, microbatches, product)
+    return losses["lm_loss"], gradients
+
+
+def reference_step(config, weights, microbatches, product=F.linear, variant=None):
+    """Every logged loss, and every gradient."""
     weights = {name: tensor.double().requires_grad_() for name, tensor in weights.items()}
-    sums, counts = [], []
+    variant, sums, counts = variant or Variant(), [], []
     for microbatch in microbatches:
-        logits = reference_logits(config.model, weights, microbatch, product)
-        losses = F.cross_entropy(logits.flatten(0, 1), torch.tensor(microbatch.labels).flatten(), reduction="none")
-        sums.append((losses * torch.tensor(microbatch.loss_mask).flatten()).sum())
+        losses, labels = collections.defaultdict(int), torch.tensor(microbatch.labels)
+        logits = reference_logits(config.model, weights, microbatch, product, variant, losses)
+        losses["lm_loss"] = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+        variant.on_logits(logits, labels, losses)
+        sums.append({name: (loss * torch.tensor(microbatch.loss_mask)).sum() for name, loss in losses.items()})
         counts.append(int(microbatch.loss_mask.sum()))
-    loss = sum(sums) / sum(counts)
-    by_microbatch = sum(total / max(1, count) for total, count in zip(sums, counts, strict=True)) / len(sums)
-    (loss if config.optimizer.calculate_per_token_loss else by_microbatch).backward()
-    return float(loss.detach()), {name: tensor.grad for name, tensor in weights.items()}
+    means = {name: sum(each[name] for each in sums) / sum(counts) for name in sums[0]}
+    by_microbatch = sum(sum(each.values()) / max(1, count) for each, count in zip(sums, counts, strict=True)) / len(
+        sums
+    )
+    (sum(means.values()) if config.optimizer.calculate_per_token_loss else by_microbatch).backward()
+    return {name: float(mean.detach()) for name, mean in means.items()}, {
+        name: each.grad for name, each in weights.items()
+    }
 
 
-def reference_logits(model, weights, microbatch, product=F.linear):
+def reference_logits(model, weights, microbatch, product=F.linear, variant=None, losses=None):
+    variant = variant or Variant()
+
     def norm(x, name):
         if model.normalization == "LayerNorm":
             x = x - x.mean(-1, keepdim=True)
@@ -39,14 +75,17 @@ def reference_logits(model, weights, microbatch, product=F.linear):
         q, k, v = (each.unflatten(-1, (-1, model.head_size)) for each in projections)
         if model.qk_layernorm:
             q, k = norm(q, at + "q_norm"), norm(k, at + "k_norm")
-        context = attention(_turned(q, model), _turned(k, model), v, model.window, microbatch.document_starts)
-        x = x + linears(context.flatten(2), at + "attention_out")[0]
+        q, k = _turned(q, model), _turned(k, model)
+        context = variant.attend(weights, at, q, k, v, model.window, microbatch.document_starts)
+        x = x + variant.after(weights, at + "attention_after", linears(context.flatten(2), at + "attention_out")[0])
+        x = variant.between(weights, at, x, microbatch, losses)
         inner = linears(norm(x, at + "mlp_norm"), *([at + "gate"] if model.swiglu else []), at + "up")
-        x = x + linears(_ACTIVATIONS[model.activation](*inner), at + "down")[0]
+        activated = variant.activate(weights, at, _ACTIVATIONS[model.activation], *inner)
+        x = x + variant.after(weights, at + "mlp_after", linears(activated, at + "down")[0])
     return F.linear(norm(x, "final_norm"), weights.get("output.weight", weights["embedding.weight"]))
 
 
-def attention(q, k, v, window, document_starts):
+def attention(q, k, v, window, document_starts, bias=0):
     """All are `[batch, seq, heads, d]`."""
     batch, length, heads, size = q.shape
     k, v = (each.repeat_interleave(heads // each.shape[2], dim=2) for each in (k, v))
@@ -55,7 +94,7 @@ def attention(q, k, v, window, document_starts):
     if document_starts is not None:
         document = (torch.arange(batch * length)[:, None] >= torch.as_tensor(document_starts)).sum(1).view(batch, -1)
         visible = visible & (document[:, :, None] == document[:, None, :])
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / size**0.5
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / size**0.5 + bias
     return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1), v)
 
 

@@ -12,9 +12,7 @@ import torch
 
 import megafp8
 import megafp8.cli
-from megafp8.checkpoint.interface import MOMENTS
 from megafp8.formats.detect import open_checkpoint
-from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
 from tests.ranks import run_ranks
 
@@ -51,9 +49,9 @@ def rows(path, kind="train"):
 def stored_state(path, step=None, moments=True):
     """A checkpoint's weights, and its moments, as whole FP32 tensors."""
     checkpoint = open_checkpoint(str(path), step)
-    prefixes = ["", *(f"{kind}/" for kind in MOMENTS if moments and checkpoint.has_moments)]
-    shapes = logical_shapes(checkpoint.model).items()
-    return {p + name: checkpoint.read(p + name, Box.whole(shape)).float() for name, shape in shapes for p in prefixes}
+    shapes = checkpoint.shapes()
+    names = [*shapes, *(name for names in checkpoint.state_names().values() for name in names if moments)]
+    return {name: checkpoint.read(name, Box.whole(shapes[name.rpartition("/")[2]])).float() for name in names}
 
 
 def assert_identical(ours, theirs):

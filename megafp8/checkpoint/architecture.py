@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from megafp8.checkpoint.extensions import require_extension
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import spelling
@@ -24,6 +25,7 @@ ADJUSTABLE = (
 
 def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
     """Shapes must agree, or `--use-checkpoint-args` must be given. An adjustable setting follows its flag if given."""
+    require_extension(checkpoint, config.user_code)
     stored, flags, given = checkpoint.model, config.model, config.given
     complete = flags.num_layers and flags.hidden_size and flags.num_attention_heads
     if not config.checkpoint.use_checkpoint_args and not complete:

@@ -1,21 +1,21 @@
 """The facts about a checkpoint that `megafp8 inspect` shows."""
 
 import math
+from collections.abc import Iterable
 
 from megafp8.checkpoint.folder import saved_steps, step_folder
-from megafp8.checkpoint.interface import MOMENTS, Checkpoint
+from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.native import NativeCheckpoint
 from megafp8.config import ModelConfig
 from megafp8.config.flags import flag_fields, spelling
-from megafp8.model.outline import logical_shapes
 
 
 def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, object]:
     """JSON values. Without `verify`, no tensor is read."""
-    path, progress, shapes = checkpoint.path, checkpoint.progress, logical_shapes(checkpoint.model)
+    path, progress, shapes = checkpoint.path, checkpoint.progress, checkpoint.shapes()
 
-    def types(prefix: str) -> list[str]:
-        return sorted({_type_name(checkpoint, prefix + name) for name in shapes})
+    def types(names: Iterable[str]) -> list[str]:
+        return sorted({_type_name(checkpoint, name) for name in names})
 
     facts: dict[str, object] = {
         "format": checkpoint.format,
@@ -24,12 +24,15 @@ def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, o
         "parameters": sum(map(math.prod, shapes.values())),
         "vocabulary": checkpoint.model.vocabulary,
         "flags": _flags(checkpoint.model),
-        "weights": types(""),
+        "weights": types(shapes),
     }
-    if checkpoint.has_moments:
-        facts |= {kind: types(f"{kind}/") for kind in MOMENTS}
+    if record := checkpoint.extension:
+        facts["extension"] = f"{record.name} ({', '.join(record.doors) or 'empty'})"
+    for slot, names in checkpoint.state_names().items():
+        facts.setdefault(slot, types(names))
     if progress:
-        facts |= {} if checkpoint.has_moments else {"optimizer_state": f"none to restore: {checkpoint.why_no_moments}"}
+        if not checkpoint.has_state:
+            facts["optimizer_state"] = f"none to restore: {checkpoint.why_no_state}"
         facts |= {"iteration": progress.iteration, "consumed_samples": progress.consumed_samples}
         if path == step_folder(path.parent, progress.iteration):
             facts["saved_steps"] = saved_steps(path.parent)

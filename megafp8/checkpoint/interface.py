@@ -10,10 +10,11 @@ from torch import Tensor
 
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.kernels.definitions.state import Moment
+from megafp8.model.outline import logical_shapes
+from megafp8.optim.adamw import MOMENTS
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer
 
-MOMENTS = ("exp_avg", "exp_avg_sq")  # A weight's moments are the logical tensors `exp_avg/NAME` and `exp_avg_sq/NAME`.
 MASTER = "master"  # `master/NAME`, in a format that keeps the FP32 value beside a rounded weight.
 
 
@@ -48,6 +49,17 @@ class Progress:
         return {"train": self.consumed_samples, "valid": self.consumed_valid}
 
 
+@dataclass(frozen=True)
+class ExtensionRecord:
+    """What a checkpoint keeps of an extension: no code, but enough to tell if another fits. The fields are format."""
+
+    name: str
+    doors: list[str]
+    blocks: list[list[str]] | None  # Each block's layers, in words. None if all are standard.
+    shapes: dict[str, list[int]] | None  # Of all the weights, if there are `blocks`.
+    rules: dict[str, str]  # By parameter, for those that AdamW does not update.
+
+
 class Checkpoint(ABC):
     """Stored weights under megafp8's logical names, whatever wrote them."""
 
@@ -55,9 +67,10 @@ class Checkpoint(ABC):
     format: str  # For people: "megafp8", "Hugging Face" and so on.
     model: ModelConfig
     progress: Progress | None = None  # None if it holds only weights.
-    has_moments: bool = False
+    extension: ExtensionRecord | None = None  # Of the run that saved it.
+    has_state: bool = False  # The optimizer's: for each slot of a weight's rule, the logical tensor `SLOT/NAME`.
     has_masters: bool = False
-    why_no_moments: str = "the checkpoint was saved without it"  # Of the optimizer state, unless `has_moments`.
+    why_no_state: str = "the checkpoint was saved without it"  # Of the optimizer state, unless `has_state`.
     notes: tuple[str, ...] = ()  # What its reader had to assume.
 
     @abstractmethod
@@ -76,8 +89,18 @@ class Checkpoint(ABC):
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
         """The tokenizer that came with the weights."""
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its weights, by name."""
+        if self.extension and self.extension.shapes:
+            return {name: tuple(shape) for name, shape in self.extension.shapes.items()}
+        return logical_shapes(self.model)
+
+    def state_names(self) -> dict[str, list[str]]:
+        """The logical tensors of the optimizer's state, by slot."""
+        return {slot: [f"{slot}/{name}" for name in self.shapes()] for slot in MOMENTS} if self.has_state else {}
+
     def copy_codes(self, name: str, tp: tuple[int, int], offset: int, out: Moment) -> bool:
-        """Copy a one-byte moment as it is, if it was stored so at this (TP rank, TP size).
+        """Copy an FP8 moment as it is, if it was stored so at this (TP rank, TP size).
 
         `name` is the moment of a local parameter, and `out` starts at `offset` in it.
         """

@@ -11,7 +11,7 @@ from torch import Tensor
 from megafp8.arithmetic import round_up
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import code_names
-from megafp8.checkpoint.interface import Checkpoint, Progress
+from megafp8.checkpoint.interface import Checkpoint, ExtensionRecord, Progress
 from megafp8.checkpoint.lazy import Read, assemble, new_chunk
 from megafp8.checkpoint.reading import crc32, parsing, raw_bytes, read_runs
 from megafp8.checkpoint.tensor_file import DTYPES_BY_NAME
@@ -29,7 +29,9 @@ class NativeCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path, self.manifest = path, manifest.read(path)
         self.model, self.progress = ModelConfig(**self.manifest["model"]), Progress(**self.manifest["progress"])
-        self.has_moments, self._tensors = self.manifest["has_moments"], self.manifest["tensors"]
+        self.has_state, self._tensors = self.manifest["has_moments"], self.manifest["tensors"]
+        if record := self.manifest.get("extension"):
+            self.extension = ExtensionRecord(**record)
         self._check_files()
         self._coded: dict[str, list[tuple[str, Box, int]]] = defaultdict(list)
         for name, tensor in self._tensors.items():
@@ -47,6 +49,14 @@ class NativeCheckpoint(Checkpoint):
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer]:
         config = TokenizerConfig(**self.manifest["tokenizer"])
         return config, stored_tokenizer(config, self.path / "tokenizer")
+
+    def state_names(self) -> dict[str, list[str]]:
+        weights, found = self.shapes(), defaultdict(list)
+        for name in [*self._tensors, *self._coded]:
+            slot, _, weight = name.partition("/")
+            if weight in weights:
+                found[slot].append(name)
+        return dict(found)
 
     def copy_codes(self, name: str, tp: tuple[int, int], offset: int, out: Moment) -> bool:
         codes = code_names(name, tp[0])[0]
@@ -96,7 +106,7 @@ class NativeCheckpoint(Checkpoint):
         return Moment(self.read(codes, Box((offset,), (count,))), scales)
 
     def _decode(self, name: str, box: Box) -> Tensor:
-        """A box of a one-byte moment, from the whole groups around its rows in each saving rank's codes."""
+        """A box of an FP8 moment, from the whole groups around its rows in each saving rank's codes."""
         out, covered = torch.empty(box.size), 0
         for codes, piece, offset in self._coded[name]:
             if common := piece.overlap(box):

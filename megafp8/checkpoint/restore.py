@@ -28,14 +28,11 @@ def restore(engine: Engine, checkpoint: Checkpoint | None, resumes: bool, with_s
 
     Without a checkpoint the weights come from the seed. Unless the run `resumes`, only the weights are taken.
     """
-    config, optimizer, history = engine.config, engine.optimizer, engine.model.fp8.history
-    with_state = bool(checkpoint and resumes and with_state and checkpoint.has_moments)
+    optimizer, history = engine.optimizer, engine.model.fp8.history
+    with_state = bool(checkpoint and resumes and with_state and checkpoint.has_state)
     optimizer.drain()
     with engine.grid.control.agreed():
-        if checkpoint:
-            restore_weights(optimizer, weight_reader(checkpoint, config.model, masters=with_state), READERS)
-        else:
-            restore_weights(optimizer, initial_weights(engine.model.parameters, config.random.seed, optimizer.device))
+        restore_weights(optimizer, _weight_source(engine, checkpoint, with_state), READERS if checkpoint else 1)
         restore_state(optimizer, checkpoint if with_state else None, engine.grid.tp)
         primed = restore_history(history, checkpoint if resumes else None) if history else True
     if history:
@@ -43,6 +40,23 @@ def restore(engine: Engine, checkpoint: Checkpoint | None, resumes: bool, with_s
     for bucket in optimizer.buckets:
         bucket.publish()
     return with_state
+
+
+def _weight_source(engine: Engine, checkpoint: Checkpoint | None, masters: bool) -> BoxReader:
+    """The checkpoint's weights. Any that an extension adds to those are initialised from the seed."""
+    config, parameters = engine.config, engine.model.parameters
+    initial = initial_weights(parameters, config.random.seed, engine.runtime.device)
+    if checkpoint is None:
+        return initial
+    stored, shapes = weight_reader(checkpoint, config.model, masters), checkpoint.shapes()
+    users = {parameter.name for parameter in parameters if parameter.kind == "extension"}
+
+    def read(name: str, box: Box) -> Tensor:
+        if name not in shapes:
+            return initial(name, box)
+        return checkpoint.read(name, box) if name in users else stored(name, box)  # A user's norm has no 1p form.
+
+    return read
 
 
 def weight_reader(checkpoint: Checkpoint, model: ModelConfig, masters: bool = False) -> BoxReader:

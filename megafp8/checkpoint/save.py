@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import OwnedBox, owned_boxes
+from megafp8.checkpoint.extensions import record_of
 from megafp8.checkpoint.folder import TRACKER, step_folder
 from megafp8.checkpoint.interface import Progress
 from megafp8.checkpoint.tensor_file import DTYPE_NAMES, write_tensors
@@ -58,16 +59,20 @@ class Saver:
         assert self._pending is None
         config, grid = self._config, self._grid
         scratch = self.root / f"{SCRATCH}{progress.iteration}-{grid.control.gather(os.urandom(4).hex())[0]}"
-        moments = not config.checkpoint.no_save_optim
-        settings = {
+        with_state = not config.checkpoint.no_save_optim
+        settings: dict[str, Any] = {
             "model": dataclasses.asdict(config.model),
             "tokenizer": dataclasses.asdict(config.tokenizer),
             "progress": dataclasses.asdict(progress),
             "layout": {"tp": grid.tp.size, "cp": grid.cp.size, "pp": grid.pp.size, "dp": grid.dp.size},
-            "has_moments": moments,
+            "has_moments": with_state,
         }
-        parts = list(owned_boxes(model, optimizer, grid, moments, values=False))
-        tensors: Iterable[Tensor] = (part.tensor for part in owned_boxes(model, optimizer, grid, moments, values=True))
+        if record := record_of(config):
+            settings["extension"] = dataclasses.asdict(record)
+        parts = list(owned_boxes(model, optimizer, grid, with_state, values=False))
+        tensors: Iterable[Tensor] = (
+            part.tensor for part in owned_boxes(model, optimizer, grid, with_state, values=True)
+        )
         path = scratch / f"rank_{grid.world.rank:05d}.safetensors"
         if background:
             written = self._writer.submit(_write, path, parts, _drained([t.to("cpu", copy=True) for t in tensors]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megafp8.config import TokenizerConfig
+from megafp8.config.extension import ExtensionConfig
 from megafp8.config.flags import Parser, build, flag
 
 
@@ -25,6 +26,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
     parser.add_section(Sampling)
     parser.add_section(TokenizerConfig)
+    parser.add_section(ExtensionConfig)
     given = parser.read(argv)
     options = build(Sampling, given)
 
@@ -39,7 +41,8 @@ def main(argv: Sequence[str]) -> None:
         raise no_tokenizer(checkpoint)
     tokenizer = chosen[1]
     prompt = tokenizer.encode(options.prompt)
-    model = LanguageModel(checkpoint, torch.bfloat16 if device.type == "cuda" else torch.float32).to(device)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    model = LanguageModel(checkpoint, dtype, build(ExtensionConfig, given).loaded()).to(device)
     tokens = model.sample(
         prompt or [tokenizer.eod], options.temperature, options.top_k, tokenizer.vocab_size, options.seed
     )

@@ -39,6 +39,9 @@ def main(argv: Sequence[str]) -> None:
     values = parser.read(argv)
     selection, config = build(Selection, values), Config.from_values(values)
     parallel, (checkpoint, progress) = config.parallel, _history(config.checkpoint)
+    saved = checkpoint.extension if checkpoint and progress else None
+    if saved and "dataset" in saved.doors and not config.user_code.dataset:
+        raise UserError(f"This run's samples come from the extension {saved.name}. Give it with --extension.")
     config = config.replace(
         micro_batch_size=config.batch.micro_batch_size or 1,
         world_size=selection.data_parallel_size * parallel.tp * parallel.cp * parallel.pp,

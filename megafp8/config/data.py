@@ -60,6 +60,12 @@ class DataConfig:
     allow_ambiguous_pad_tokens: bool = flag(False, "Mask the padding id even if another special token shares it.")
 
     @property
+    def names_data(self) -> bool:
+        """Whether any flag says what to read."""
+        by_split = self.train_data_path or self.valid_data_path or self.test_data_path or self.per_split_data_args_path
+        return bool(self.mock_data or self.data_path or self.data_args_path or by_split)
+
+    @property
     def masks_documents(self) -> bool:
         """Whether attention stops at the borders between documents."""
         return self.reset_attention_mask or self.dataloader_inter_document_masking

@@ -10,6 +10,7 @@ from megafp8.data.checks import check_size, check_tokens
 from megafp8.data.indexed import IndexedDataset
 from megafp8.data.mixture import Mixture, WholePass
 from megafp8.data.order import pass_length
+from megafp8.data.samples import ListedSamples, Samples, TokenFileSamples
 from megafp8.data.splits import Catalog, SplitData
 from megafp8.data.stream import Microbatch, SampleRules, Stream
 from megafp8.errors import UserError
@@ -27,6 +28,7 @@ class Streams:
     train: Stream | None
     valid: Stream | None
     test: Stream | None
+    mark_documents: bool  # Whether a user's samples say where documents start, which attention must then respect.
     _lines: list[str]
     _saved: dict[str, Any]
 
@@ -37,9 +39,12 @@ class Streams:
         """What a checkpoint keeps so that `build_streams` goes on from here, as plain JSON values."""
         state = {**self._saved, "version": _STATE_VERSION}  # A split that this run does not read keeps its place.
         for split, stream in (("train", self.train), ("valid", self.valid)):
-            if stream and isinstance(stream.samples, Mixture):
-                with stream.lock:
-                    state[split] = stream.samples.state(consumed.get(split, 0))
+            if stream is None:
+                continue
+            with stream.lock:
+                own = stream.samples.state_dict(consumed.get(split, 0))
+            if own is not None:
+                state[_state_key(split, stream.samples)] = own
         return state
 
     def close(self) -> None:
@@ -71,35 +76,98 @@ def build_streams(
     if state is not None and state.get("version") != _STATE_VERSION:
         raise UserError(f"The checkpoint's data state has version {state.get('version')}. Upgrade megafp8.")
     saved, requests = state or {}, requested_samples(config)
-    catalog, cache, rules = Catalog(tokenizer), IndexCache(config.data.data_cache_path), SampleRules(config, tokenizer)
-    splits = {split: split_data for split, split_data in catalog.splits(config.data).items() if split in requests}
-    if "train" in requests and "train" not in splits:
+    listed = _users_samples(config, requests)
+    mark_documents = any(samples.marks_documents for samples in listed.values())
+    if mark_documents:
+        config = config.replace(dataloader_inter_document_masking=True)
+    files = _TokenFiles(config, tokenizer, saved, consumed)
+    streams, lines = {}, []
+    if config.data.names_data or not listed:
+        streams = files.streams({split: request for split, request in requests.items() if split not in listed})
+        lines.append(files.description)
+    warnings = files.warnings
+    if "train" in requests and "train" not in {**streams, **listed}:
         raise UserError("There is no training data. Give --train-data-path or a first share in --split.")
-    warnings: list[str] = []
-    for dataset in catalog.datasets.values():
-        if isinstance(dataset, IndexedDataset):
-            warnings += check_tokens(dataset, tokenizer, rules, config.data)
-    streams, parts = {}, []
-    for split, split_data in splits.items():
+    for split, samples in listed.items():
+        streams[split] = Stream(samples, samples.length, SampleRules(config, tokenizer, has_padding_ids=False), config)
+        warnings += _order_changes(split, samples, saved, consumed)
+    if listed:
+        lines.append(
+            f"the extension's: {'; '.join(f'{split} {each.length:,} samples' for split, each in listed.items())}"
+        )
+        if config.data.names_data:
+            warnings.append(f"the extension's samples replace the data flags' for {', '.join(listed)}")
+    lines += _warning_line(warnings)
+    return Streams(streams.get("train"), streams.get("valid"), streams.get("test"), mark_documents, lines, saved)
+
+
+def _users_samples(config: Config, requests: dict[str, int]) -> dict[str, ListedSamples]:
+    dataset, found = config.user_code.dataset, {}
+    for split in requests:
+        if dataset and (sequence := dataset(split)) is not None:
+            found[split] = ListedSamples(split, sequence, config.data.seq_length, config.random.seed)
+    return found
+
+
+def _state_key(split: str, samples: Samples) -> str:
+    return f"extension {split}" if isinstance(samples, ListedSamples) else split
+
+
+def _order_changes(split: str, samples: ListedSamples, saved: dict[str, Any], consumed: dict[str, int]) -> list[str]:
+    if not consumed.get(split) or saved.get(_state_key(split, samples)) == samples.state_dict(consumed[split]):
+        return []
+    return [f"{split}: the dataset, its length or --seed changed since the checkpoint, so samples may come again"]
+
+
+class _TokenFiles:
+    """Builds the streams that the data flags describe, and gathers what there is to say of them."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, saved: dict[str, Any], consumed: dict[str, int]) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._saved = saved
+        self._consumed = consumed
+        self._catalog = Catalog(tokenizer)
+        self._cache = IndexCache(config.data.data_cache_path)
+        self._rules = SampleRules(config, tokenizer)
+        self._parts: list[str] = []
+        self.warnings: list[str] = []
+
+    @property
+    def description(self) -> str:
+        return f"{_name(list(self._catalog.datasets))}: {'; '.join(self._parts) or 'no split is read'}"
+
+    def streams(self, requests: dict[str, int]) -> dict[str, Stream]:
+        splits, streams = self._catalog.splits(self._config.data), {}
+        for dataset in self._catalog.datasets.values():
+            if isinstance(dataset, IndexedDataset):
+                self.warnings += check_tokens(dataset, self._tokenizer, self._rules, self._config.data)
+        for split, split_data in splits.items():
+            if split in requests and (stream := self._stream(split, split_data, requests[split])):
+                streams[split] = stream
+        if self._cache.problem:
+            self.warnings.append(f"the index cache is not in use. {self._cache.problem}")
+        return streams
+
+    def _stream(self, split: str, split_data: SplitData, request: int) -> Stream | None:
+        config, seq_length = self._config, self._config.data.seq_length
         whole_pass = split == "valid" and config.eval.full_validation
         usable, notes = check_size(split, split_data, config.data, whole_pass)
-        warnings += notes
+        self.warnings += notes
         if not usable:
-            continue
-        one_pass = sum(pass_length(corpus, config.data.seq_length) for corpus in split_data.corpora)
-        samples: Mixture | WholePass
+            return None
+        one_pass = sum(pass_length(corpus, seq_length) for corpus in split_data.corpora)
+        order: Mixture | WholePass
         if whole_pass:
-            samples = WholePass(split_data, config, cache)
+            order = WholePass(split_data, config, self._cache)
         else:
-            samples = Mixture(config, catalog, cache, saved.get(split), consumed.get(split, 0))
-            samples.follow(split_data, requests[split])
-            warnings += [f"{split}: {note}" for note in samples.notes]
-            warnings += _overrun(split, split_data, requests[split], one_pass)
-        streams[split] = Stream(samples, one_pass, rules, config)
-        parts.append(_describe(split, split_data, one_pass if whole_pass else requests[split], config.data.seq_length))
-    warnings += [f"the index cache is not in use. {cache.problem}"] if cache.problem else []
-    lines = [f"{_name(list(catalog.datasets))}: {'; '.join(parts) or 'no split is read'}", *_warning_line(warnings)]
-    return Streams(streams.get("train"), streams.get("valid"), streams.get("test"), lines, saved)
+            order = Mixture(config, self._catalog, self._cache, self._saved.get(split), self._consumed.get(split, 0))
+            order.follow(split_data, request)
+            self.warnings += [f"{split}: {note}" for note in order.notes]
+            self.warnings += _overrun(split, split_data, request, one_pass)
+        self._parts.append(_describe(split, split_data, one_pass if whole_pass else request, seq_length))
+        samples = TokenFileSamples(order, seq_length, config.data.dataloader_inter_document_masking)
+        return Stream(samples, one_pass, self._rules, config)
 
 
 def _overrun(split: str, split_data: SplitData, request: int, one_pass: int) -> list[str]:
@@ -114,7 +182,7 @@ def _describe(split: str, split_data: SplitData, request: int, seq_length: int) 
     passes = max(
         request * seq_length * weight / sum(weights) / size for weight, size in zip(weights, sizes, strict=True)
     )
-    uneven = "up to " * (split_data.weights is not None and len(sizes) > 1)
+    uneven = "up to " if split_data.weights is not None and len(sizes) > 1 else ""
     return f"{split} {sum(sizes):,} tokens, {uneven}{passes:{',.0f' if passes >= 10 else '.2g'}} passes"
 
 

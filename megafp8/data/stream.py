@@ -1,14 +1,14 @@
 """Cut a split's samples into each rank's microbatches, with their masks and positions, a batch ahead of the step."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from megafp8.config import Config
-from megafp8.data.mixture import Mixture, WholePass
-from megafp8.data.order import Order
+from megafp8.data.samples import Drawn, Samples
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import Tokenizer
 
@@ -29,11 +29,13 @@ class Microbatch:
 class SampleRules:
     """What the flags and the tokenizer's special ids make of a sample's tokens."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
-        self._data, self._eod = config.data, tokenizer.eod
+    def __init__(self, config: Config, tokenizer: Tokenizer, has_padding_ids: bool = True) -> None:
+        self._data = config.data
+        self._eod = tokenizer.eod
         self.vocabulary = config.model.vocabulary or tokenizer.vocab_size
         ambiguous = tokenizer.pad in (tokenizer.eod, tokenizer.bos, tokenizer.unk)
-        self._pad = None if ambiguous and not config.data.allow_ambiguous_pad_tokens else tokenizer.pad
+        masks_padding = has_padding_ids and (config.data.allow_ambiguous_pad_tokens or not ambiguous)
+        self._pad = tokenizer.pad if masks_padding else None
 
     def check_ids(self, ids: np.ndarray, where: str) -> None:
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.vocabulary:
@@ -44,21 +46,31 @@ class SampleRules:
                     "Train with the tokenizer that made the data, or preprocess it again with this one."
                 )
 
-    def microbatch(self, samples: list[tuple[Order, int] | None], sample_ids: np.ndarray) -> Microbatch:
-        """Read `samples`. None stands for filler, which has no loss."""
+    def microbatch(self, drawn: Sequence[Drawn | None], sample_ids: np.ndarray) -> Microbatch:
+        """A short sample is filled up with tokens that take no loss. None stands for a row of nothing else."""
         data, length = self._data, self._data.seq_length
-        text = np.zeros((len(samples), length + 1), np.int64)
-        stored_starts = np.zeros(text.shape, bool)
-        loss_mask = np.zeros((len(samples), length), bool)
-        for row, sample in enumerate(samples):
-            if sample is not None:
-                pieces, prefix = sample[0].pieces(sample[1]), sample[0].corpus.dataset.prefix
-                if (found := sum(map(len, pieces)) - 1) != length:
-                    raise UserError(f"Sample {sample_ids[row]} was read with --seq-length {found}. Give that length.")
-                np.concatenate(pieces, out=text[row])
-                self.check_ids(text[row], f"Sample {sample_ids[row]}, from {prefix},")
-                stored_starts[row, np.cumsum([len(piece) for piece in pieces])[:-1]] = True
-                loss_mask[row] = True
+        text = np.zeros((len(drawn), length + 1), np.int64)
+        given_starts = np.zeros(text.shape, bool)
+        loss_mask = np.zeros((len(drawn), length), bool)
+        for row, each in enumerate(drawn):
+            if each is None:
+                continue
+            sample, where = each.sample, f"Sample {sample_ids[row]}, from {each.origin},"
+            tokens = np.asarray(sample.tokens)
+            text[row, : len(tokens)] = tokens
+            self.check_ids(text[row], where)
+            predicted = len(tokens) - 1
+            if predicted:  # Nothing predicts the first token, so a mask may leave its entry out.
+                loss_mask[row, :predicted] = (
+                    True if sample.loss_mask is None else np.asarray(sample.loss_mask)[-predicted:]
+                )
+            if sample.document_starts is not None:
+                if not data.dataloader_inter_document_masking:
+                    raise UserError(
+                        f"{where} has document_starts, and the dataset's first item has none. "
+                        "Give them in every item, or give --dataloader-inter-document-masking."
+                    )
+                given_starts[row, np.asarray(sample.document_starts)] = True
         is_eod = text[:, :-1] == self._eod
         if data.eod_mask_loss:
             loss_mask &= ~is_eod
@@ -67,9 +79,10 @@ class SampleRules:
             text[text == self._pad] = 0
 
         def restarts(after_eod: bool) -> np.ndarray:
-            starts = stored_starts[:, :-1] & data.dataloader_inter_document_masking
+            starts = given_starts[:, :-1].copy()
             starts[:, 0] = True
-            starts[:, 1:] |= is_eod[:, :-1] & after_eod
+            if after_eod:
+                starts[:, 1:] |= is_eod[:, :-1]
             return starts
 
         steps = np.arange(length)
@@ -86,7 +99,7 @@ _Request = tuple[int, int, int, int | None]
 class Stream:
     """One split's samples, at any position: a stream never ends."""
 
-    def __init__(self, samples: Mixture | WholePass, pass_length: int, rules: SampleRules, config: Config) -> None:
+    def __init__(self, samples: Samples, pass_length: int, rules: SampleRules, config: Config) -> None:
         self.samples = samples
         self.pass_length = pass_length  # Samples in one pass over the split.
         self.lock = threading.Lock()  # Guards `samples`, which the prefetching thread also uses.
@@ -113,14 +126,15 @@ class Stream:
     def sample(self, position: int) -> Microbatch:
         """The one sample at `position`, whichever rank reads it."""
         with self.lock:
-            return self._rules.microbatch([*self.samples.locate(position, 1)], np.array([position]))
+            return self._rules.microbatch(self.samples.at([position]), np.array([position]))
 
     def _read(self, start: int, count: int, dp_rank: int, limit: int | None) -> list[Microbatch]:
-        mine = np.arange(count).reshape(-1, self._dp, self._size)[:, dp_rank]  # [microbatches, b]
-        real = count if limit is None else min(max(limit - start, 0), count)
+        """The batch is dealt out to the ranks a microbatch at a time."""
+        mine = start + np.arange(count).reshape(-1, self._dp, self._size)[:, dp_rank]  # [microbatches, b]
+        real = [position for position in mine.flatten().tolist() if limit is None or position < limit]
         with self.lock:
-            samples = [*self.samples.locate(start, real), *[None] * (count - real)]
-            return [self._rules.microbatch([samples[row] for row in rows], start + rows) for rows in mine]
+            drawn = dict(zip(real, self.samples.at(real) if real else (), strict=True))
+        return [self._rules.microbatch([drawn.get(position) for position in rows.tolist()], rows) for rows in mine]
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

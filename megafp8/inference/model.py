@@ -1,16 +1,17 @@
 """A checkpoint as a PyTorch module, for logits and for sampling."""
 
-import dataclasses
 import os
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from megafp8.checkpoint.extensions import require_same_model
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import CHUNK
 from megafp8.config import Config
 from megafp8.errors import UserError
+from megafp8.extension.definition import NO_EXTENSION, Extension
 from megafp8.formats.detect import open_checkpoint
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention.definition import Mask
@@ -19,29 +20,34 @@ from megafp8.model import GPT, Inputs, Runtime
 from megafp8.model.runtime import DTYPES
 
 
-def load_model(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> nn.Module:
+def load_model(
+    path: str | os.PathLike[str], dtype: torch.dtype = torch.float32, extension: Extension | None = None
+) -> nn.Module:
     """Load any checkpoint that megafp8 reads, as a module from token ids `[batch, seq]` to `[batch, seq, vocabulary]`.
 
     The module is for inference and starts on the CPU; `.to(device)` moves it. It computes in `dtype`, without FP8.
+    If an extension built the checkpoint's blocks, it must be given again.
     """
-    return LanguageModel(open_checkpoint(os.fspath(path)), dtype)
+    return LanguageModel(open_checkpoint(os.fspath(path)), dtype, extension or NO_EXTENSION)
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, extension: Extension) -> None:
         super().__init__()
         if dtype not in DTYPES.values():
             raise UserError(f"A model cannot compute in {dtype}. Use torch.float32, torch.bfloat16 or torch.float16.")
-        self._config = dataclasses.replace(Config.from_args([]), model=checkpoint.model).replace(
-            make_vocab_size_divisible_by=1
-        )
+        require_same_model(checkpoint, checkpoint.model, extension)
+        self._config = Config.of_model(checkpoint.model, extension).replace(make_vocab_size_divisible_by=1)
         self._built: dict[tuple[torch.device, torch.dtype], GPT] = {}
         self.weights = nn.ParameterDict()
         for parameter in self._model(torch.device("cpu"), dtype).parameters:
             data = torch.empty(parameter.shape, dtype=dtype)
             for start in range(0, parameter.numel, CHUNK):
                 parameter.fill(data.view(-1)[start : start + CHUNK], start, checkpoint.read)
-            self.weights[parameter.name.replace(".", "_")] = nn.Parameter(data, requires_grad=False)
+            key = parameter.name.replace(".", "_")
+            while key in self.weights:  # A user's `a.b_c` and `a_b.c`.
+                key += "_"
+            self.weights[key] = nn.Parameter(data, requires_grad=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self._logits(tokens, last_only=False)

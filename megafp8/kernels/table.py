@@ -18,7 +18,7 @@ from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Backend, Offer
 from megafp8.kernels.checks import rules
 from megafp8.kernels.checks.comparison import mismatch
-from megafp8.kernels.checks.samples import Samples
+from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.checks.validator import Checker, python_checker, validated
 from megafp8.kernels.definitions import adam, casts, gemm, gradients, loss, pointwise, prologues
 from megafp8.kernels.fp8_tensor import Fp8Tensor
@@ -175,7 +175,7 @@ def check(offer: Offer, device: torch.device, dtypes: Dtypes = rules.FLOATS) -> 
 
 def _sample_calls(operation: str, dtypes: Dtypes) -> Iterator[Arguments]:
     for dtype in dtypes:
-        samples = Samples(dtype, *CHECKED_SHAPE)
+        samples = SampleCalls(dtype, *CHECKED_SHAPE)
         yield from getattr(samples, operation)()
 
 

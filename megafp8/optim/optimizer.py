@@ -13,6 +13,7 @@ from megafp8.optim.layout import make_buckets
 from megafp8.optim.rule import Segment, Update, UpdateRule
 from megafp8.optim.schedule import Rates
 from megafp8.optim.sync import GradientSync
+from megafp8.optim.torch_rule import users_rule
 from megafp8.parallel import Piece
 
 STOCHASTIC_ABOVE = 128  # Microbatches. Past this, rounding BF16 sums to nearest shrinks them by whole percents.
@@ -27,7 +28,11 @@ class Optimizer:
         self._kernels = runtime.kernels
         self.device = runtime.device
         adamw = AdamW(config, runtime.kernels)
-        self.rules: dict[Parameter, UpdateRule] = {each: adamw for each in model.parameters if each.trains}
+        self.rules: dict[Parameter, UpdateRule] = {
+            parameter: users_rule(config.user_code, parameter.info, runtime.around_user_code) or adamw
+            for parameter in model.parameters
+            if parameter.trains
+        }
         self.buckets = make_buckets(model, self.rules, config, runtime)
         self._sync = GradientSync([bucket for bucket in self.buckets if bucket.storage.grads], config.parallel)
         self._updated = [list(bucket.segments(bucket.held)) if bucket.storage.grads else [] for bucket in self.buckets]

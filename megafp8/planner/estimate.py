@@ -10,6 +10,7 @@ from megafp8.config import Config, ParallelConfig
 from megafp8.engine.memory import MemoryUse
 from megafp8.fp8.state import cached_layers, fp8_layers
 from megafp8.hardware import Gpu
+from megafp8.model.outline import outline
 from megafp8.pipeline.schedules import rank_order
 from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, Work
 from megafp8.planner.dry_run.step import ROUNDS, boundary_like, microbatch_count
@@ -84,19 +85,22 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     by_stage, ranks = config.parallel.stage_layers(config.model.num_layers), config.parallel.pp
     by_rank = [[layer for layers in by_stage[rank::ranks] for layer in layers] for rank in range(ranks)]
     cached = {layer for own in by_rank for layer in cached_layers(config, own)}
+    alike = (
+        outline(config.model, config.user_code).first_alike if config.user_code.block else [0] * config.model.num_layers
+    )
 
     @functools.cache
-    def block(fp8: bool, caches: bool, spared: bool) -> Part:
+    def block(fp8: bool, caches: bool, spared: bool, like: int) -> Part:
         changes: dict[str, Any] = dict(fp8_weight_cache=caches)
         if not fp8:
             changes.update(fp8_format=None, fp8_activations=config.precision.saves_fp8)
         if spared:
             changes.update(NO_RECOMPUTATION)
-        return parts.of(config.replace(**changes), "block", microbatches)
+        return parts.of(config.replace(**changes), "block", microbatches, like)
 
     recomputed = compute.recompute_num_layers if spares_some else config.model.num_layers
     stages = [
-        [block(layer in in_fp8, layer in cached, at >= recomputed) for at, layer in enumerate(layers)]
+        [block(layer in in_fp8, layer in cached, at >= recomputed, alike[layer]) for at, layer in enumerate(layers)]
         for layers in by_stage
     ]
     head = parts.of(config, "head", microbatches)

@@ -1,10 +1,13 @@
 """Dry-run a model's embedding, one block and its head apart, so that any layout can be priced from their sums."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from megafp8.config import Config
 from megafp8.engine.memory import MemoryUse
+from megafp8.extension.definition import Extension
 from megafp8.hardware import Gpu
 from megafp8.optim.layout import fp8_gather_obstacle
 from megafp8.optim.optimizer import STOCHASTIC_ABOVE
@@ -65,8 +68,11 @@ class Parts:
         self._runs: dict[tuple[Config, Kind, int], DryRun] = {}
         self._parts: dict[tuple[Config, Kind, int], Part] = {}
 
-    def of(self, config: Config, kind: Kind, microbatches: int) -> Part:
+    def of(self, config: Config, kind: Kind, microbatches: int, layer: int = 0) -> Part:
+        """Under an extension, a block is built as the one of number `layer` would be."""
         parallel, is_block = config.parallel, kind == "block"
+        if config.user_code.block:
+            config = config.replace(user_code=_with_one_block(config.user_code, layer, config.model.num_layers))
         replica = len(_KINDS) * parallel.tp * parallel.cp
         long = is_block and config.bf16_gradients and microbatches > STOCHASTIC_ABOVE
         count = STOCHASTIC_ABOVE + 1 if long else _PASSES
@@ -77,7 +83,9 @@ class Parts:
                 **_STATE_ONLY, fp8_param_gather=holds_fp8, world_size=replica * (3 if holds_fp8 else 1)
             )
             # The state depends on no size of the batch, so take one that every layout can split.
-            state = alone.replace(**NO_RECOMPUTATION, micro_batch_size=1, seq_length=16 * parallel.tp * parallel.cp)
+            # A user's module, though, may insist on the real length.
+            length = config.data.seq_length if config.user_code.block else 16 * parallel.tp * parallel.cp
+            state = alone.replace(**NO_RECOMPUTATION, micro_batch_size=1, seq_length=length)
             typical, whole = self._run(passes, kind, count), self._run(state, kind, _PASSES)
             once = whole.total
             for _ in range(_PASSES):
@@ -89,3 +97,11 @@ class Parts:
         if (key := (config, kind, microbatches)) not in self._runs:
             self._runs[key] = dry_run(config, self.gpu, _KINDS.index(kind), microbatches, primed=True)
         return self._runs[key]
+
+
+@functools.lru_cache(maxsize=256)
+def _with_one_block(extension: Extension, layer: int, num_layers: int) -> Extension:
+    """For a model of one block, which takes the place of this one in the whole model."""
+    block = extension.block
+    assert block
+    return extension.replace(block=lambda site: block(dataclasses.replace(site, layer=layer, num_layers=num_layers)))

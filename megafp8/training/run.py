@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from megafp8.checkpoint.extensions import notes_on_resuming, notes_on_starting_from, record_of
 from megafp8.checkpoint.interface import Checkpoint, PartStates, Progress
 from megafp8.checkpoint.restore import restore
 from megafp8.config import Config
@@ -16,6 +17,8 @@ from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
 from megafp8.errors import DamagedCheckpoint
 from megafp8.formats.detect import open_folder
+from megafp8.model.outline import loss_names
+from megafp8.model.user.checks import check_user_code
 from megafp8.optim import Schedule
 from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel.grid import Control
@@ -59,7 +62,7 @@ class Run:
         self.progress = progress = copy.deepcopy(checkpoint.progress)
         if not with_state:
             progress.adam_steps = 0
-            why = checkpoint.why_no_moments
+            why = checkpoint.why_no_state
             warn(self.control, f"Step {progress.iteration} has no optimizer state ({why}). Adam starts afresh.")
         if saved := progress.extras.get("loss_scale"):
             self.loss_scale = LossScale.restored(self.config.precision, saved)
@@ -102,17 +105,26 @@ class _Builder:
     def build(self, checkpoint: Checkpoint | None) -> Run:
         resumed = checkpoint.progress if checkpoint and self._origin.resumes else None
         progress = copy.deepcopy(resumed) or Progress()
+        wants_state = self._origin.own or not self._config.checkpoint.no_load_optim
         with self._control.agreed():
             config, tokenizer = settled(self._config, checkpoint)
             schedule, notes = chosen_schedule(config, progress)
+            if checkpoint and resumed:
+                notes += notes_on_resuming(checkpoint, config, wants_state)
+            elif checkpoint:
+                notes += notes_on_starting_from(checkpoint, config)
             streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed)
-        wants_state = self._origin.own or not config.checkpoint.no_load_optim
+            if streams.mark_documents:
+                config = config.replace(dataloader_inter_document_masking=True)
+            # A mistake in an extension shows here on every rank, wherever in the pipeline its code will run.
+            loss_names(config)
+            record_of(config)
         with explained_if_out_of_memory(config):
             engine = self._engine = self._engine or self._new_engine(config)
             with_state = restore(engine, checkpoint, resumes=resumed is not None, with_state=wants_state)
         if checkpoint and resumed and not with_state:
             progress.adam_steps = 0
-            why = checkpoint.why_no_moments if wants_state else "--no-load-optim"
+            why = checkpoint.why_no_state if wants_state else "--no-load-optim"
             notes.append(f"the optimizer state was not restored ({why}); Adam starts afresh, the schedule goes on")
         source = f"random weights, seed {config.random.seed}"
         if checkpoint:
@@ -137,7 +149,16 @@ class _Builder:
 
     def _new_engine(self, config: Config) -> Engine:
         """Before anything is allocated, rank 0 plans the run on its card. What it settles holds for all."""
-        tuning = self._control.from_first(tuned_for_card(config))
+        control = self._control
+        with control.agreed():
+            tuning = tuned_for_card(config)
+        tuning = control.from_first(tuning)
         self._engine_notes += tuning.notes
         config = config.replace(fp8_weight_cache_layers=tuning.cached_layers)
-        return Engine(config, make_runtime(config, self._device, self._control))
+        runtime = make_runtime(config, self._device, control)
+        with control.agreed():
+            engine = Engine(config, runtime)
+            notes = check_user_code(engine.model, config)
+        if config.user_code.block:
+            self._engine_notes += dict.fromkeys(note for theirs in control.gather(notes) for note in theirs)
+        return engine

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megafp8.checkpoint.interface import MOMENTS
 from megafp8.kernels.definitions.state import decode_moment
+from megafp8.optim.adamw import MOMENTS
 from tests import engines
 from tests.checkpoint.models import save
 from tests.ranks import run_ranks

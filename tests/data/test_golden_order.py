@@ -39,7 +39,7 @@ def test_samples_match_megatron(golden, monkeypatch, name):
             assert stream is None
             continue
         assert requested_samples(config)[split] == expected["requested"]
-        assert stream.samples.length == expected["length"]
+        assert stream.samples.order.length == expected["length"]
         batches = stream.microbatches(0, expected["hashed"], 0)
         fields = {
             "text": [np.append(b.tokens, b.labels[0, -1]) for b in batches],

@@ -13,7 +13,7 @@ from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Backend
 from megafp8.kernels.checks.comparison import copied, mismatch
 from megafp8.kernels.checks.rules import FLOATS
-from megafp8.kernels.checks.samples import Samples
+from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.table import DEFINITIONS, definition_of
 from tests.kernels import cards
 
@@ -79,7 +79,7 @@ def problems(backend, operation, shapes=None):
     found = []
     for shape in shapes:
         for dtype in FLOATS:
-            for index, call in enumerate(getattr(Samples(dtype, *shape), operation)()):
+            for index, call in enumerate(getattr(SampleCalls(dtype, *shape), operation)()):
                 for offer in offers:
                     if backend.workspace is not None:
                         backend.workspace[: 1 << 20] = 0xFF  # NaN, for a kernel that reads what it has not written.

@@ -6,7 +6,7 @@ import torch
 from megafp8.kernels import Sink
 from megafp8.kernels.arguments import map_tensors
 from megafp8.kernels.checks.comparison import copied, mismatch
-from megafp8.kernels.checks.samples import Samples
+from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.table import definition_of
 from tests.kernels.harness import (
     CPU,
@@ -38,7 +38,7 @@ def test_each_cpu_gemm_mode_matches_across_its_tiles_on_any_number_of_threads(mo
     assert problems(backend, operation, SHAPES[:4]) == []
     [offer] = [offer for offer in backend.offers if offer.operation == operation]
     for shape in (5, 2200), (1170, 16):  # Several passes deep, and several blocks high and wide.
-        for call in getattr(Samples(torch.bfloat16, *shape), operation)():
+        for call in getattr(SampleCalls(torch.bfloat16, *shape), operation)():
             assert_threads_change_no_bit(offer.kernel, call, threads)
             assert mismatch(offer.kernel, definition_of(operation), call, CPU, offer.error) == ""
 
@@ -56,7 +56,7 @@ def assert_threads_change_no_bit(kernel, call, threads):
 def test_a_second_thread_changes_no_bit(name, operation, threads):
     backend = backend_named(name)
     kernel = getattr(table_of(backend), operation)
-    for call in getattr(Samples(torch.bfloat16, 261, 517, 1), operation)():  # Enough to be shared out.
+    for call in getattr(SampleCalls(torch.bfloat16, 261, 517, 1), operation)():  # Enough to be shared out.
         assert_threads_change_no_bit(kernel, call, threads)
         assert mismatch(kernel, definition_of(operation), call, CPU) == ""
 
@@ -64,7 +64,7 @@ def test_a_second_thread_changes_no_bit(name, operation, threads):
 @pytest.mark.parametrize("operation", POINTWISE)
 def test_a_rank_with_no_tokens_changes_no_total(backend, operation):
     kernel = getattr(table_of(backend), operation)
-    for call in getattr(Samples(torch.bfloat16, 0, 16), operation)():
+    for call in getattr(SampleCalls(torch.bfloat16, 0, 16), operation)():
         there = copied(call, backend.device)
         kernel(*there)
         for scale in single_scales(operation, there):  # They decode nothing.
@@ -88,7 +88,7 @@ def relaid(call, device, change):
 
 def assert_layout_changes_nothing(backend, operation, rows, change):
     kernel = getattr(table_of(backend), operation)
-    for call in getattr(Samples(torch.bfloat16, rows, 144), operation)():
+    for call in getattr(SampleCalls(torch.bfloat16, rows, 144), operation)():
         plain, changed = copied(call, backend.device), relaid(call, backend.device, change)
         kernel(*plain)
         kernel(*changed)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megafp8.kernels.checks.comparison import copied, mismatch
-from megafp8.kernels.checks.samples import Samples
+from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.table import definition_of
 from tests.kernels.harness import ON_GPU, OPERATIONS, same_bytes
 
@@ -22,7 +22,7 @@ def preferred(backend, operation):
 def test_a_kernel_runs_in_the_current_stream_and_never_waits(backend, operation):
     """A graph records only the work in its own stream, and its capture fails at a wait."""
     kernel = preferred(backend, operation).kernel
-    for call in getattr(Samples(torch.bfloat16, 32, 256), operation)():
+    for call in getattr(SampleCalls(torch.bfloat16, 32, 256), operation)():
         direct, recorded, graph = copied(call, backend.device), copied(call, backend.device), torch.cuda.CUDAGraph()
         kernel(*direct)
         with torch.cuda.graph(graph):
@@ -34,7 +34,7 @@ def test_a_kernel_runs_in_the_current_stream_and_never_waits(backend, operation)
 
 def test_a_kernel_that_fills_the_card_is_right_and_repeats_exactly(backend, operation):
     offer = preferred(backend, operation)
-    for call in getattr(Samples(torch.bfloat16, 1104, 4096), operation)():
+    for call in getattr(SampleCalls(torch.bfloat16, 1104, 4096), operation)():
         first, second = copied(call, backend.device), copied(call, backend.device)
         offer.kernel(*first)
         offer.kernel(*second)

@@ -33,6 +33,12 @@ def export(
     checkpoint: Checkpoint, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype | None, shard_bytes: int
 ) -> dict[str, Any]:
     """Fill a new or empty folder, and return its configuration. Without `dtype`, no weight is rounded."""
+    if (record := checkpoint.extension) and record.blocks:
+        layers = dict.fromkeys(" + ".join(block) for block in record.blocks)
+        raise UserError(
+            f"{checkpoint.path} has blocks from the extension {record.name} ({'; '.join(layers)}), which no Hugging "
+            "Face architecture can express. Run it with megafp8.load_model(path, extension=...) instead."
+        )
     model, config = checkpoint.model, to_config(checkpoint.model)
     if tokenizer and tokenizer.vocab_size > model.vocabulary:
         raise UserError(

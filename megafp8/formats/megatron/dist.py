@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megafp8.checkpoint.interface import MASTER, MOMENTS
+from megafp8.checkpoint.interface import MASTER
 from megafp8.checkpoint.lazy import Lazy, Read, assemble
 from megafp8.checkpoint.reading import parsing, read_json
 from megafp8.errors import DamagedCheckpoint, UserError
@@ -20,6 +20,7 @@ from megafp8.formats.foreign import Settings
 from megafp8.formats.megatron.reader import WEIGHTS, MegatronCheckpoint, State, canonical
 from megafp8.formats.pickles import load_pickle
 from megafp8.formats.torch_file import load_saved
+from megafp8.optim.adamw import MOMENTS
 from megafp8.parallel import Box
 
 _KINDS = {"fp32_param": MASTER, "param": MASTER, **{kind: kind for kind in MOMENTS}}

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megafp8.checkpoint.interface import MASTER, MOMENTS
+from megafp8.checkpoint.interface import MASTER
 from megafp8.checkpoint.lazy import Lazy, concatenated
 from megafp8.checkpoint.reading import parsing
 from megafp8.errors import UserError
 from megafp8.formats.megatron.reader import WEIGHTS, MegatronCheckpoint, State, canonical, saved_args
 from megafp8.formats.torch_file import load_saved
+from megafp8.optim.adamw import MOMENTS
 
 _FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")

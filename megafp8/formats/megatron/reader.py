@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megafp8.checkpoint.interface import MASTER, MOMENTS, Progress
+from megafp8.checkpoint.interface import MASTER, Progress
 from megafp8.checkpoint.lazy import Lazy, stripes
 from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
 from megafp8.formats.foreign import ForeignCheckpoint, Settings, Stock, split_name, stored_name
 from megafp8.formats.megatron import args as megatron_args
+from megafp8.optim.adamw import MOMENTS
 from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
@@ -105,14 +106,14 @@ class MegatronCheckpoint(ForeignCheckpoint):
         adam = self._args.values.get("optimizer", "adam") == "adam"
         # The precision-aware optimizer keeps scaled moments, and masters that may be mere remainders.
         plain = adam and not self._args.switch("use_precision_aware_optimizer")
-        self.has_moments = plain and set(MOMENTS) <= set(whole)
-        self.has_masters = self.has_moments and MASTER in whole
-        for kind in whole if self.has_moments else ():
+        self.has_state = plain and set(MOMENTS) <= set(whole)
+        self.has_masters = self.has_state and MASTER in whole
+        for kind in whole if self.has_state else ():
             self.tensors |= {f"{kind}/{name}": tensor for name, tensor in self._logical(state[kind]).items()}
         if common.get("optimizer") and self._args.switch("use_distributed_optimizer"):
-            self.why_no_moments = "Megatron's distributed optimizer stores it in flat buckets without names"
+            self.why_no_state = "Megatron's distributed optimizer stores it in flat buckets without names"
         elif common.get("optimizer"):
-            self.why_no_moments = "it is not plain Adam's, with a tensor for each weight"
+            self.why_no_state = "it is not plain Adam's, with a tensor for each weight"
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
         config = megatron_args.tokenizer_config(self._args, self.path)

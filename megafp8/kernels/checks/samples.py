@@ -21,7 +21,7 @@ EPS = 1e-5  # Of the norms.
 Calls = Iterator[Arguments]
 
 
-class Samples:
+class SampleCalls:
     """Each method yields arguments, on the CPU, for the operation of its name.
 
     Matrices are about `rows` by `columns`. With a `margin`, each lies that many elements inside a wider one.

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from megafp8.hardware import Gpu
 from megafp8.kernels import Fp8Tensor, Kernels
@@ -87,6 +89,13 @@ class Meter:
 
         return out, backward
 
+    def user_code(self) -> TorchDispatchMode:
+        """Within this block, each of PyTorch's operations counts as a kernel."""
+        return _Operations(self._add_operation)
+
+    def _add_operation(self, flops: int, dtype: torch.dtype, moved_bytes: int) -> None:
+        self._add(flops, self._rate(dtype if dtype.itemsize == 2 else torch.float32) * GEMM_SHARE, moved_bytes)
+
     def _kernel(self, name: str) -> Kernel:
         updated = _UPDATED.get(name, ())
 
@@ -128,6 +137,27 @@ class Meter:
         self._moved_bytes += moved_bytes
         self._seconds += KERNEL_SECONDS + max(flops / rate, moved_bytes / bandwidth)
         self._launches += 1
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, add: Callable[[int, torch.dtype, int], None]) -> None:
+        super().__init__()
+        self._add = add
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing here is compiled, and importing the compiler takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils.flop_counter import flop_registry
+
+        result = func(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor) and each.is_meta]
+        if tensors and not func.is_view and "empty" not in func.__name__:
+            count = flop_registry.get(func.overloadpacket)
+            flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
+            self._add(flops, tensors[-1].dtype, sum(tensor.nbytes for tensor in tensors))
+        return result
 
 
 def _bytes(arguments: tuple[Any, ...]) -> int:

@@ -72,7 +72,9 @@ def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Me
     parallel = config.parallel
     grid = Grid.build(parallel, config.model.kv_heads, pipeline_rank * parallel.world_size // parallel.pp)
     meter = Meter(gpu, has_fp8_gemm(config, gpu), grid.world.traffic)
-    engine = Engine(config, Runtime(META, DTYPES[config.precision.dtype_name], meter.kernels, meter, grid))
+    engine = Engine(
+        config, Runtime(META, DTYPES[config.precision.dtype_name], meter.kernels, meter, grid, meter.user_code)
+    )
     return engine, meter
 
 

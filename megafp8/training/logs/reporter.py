@@ -14,7 +14,7 @@ from megafp8.console import say, size_text, warn
 from megafp8.engine import Outcome
 from megafp8.engine.memory import MemoryUse
 from megafp8.model.inputs import LM_LOSS
-from megafp8.model.outline import logical_shapes
+from megafp8.model.outline import outline
 from megafp8.optim import Rates
 from megafp8.training.logs.metrics import Metrics
 from megafp8.training.logs.pace import Pace
@@ -179,7 +179,7 @@ class Reporter:
         run, fields, series = self._run, [], {}
         squares, non_zero = run.engine.grid.world.all_reduce(run.engine.optimizer.diagnostics()).wait().tolist()
         if self._config.log_num_zeros_in_grad:
-            zeros = sum(map(math.prod, logical_shapes(run.config.model).values())) - non_zero
+            zeros = outline(run.config.model, run.config.user_code).parameter_count - non_zero
             fields.append(f"num zeros: {round(zeros)}")
             series["num-zeros"] = zeros
         if self._config.log_params_norm:

@@ -1,13 +1,16 @@
 """The few lines that say, at start-up, what is about to run."""
 
-import math
+from collections import Counter
 
+from megafp8.checkpoint.extensions import record_of
 from megafp8.config import Config
+from megafp8.config.flags import spelling
 from megafp8.fp8.state import fp8_layers
-from megafp8.model.outline import logical_shapes
+from megafp8.model.outline import outline
 from megafp8.optim.layout import fp8_gather_obstacle
 from megafp8.training.run import Run
 
+ADAMS_FLAGS = ("adam_beta1", "adam_beta2", "adam_eps", "exp_avg_dtype", "exp_avg_sq_dtype")
 SMALL_GEMM = 1024  # Below this size on any side, the casts cost about what FP8 tensor cores save.
 
 
@@ -17,6 +20,7 @@ def summary(run: Run) -> str:
     length = f"{batches.iterations:,} steps of {sizes} x {config.data.seq_length} tokens"
     rows = [
         ("model", _model(config)),
+        *(("extension", line) for line in _extension(run)),
         ("layout", _layout(config)),
         ("precision", _precision(config, runtime.kernels.has_fp8_gemm)),
         ("kernels", f"{runtime.kernels.summary}; attention: {runtime.attention.name}"),
@@ -29,13 +33,29 @@ def summary(run: Run) -> str:
 
 def _model(config: Config) -> str:
     model = config.model
-    count = sum(map(math.prod, logical_shapes(model).values()))
+    count = outline(model, config.user_code).parameter_count
     return (
         f"{count:,} parameters: {model.num_layers} layers, hidden {model.hidden_size}, "
         f"{model.num_attention_heads} heads ({model.kv_heads} K/V), {model.activation} {model.ffn_size}, "
         f"{model.normalization}, positions {model.position_embedding_type}, "
         f"vocabulary {model.vocabulary:,} {'tied' if model.tied else 'untied'}"
     )
+
+
+def _extension(run: Run) -> list[str]:
+    record = record_of(run.config)
+    if record is None:
+        return []
+    parts = [record.name]
+    for block, count in Counter(" + ".join(block) for block in record.blocks or ()).items():
+        parts.append(f"{count} x {block}")
+    if added := run.engine.loss_names[1:]:
+        parts.append(f"losses {', '.join(added)}")
+    for rule, count in Counter(record.rules.values()).items():
+        parts.append(f"{rule} for {count} parameters")
+    if callbacks := run.config.user_code.callbacks:
+        parts.append(f"callbacks {', '.join(type(callback).__name__ for callback in callbacks)}")
+    return ["; ".join(parts)]
 
 
 def _layout(config: Config) -> str:
@@ -89,6 +109,9 @@ def _notes(run: Run) -> list[str]:
             notes.append("for pretrained weights, --fp8-recipe blockwise is the more accurate")
     if precision.fp8_param_gather and (obstacle := fp8_gather_obstacle(config)):
         notes.append(f"--fp8-param-gather has no effect here: {obstacle}")
+    adams = [spelling(name) for name in ADAMS_FLAGS if name in config.given]
+    if adams and config.user_code.optimizer:
+        notes.append(f"no effect on the extension's optimizer, whose state is FP32: {', '.join(adams)}")
     if config.batch.train_iters and len(run.batches.sizes) > 1:
         notes.append("the rate schedule's lengths in steps follow the growing batch; Megatron's end too early")
     return notes

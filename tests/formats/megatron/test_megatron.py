@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import megafp8
-from megafp8.checkpoint.interface import MOMENTS
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats import torch_file
+from megafp8.optim.adamw import MOMENTS
 from megafp8.parallel import Box
 from tests import engines
 from tests.checkpoint.models import flip_byte

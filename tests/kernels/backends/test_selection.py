@@ -15,7 +15,7 @@ from megafp8.kernels.arguments import tensors_in
 from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Offer
 from megafp8.kernels.checks.comparison import mismatch
-from megafp8.kernels.checks.samples import Samples
+from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.table import DEFINITIONS, check, definition_of
 from tests.kernels import cards, toolchain
 from tests.kernels.harness import CPU, NEEDS_GPU, ON_CPU, OPERATIONS, backend_named, problems
@@ -77,7 +77,7 @@ def test_the_comparison_notices_truncation_and_a_write_beside_a_view():
         DEFINITIONS.column_sums(x, total)
         total.as_strided((1,), (1,), total.storage_offset() + len(total)).zero_()
 
-    samples = Samples(torch.bfloat16, 20, 144, margin=2)
+    samples = SampleCalls(torch.bfloat16, 20, 144, margin=2)
     assert "in tensor 3 " in mismatch(truncates, DEFINITIONS.norm_forward, next(samples.norm_forward()), CPU)
     assert "1 values differ" in mismatch(strays, DEFINITIONS.column_sums, next(samples.column_sums()), CPU)
 
@@ -176,7 +176,7 @@ def refused_product():
     """A product for which the simulated cuBLASLt finds no algorithm, though it passes its check."""
     depth = toolchain.counter(toolchain.simulator(toolchain.PLAIN), "refused_depth")
     depth.value = 304
-    yield next(Samples(torch.bfloat16, 16, 304).gemm_fp8())
+    yield next(SampleCalls(torch.bfloat16, 16, 304).gemm_fp8())
     depth.value = 0
 
 
@@ -188,7 +188,7 @@ def test_a_shape_that_cublaslt_cannot_plan_goes_to_pytorch_and_is_not_asked_abou
     asked.value = 0
     kernels.gemm_fp8(*refused_product)
     assert asked.value == 0
-    kernels.gemm_fp8(*next(Samples(torch.bfloat16, 16, 336).gemm_fp8()))
+    kernels.gemm_fp8(*next(SampleCalls(torch.bfloat16, 16, 336).gemm_fp8()))
     assert asked.value == 1  # Other shapes stay with cuBLASLt.
 
 

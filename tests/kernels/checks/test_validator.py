@@ -6,7 +6,7 @@ import torch
 from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor, Kernels, Sink, _native
 from megafp8.kernels.arguments import map_tensors, tensors_in
 from megafp8.kernels.checks import rules, validator
-from megafp8.kernels.checks.samples import Samples
+from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.definitions import pointwise
 from tests.kernels.harness import CPU, OPERATIONS
 
@@ -65,7 +65,7 @@ def spoiled(call, index, change):
 def test_no_tensor_of_any_call_may_be_short_or_of_a_strange_type(operation, checker):
     """The right call goes first, so a wrong one must also not be mistaken for it."""
     kernel = getattr(idle(checker=checker), operation.replace("fp8_blocks", "fp8"))
-    for call in getattr(Samples(torch.bfloat16, 32, 256), operation)():
+    for call in getattr(SampleCalls(torch.bfloat16, 32, 256), operation)():
         kernel(*call)
         for index, _ in enumerate(tensors_in(call)):
             free_size = index == 0 and operation.startswith(("amax", "sum_squares", "loss"))
@@ -78,7 +78,7 @@ def test_no_tensor_of_any_call_may_be_short_or_of_a_strange_type(operation, chec
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_every_tensor_must_be_on_the_tables_device(operation):
     kernel = getattr(idle(META), operation.replace("fp8_blocks", "fp8"))
-    call = next(getattr(Samples(torch.bfloat16, 32, 256), operation)())
+    call = next(getattr(SampleCalls(torch.bfloat16, 32, 256), operation)())
     call = map_tensors(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META), call)
     kernel(*call)
     for index, _ in enumerate(tensors_in(call)):

@@ -1,0 +1,128 @@
+"""Record a run's extension in its checkpoints, and hold a later run's extension to that record.
+
+Code may be moved and renamed, so two extensions are compared by what they build. Names are only for the messages.
+"""
+
+from megafp8.checkpoint.interface import Checkpoint, ExtensionRecord
+from megafp8.config import Config, ModelConfig
+from megafp8.errors import UserError
+from megafp8.extension.definition import Extension
+from megafp8.model.outline import outline
+from megafp8.optim.adamw import AdamW
+from megafp8.optim.torch_rule import users_rule
+
+HOW_TO_GIVE = "with --extension MODULE:NAME, or as an argument of train or load_model"
+
+
+def record_of(config: Config) -> ExtensionRecord | None:
+    extension = config.user_code
+    if not extension.name:
+        return None
+    model = outline(config.model, extension)
+    is_standard = model.blocks == outline(config.model).blocks
+    rules = dict.fromkeys(model.frozen, "no optimizer")
+    for parameter in model.trained:
+        if rule := users_rule(extension, parameter):
+            rules[parameter.name] = rule.name
+    return ExtensionRecord(
+        name=extension.name,
+        doors=extension.doors,
+        blocks=None if is_standard else model.blocks,
+        shapes=None if is_standard else {name: list(shape) for name, shape in model.shapes.items()},
+        rules=rules,
+    )
+
+
+def require_extension(checkpoint: Checkpoint, extension: Extension) -> None:
+    """Without the extension that built its blocks, a checkpoint's weights have no meaning."""
+    saved = checkpoint.extension
+    if saved and saved.blocks and not extension.block:
+        lack = f", but {extension.name} has no block" if extension.name else ""
+        raise UserError(
+            f"{checkpoint.path} has layers from the extension {saved.name}{lack}. A checkpoint holds no code, "
+            f"so give that extension again: {HOW_TO_GIVE}."
+        )
+
+
+def require_same_model(checkpoint: Checkpoint, model: ModelConfig, extension: Extension, advice: str = "") -> None:
+    require_extension(checkpoint, extension)
+    if difference := _difference(checkpoint, model, extension):
+        owner = f"the extension {checkpoint.extension.name}" if checkpoint.extension else "no extension"
+        raise UserError(
+            f"{checkpoint.path} was trained with {owner}, and {extension.name} builds another model: {difference}. "
+            f"Use what it was trained with{advice}."
+        )
+
+
+def notes_on_resuming(checkpoint: Checkpoint, config: Config, with_state: bool) -> list[str]:
+    """The run goes on as it was. So the model must be the same, and nothing else may fall away unnoticed."""
+    saved, extension = checkpoint.extension, config.user_code
+    require_same_model(checkpoint, config.model, extension, ", or give --finetune to start anew from these weights")
+    if saved and not extension.name and set(saved.doors) - {"callbacks"} and not config.eval.skip_train:
+        raise UserError(
+            f"{checkpoint.path} was trained with the extension {saved.name} ({', '.join(saved.doors)}). Give it "
+            f"again, {HOW_TO_GIVE}. To go on without it, give an empty megafp8.Extension(name=...) or --finetune."
+        )
+    ours = record_of(config)
+    if with_state and checkpoint.has_state:
+        _require_same_rules(checkpoint, ours.rules if ours else {}, saved.rules if saved else {})
+    before, now = _described(saved), _described(ours)
+    return [] if before == now else [f"the checkpoint was trained with {before}, and this run has {now}"]
+
+
+def notes_on_starting_from(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """A new run may add layers to the weights that it starts from, and leave layers out."""
+    if not (difference := _difference(checkpoint, config.model, config.user_code)):
+        return []
+    ours, theirs = outline(config.model, config.user_code).shapes, checkpoint.shapes()
+    for name, shape in ours.items():
+        if theirs.get(name, shape) != shape:
+            raise UserError(
+                f"The extension gives {name} the shape {list(shape)}, but it is {list(theirs[name])} in "
+                f"{checkpoint.path}. Make them agree, or give that layer another name so that it starts anew."
+            )
+    notes = [f"the extension builds another model than the checkpoint's: {difference}"]
+    if new := [name for name in ours if name not in theirs]:
+        notes.append(f"not in the checkpoint, and so initialised anew: {_some(new)}")
+    if unused := [name for name in theirs if name not in ours]:
+        notes.append(f"in the checkpoint, but left out: {_some(unused)}")
+    return notes
+
+
+def _difference(checkpoint: Checkpoint, model: ModelConfig, extension: Extension) -> str | None:
+    """The first between the checkpoint's model and the one that `extension` builds."""
+    saved = checkpoint.extension
+    if not (extension.block or (saved and saved.blocks)):
+        return None
+    ours, shapes = outline(model, extension), checkpoint.shapes()
+    blocks = saved.blocks if saved and saved.blocks else outline(checkpoint.model).blocks
+    for number, (now, then) in enumerate(zip(ours.blocks, blocks, strict=True)):
+        if now != then:
+            return f"layer {number} is {' + '.join(now)}, and was {' + '.join(then)}"
+    for name in {**ours.shapes, **shapes}:
+        if ours.shapes.get(name) != shapes.get(name):
+            return f"{name} is {_shape(ours.shapes.get(name))}, and was {_shape(shapes.get(name))}"
+    return None
+
+
+def _require_same_rules(checkpoint: Checkpoint, ours: dict[str, str], theirs: dict[str, str]) -> None:
+    """Two rules may give one name to different state."""
+    for name in {**ours, **theirs}:
+        now, then = ours.get(name, AdamW.name), theirs.get(name, AdamW.name)
+        if now != then:
+            raise UserError(
+                f"{name} is updated by {now} in this run, but {checkpoint.path} holds the state of {then} for it. "
+                "Use the same optimizer, or give --no-load-optim to start all of its state afresh."
+            )
+
+
+def _described(record: ExtensionRecord | None) -> str:
+    return f"the extension {record.name} ({', '.join(record.doors) or 'empty'})" if record else "no extension"
+
+
+def _shape(shape: tuple[int, ...] | None) -> str:
+    return "absent" if shape is None else str(list(shape))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

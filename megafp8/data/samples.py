@@ -1,0 +1,114 @@
+"""What a stream draws from: samples by position, out of token files or out of a user's sequence."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from megafp8.data.indices import legacy_bits, shuffle
+from megafp8.data.mixture import Mixture, WholePass
+from megafp8.errors import UserError
+from megafp8.extension.definition import Sample
+
+
+class Drawn(NamedTuple):
+    sample: Sample  # Its fields are flat arrays of whole numbers or truth values, and it fits the sequence length.
+    origin: str  # For messages.
+
+
+class Samples(Protocol):
+    """One split's samples, in the order of the run. There is one at every position."""
+
+    def at(self, positions: Sequence[int]) -> list[Drawn]:
+        """`positions` ascend, and lie close together."""
+
+    def state_dict(self, position: int) -> dict[str, Any] | None:
+        """What it takes to go on from `position`, if the flags alone do not say."""
+
+
+class TokenFileSamples:
+    """Stretches of the stored sequences, joined end to end. Each of those counts as a document."""
+
+    def __init__(self, order: Mixture | WholePass, seq_length: int, marks_documents: bool) -> None:
+        self.order = order
+        self._seq_length = seq_length
+        self._marks_documents = marks_documents
+
+    def at(self, positions: Sequence[int]) -> list[Drawn]:
+        first, drawn = positions[0], []
+        located = self.order.locate(first, positions[-1] + 1 - first)
+        for position in positions:
+            order, index = located[position - first]
+            pieces = order.pieces(index)
+            tokens = np.concatenate(pieces)
+            if len(tokens) - 1 != self._seq_length:
+                raise UserError(f"Sample {position} was read with --seq-length {len(tokens) - 1}. Give that length.")
+            starts = np.cumsum([0, *map(len, pieces[:-1])]) if self._marks_documents else None
+            drawn.append(Drawn(Sample(tokens, document_starts=starts), order.corpus.dataset.prefix))
+        return drawn
+
+    def state_dict(self, position: int) -> dict[str, Any] | None:
+        return self.order.state(position) if isinstance(self.order, Mixture) else None
+
+
+class ListedSamples:
+    """A user's sequence, shuffled anew for each pass. The order follows from the seed and the length alone."""
+
+    def __init__(self, split: str, sequence: Sequence[Sample], seq_length: int, seed: int) -> None:
+        self._title = f"the extension's {split} dataset"
+        if not (hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")):
+            raise UserError(
+                f"The extension's {split} dataset is a {type(sequence).__name__}. To be shuffled and resumed it needs "
+                "a length and indexing, as a list has."
+            )
+        self.length = len(sequence)
+        if not self.length:
+            raise UserError(f"The extension's {split} dataset is empty. Return None for a split that has no data.")
+        self._sequence = sequence
+        self._seq_length = seq_length
+        self._seed = seed
+        self._pass_order = functools.lru_cache(maxsize=2)(self._shuffled)
+        self.marks_documents = self._checked(0).sample.document_starts is not None
+
+    def at(self, positions: Sequence[int]) -> list[Drawn]:
+        places = (divmod(position, self.length) for position in positions)
+        return [self._checked(int(self._pass_order(turn)[place])) for turn, place in places]
+
+    def state_dict(self, position: int) -> dict[str, Any]:
+        return {"length": self.length, "seed": self._seed}
+
+    def _shuffled(self, turn: int) -> np.ndarray:
+        order = np.arange(self.length, dtype=np.uint32 if self.length < 2**32 else np.int64)
+        shuffle(order, legacy_bits([self._seed, turn]))
+        return order
+
+    def _checked(self, index: int) -> Drawn:
+        origin, sample = f"item {index} of {self._title}", self._sequence[index]
+        what = origin.capitalize()
+        if not isinstance(sample, Sample):
+            raise UserError(f"{what} is a {type(sample).__name__}. Return megafp8.Sample(tokens).")
+        tokens = _flat_integers(sample.tokens, f"{what}: its tokens")
+        if not 0 < len(tokens) <= self._seq_length + 1:
+            raise UserError(
+                f"{what} has {len(tokens)} tokens. With --seq-length {self._seq_length} a sample has from 1 to "
+                f"{self._seq_length + 1}. Cut it, or raise the length."
+            )
+        mask = starts = None
+        if sample.loss_mask is not None:
+            mask = np.asarray(sample.loss_mask)
+            if mask.shape not in ((len(tokens),), (len(tokens) - 1,)) or not np.isin(mask, (0, 1)).all():
+                raise UserError(f"{what} has {len(tokens)} tokens. Its loss_mask needs a 0 or a 1 for each.")
+            mask = mask.astype(bool)
+        if sample.document_starts is not None:
+            starts = _flat_integers(sample.document_starts, f"{what}: its document_starts")
+            if ((starts < 0) | (starts >= len(tokens))).any():
+                raise UserError(f"{what} has {len(tokens)} tokens. Its document_starts must be offsets into them.")
+        return Drawn(Sample(tokens, mask, starts), origin)
+
+
+def _flat_integers(values: Any, what: str) -> np.ndarray:
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise UserError(f"{what} are {array.dtype} of shape {list(array.shape)}. Give a flat list of whole numbers.")
+    return array.astype(np.int64)
