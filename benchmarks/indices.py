@@ -60,8 +60,8 @@ def main() -> None:
     weights = normalised(np.random.default_rng(0).random(args.datasets).tolist())
     whole = statistics.median(seconds(lambda: blend.Blend(weights).span(0, args.samples)) for _ in range(args.rounds))
     first = seconds(lambda: blend.Blend(weights).span(0, 1024))
-    body = "C++" if indices.native else "numpy"
-    print(f"blend of {args.datasets} datasets in {body}: {whole:.3f} s for all {args.samples:,} samples")
+    language = "C++" if indices.native else "numpy"
+    print(f"blend of {args.datasets} datasets in {language}: {whole:.3f} s for all {args.samples:,} samples")
     print(f"a run waits only for its first batch: {first * 1e3:.2f} ms for 1,024 samples")
 
 

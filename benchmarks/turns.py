@@ -37,7 +37,7 @@ class Contestant:
 @dataclass
 class Result:
     seconds: list[float] = field(default_factory=list)  # Of each round.
-    peak_bytes: int = 0  # Of the fullest rank: the process's above its imports, or on a GPU the allocator's.
+    peak_bytes: int = 0  # Of the largest rank: the process's above its imports, or on a GPU the allocator's.
     loss: float = 0.0
 
     def speed_over(self, other: "Result") -> list[float]:

@@ -8,7 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.reference", "tests.runs", "tests.engines", "tests.strict")
 
-EXCUSES = ("may not make network namespaces", "cannot download", "needs the network")
+EXCUSES = ("may not make network namespaces", "cannot download", "needs the network", "set MEGAFP8_GOLDEN")
 
 
 def pytest_runtest_setup(item):
@@ -20,7 +20,10 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI installs every tool, so there a skip is a failure, unless it is for want of hardware, rights or a network."""
+    """CI installs every tool, so there a skip is a failure, unless it is for want of something that cannot be installed.
+
+    That is hardware, rights, a network, or Megatron-LM's files.
+    """
     report = yield
     if report.skipped and os.environ.get("MEGAFP8_CI") == "1":
         excused = item.get_closest_marker("gpu") or any(excuse in str(report.longrepr) for excuse in EXCUSES)

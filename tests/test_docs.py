@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 from examples.demo import docstrings
-from tests.runs import ROOT, rows, run_command
+from tests.runs import GPT, ROOT, rows, run_command, words
 
 PYTHON = Path(sys.executable)
 SMALLER = "--seq-length 16 --train-iters 20 --eval-iters 1"
@@ -76,6 +77,24 @@ def test_getting_started(clone):
     losses = [row["lm_loss"] for row in rows(clone / "runs/mine/metrics.jsonl")]
     assert len(losses) == 20 and losses[-1] < losses[0]
     assert re.findall(r"iteration +(\d+)/", printed)[-20:] == [str(step) for step in range(1, 21)]
+
+
+def test_the_extension_of_the_manual_trains_and_loads(tmp_path):
+    gate, use = blocks("docs/extending.md", "python")[:2]
+    scope = {"flags": words(GPT, "--mock-data --save", tmp_path)}
+    exec(gate + use, scope)
+    assert {"gate_loss", "z_loss"} < scope["result"].metrics[0].keys()
+    assert scope["model"](torch.tensor([[1, 2]])).shape == (1, 2, 67)
+
+
+def test_the_architecture_page_has_the_import_rules_rows_and_names_real_files():
+    page, settings = (ROOT / "docs/architecture.md").read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())
+    layers = [row.split(" | ") for row in settings["tool"]["importlinter"]["contracts"][0]["layers"]]
+    assert [row[:40].split() for row in blocks("docs/architecture.md", "text")[0].splitlines()] == layers
+    paths = re.findall(r"`(\w+/[\w/.]+)`", page)
+    assert (
+        len(paths) > 20 and [p for p in paths if not (ROOT / "megafp8" / p).exists() and not (ROOT / p).exists()] == []
+    )
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
