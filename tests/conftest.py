@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI installs every tool, so there a skip is a failure, unless it is for want of something that cannot be installed.
+    """CI installs every tool, so there a skip is a failure, unless it is for want of what cannot be installed.
 
     That is hardware, rights, a network, or Megatron-LM's files.
     """

@@ -41,8 +41,13 @@ class Linear:
         overlaps: bool = False,
     ) -> None:
         """Only a column-parallel layer takes a `bias`; a row-parallel one's is added with the residual."""
-        self.weight, self.bias, self.column, self.recipe, self.overlaps = weight, bias, column, recipe, overlaps
-        self.kernels, self.grid = runtime.kernels, runtime.grid
+        self.weight = weight
+        self.bias = bias
+        self.column = column
+        self.recipe = recipe
+        self.overlaps = overlaps
+        self.kernels = runtime.kernels
+        self.grid = runtime.grid
         self.parameters = [weight, bias] if bias else [weight]
         self._weight_recipe = recipe if fp8_wgrad else Recipe()
         self._input_group, self._output_group = (self.grid.sp, SOLO) if column else (SOLO, self.grid.sp)
@@ -67,12 +72,14 @@ class Linear:
 
     def input_again(self, source: Source, amax: Tensor | None) -> Operand:
         """The input as the weight gradient takes it. Its gather starts now."""
-        return self._operand(self._weight_recipe, "input again", source, amax, self._input_group, False, True)
+        return self._operand(
+            self._weight_recipe, "input again", source, amax, self._input_group, rows=False, columns=True
+        )
 
     def room_for_input(self, like: Tensor, amax: Tensor | None) -> tuple[Sink, Operand]:
         """The same in a row-parallel layer, for a kernel that writes it in passing. `like` has its shape and type."""
         sink, columns = self._weight_recipe.room_for_columns(like.shape, like, amax)
-        return sink, Operand(None, columns)
+        return sink, Operand(rows=None, columns=columns)
 
     def backward(self, grad: Source, amaxes: Amaxes) -> "BackwardPass":
         """Cast the output's gradient and start to gather it. The two products are left for the caller to place."""
@@ -82,12 +89,18 @@ class Linear:
             grad.keeps = True
         amax, weight = self._amax_and_weight("gradient", grad, group, amaxes)
         if self.overlaps and not self.column:
-            own = recipe.cast("gradient", grad, amax, True, False)[0] if recipe.one_scale else grad.stored()
+            own = (
+                recipe.cast("gradient", grad, amax, rows=True, columns=False)[0] if recipe.one_scale else grad.stored()
+            )
             assert own is not None
             rows: Operand = GradientInRounds(recipe, own, group)
         else:
             rows = self._operand(recipe, "gradient", grad, amax, group, rows=True, columns=shared)
-        columns = rows if shared else self._operand(self._weight_recipe, "gradient", grad, None, group, False, True)
+        columns = (
+            rows
+            if shared
+            else self._operand(self._weight_recipe, "gradient", grad, None, group, rows=False, columns=True)
+        )
         if self.bias:
             self.kernels.column_sums(grad.stored(), self.bias.grad_total())
             self.bias.grad_ready()
@@ -102,7 +115,7 @@ class Linear:
         agreement = None
         if group.size > 1 and amax is not None and self.recipe.measures:
             agreement = group.all_reduce_amax(amax)
-        weight = self._weight(role == "gradient")
+        weight = self._weight(transposed=role == "gradient")
         if agreement:
             agreement.wait()
         return amax, weight
@@ -114,7 +127,7 @@ class Linear:
             return Operand(*recipe.cast(role, source, amax, rows, columns))
         if not recipe.one_scale:
             return GatheredOriginal(recipe, role, source.stored(), group, rows, columns)
-        shard = recipe.cast(role, source, amax, True, False)[0]
+        shard = recipe.cast(role, source, amax, rows=True, columns=False)[0]
         assert isinstance(shard, Fp8Tensor)
         return GatheredCast(recipe, shard, group)
 
@@ -126,7 +139,7 @@ class Linear:
         """
         group, recipe = self._input_group, self.recipe
         amax = recipe.amax("input", source, amaxes)
-        operand = InputInRounds(Operand(*recipe.cast(role, source, amax, True, False)).rows(), group)
+        operand = InputInRounds(Operand(*recipe.cast(role, source, amax, rows=True, columns=False)).rows(), group)
         agreement = None
         if amax is not None and recipe.measures and role == "input":
             agreement = group.all_reduce_amax(amax)
@@ -176,5 +189,9 @@ class BackwardPass:
     def add_weight_gradient(self, x: Operand) -> None:
         kernels, weight, left, right = self._layer.kernels, self._layer.weight, self._columns.columns(), x.columns()
         del self._columns
-        weight.add_product(lambda out, accumulate: multiply(kernels, left, right, out, None, accumulate), kernels)
+
+        def product(out: Tensor, accumulate: bool) -> None:
+            multiply(kernels, left, right, out, bias=None, accumulate=accumulate)
+
+        weight.add_product(product, kernels)
         weight.grad_ready()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megafp8.config import Config
 from megafp8.extension.definition import TokenLogits
+from megafp8.fp8.gemm import multiply
 from megafp8.model.inputs import LM_LOSS, Inputs
 from megafp8.model.linear import reduce_tokens
 from megafp8.model.norm import Norm
@@ -37,7 +38,7 @@ class Head:
         """All of this rank's logits at once, for inference."""
         hidden, weight = self.norm.forward(x).stored(), self.weight.read()
         out = x.new_empty((len(hidden), len(weight)))
-        self.kernels.gemm(hidden, weight, out, None, False)
+        multiply(self.kernels, hidden, weight, out, bias=None, accumulate=False)
         return out[:, : self.weight.pieces[0].box.size[0]]
 
     def evaluate(self, x: Tensor, inputs: Inputs) -> None:
@@ -62,7 +63,7 @@ class Head:
             rows = slice(start, start + self.chunk_tokens)
             chunk, mask = hidden[rows], inputs.loss_mask[rows]
             logits, statistics = buffer[: len(chunk)], chunk.new_empty((3, len(chunk)), dtype=torch.float32)
-            kernels.gemm(chunk, weight, logits, None, False)
+            multiply(kernels, chunk, weight, logits, bias=None, accumulate=False)
             kernels.loss_statistics(logits[:, :owned], targets[rows], statistics)  # Padding takes no part.
             whole = _joined(statistics, self.grid.tp)
             self._add_to_totals(LM_LOSS, inputs, mask, whole.cross_entropy)
@@ -74,7 +75,7 @@ class Head:
                 )
             if hidden_grad is not None:
                 logits[:, owned:].zero_()
-                kernels.gemm(logits, weight.t(), hidden_grad[rows], None, False)
+                multiply(kernels, logits, weight.t(), hidden_grad[rows], bias=None, accumulate=False)
                 self.weight.add_product(partial(self._weight_gradient, logits, chunk), kernels)
 
     def _with_added_losses(
@@ -107,7 +108,7 @@ class Head:
         return self.grid.sp.all_gather(self.norm.forward(x).stored()).wait()
 
     def _weight_gradient(self, logits_grad: Tensor, hidden: Tensor, out: Tensor, accumulate: bool) -> None:
-        self.kernels.gemm(logits_grad.t(), hidden.t(), out, None, accumulate)
+        multiply(self.kernels, logits_grad.t(), hidden.t(), out, bias=None, accumulate=accumulate)
 
 
 class _Statistics(NamedTuple):

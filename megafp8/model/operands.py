@@ -28,7 +28,7 @@ class Operand:
 
     def multiply(self, kernels: Kernels, weight: Matrix, out: Tensor, bias: Tensor | None, fast: bool) -> None:
         """`out = rows @ weight.T + bias`."""
-        multiply(kernels, self.rows(), weight, out, bias, False, fast)
+        multiply(kernels, self.rows(), weight, out, bias, accumulate=False, fast=fast)
 
     def rows(self) -> Matrix:
         """`[tokens, features]`"""
@@ -86,7 +86,7 @@ class InRounds(Operand):
     def multiply(self, kernels: Kernels, weight: Matrix, out: Tensor, bias: Tensor | None, fast: bool) -> None:
         parts = out.chunk(len(self._shards))
         for rank, rows in self._arrivals():
-            multiply(kernels, rows, weight, parts[rank], bias, False, fast)
+            multiply(kernels, rows, weight, parts[rank], bias, accumulate=False, fast=fast)
 
     def _arrivals(self) -> Iterator[tuple[int, Matrix]]:
         return ((rank, self._shards[rank]) for rank in self._gather.arrivals())
@@ -126,7 +126,7 @@ class GradientInRounds(InRounds):
             yield rank, self._cast(shard, rows=True).rows() if isinstance(shard, Tensor) else shard
 
     def _cast(self, original: Tensor, rows: bool) -> Operand:
-        return Operand(*self._recipe.cast("gradient", Source.of(original), None, rows, not rows))
+        return Operand(*self._recipe.cast("gradient", Source.of(original), amax=None, rows=rows, columns=not rows))
 
 
 def _empty_like(x: Matrix) -> Matrix:

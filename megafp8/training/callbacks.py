@@ -8,7 +8,7 @@ from typing import Any
 from megafp8.console import warn
 from megafp8.errors import UserError
 from megafp8.extension.callback import Callback, Hook
-from megafp8.training.guards.stopping import Requests
+from megafp8.training.guards.stopping import Asked, Requests
 from megafp8.training.logs.metrics import Metrics
 from megafp8.training.run import Run
 
@@ -41,9 +41,9 @@ class Callbacks:
         for callback in self._all:
             getattr(callback, hook)(self._view)
 
-    def requests(self) -> tuple[bool, bool]:
-        """Whether one has asked to stop, and to save. Only a run with users' callbacks pays for this exchange."""
-        return self._requests.from_callbacks() if self._users else (False, False)
+    def requests(self) -> Asked:
+        """What they have asked for. Only a run with users' callbacks pays for this exchange."""
+        return self._requests.from_callbacks() if self._users else Asked()
 
     def state_dict(self) -> dict[str, Any]:
         """A state that cannot be stored costs a warning, not the checkpoint."""

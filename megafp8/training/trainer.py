@@ -241,9 +241,9 @@ class Trainer:
         evaluates = _at(iteration, config.eval.eval_interval) and iteration >= config.eval.start_eval_at_iter
         self._owes_evaluation = evaluates
         cut_short = not self._evaluate_if_owed(may_stop=not self._non_finite_steps)
-        callback_stops, callback_saves = self._callbacks.requests()
+        asked = self._callbacks.requests()
 
-        if callback_saves:
+        if asked.save:
             self._save_due = "a callback"
         elif _at(iteration, config.checkpoint.save_interval):
             self._save_due = "--save-interval"
@@ -255,7 +255,7 @@ class Trainer:
             raise self._not_finite()
 
         stop_reason = None
-        if votes.stop or cut_short or callback_stops:
+        if votes.stop or cut_short or asked.stop:
             stop_reason = self._requests.stop_reason()
         elif self._exit_due and not is_last:
             stop_reason = "--exit-interval"

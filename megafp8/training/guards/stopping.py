@@ -5,12 +5,18 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from megafp8.config import Config
 from megafp8.errors import UserError
 from megafp8.files import write_synced
 from megafp8.parallel.grid import Control
 from megafp8.training.guards.signals import Signals
+
+
+class Asked(NamedTuple):
+    stop: bool = False
+    save: bool = False
 
 
 class Requests:
@@ -21,15 +27,14 @@ class Requests:
         save = None if config.eval.skip_train else config.checkpoint.save  # The files speak to the job that trains.
         self._folder = Path(save).expanduser() if save else None
         self._reason: str | None = None  # Kept, so that a vote is never taken back.
-        self._callback_stops = False
-        self._callback_saves = False
+        self._asked = Asked()  # By this rank's callbacks.
 
     def ask_to_stop(self) -> None:
-        self._callback_stops = True
+        self._asked = self._asked._replace(stop=True)
         self._reason = self._reason or "a callback"
 
     def ask_to_save(self) -> None:
-        self._callback_saves = True
+        self._asked = self._asked._replace(save=True)
 
     def wants_stop(self) -> bool:
         if self._reason is None and self._signals.received:
@@ -47,14 +52,13 @@ class Requests:
         """Whether any rank wants to stop. This and the methods below are for all ranks to call together."""
         return self._control.any(self.wants_stop())
 
-    def from_callbacks(self) -> tuple[bool, bool]:
-        """Whether a callback on any rank has asked to stop, and whether one has asked to save since the last call."""
-        asked = self._callback_stops, self._callback_saves
-        self._callback_saves = False
-        if not self._control.any(any(asked)):
-            return False, False
-        stops, saves = zip(*self._control.gather(asked), strict=True)
-        return any(stops), any(saves)
+    def from_callbacks(self) -> Asked:
+        """What the callbacks on any rank have asked for. A request to save is reported once."""
+        own, self._asked = self._asked, self._asked._replace(save=False)
+        if not self._control.any(any(own)):
+            return Asked()
+        everyone = self._control.gather(own)
+        return Asked(stop=any(each.stop for each in everyone), save=any(each.save for each in everyone))
 
     def stop_reason(self) -> str:
         return next(reason for reason in self._control.gather(self._reason) if reason)
