@@ -5,6 +5,10 @@ class UserError(ValueError):
     """Bad flags or files. The message names the cause and the fix, and is shown without a traceback."""
 
 
+class OwnError(UserError):
+    """One that the ranks have not agreed on. This rank may be alone in meeting it, so it speaks for itself."""
+
+
 class DamagedCheckpoint(UserError):
     """A checkpoint's file is missing, cut short or altered. An older checkpoint may still be whole."""
 

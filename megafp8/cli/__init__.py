@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from megafp8.errors import RunFailed, UserError
+from megafp8.errors import OwnError, RunFailed, UserError
 from megafp8.version import VERSION
 
 COMMANDS = {
@@ -34,7 +34,7 @@ def run(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = N
         command(sys.argv[1:] if argv is None else argv)
     except (UserError, RunFailed) as error:
         # Ranks agree on an error before they raise it, so one of them speaks for each node.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, OwnError):
             print(f"megafp8: error: {error}", file=sys.stderr, flush=True)
         _exit_after_error(2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:

@@ -163,7 +163,9 @@ class ComputeConfig:
         choices=["auto", "flash", "fused", "unfused", "local"],
     )
     norm_backend: str = flag("native", "Whose norm kernels to run on a GPU.", choices=["native", "apex"])
-    deterministic_mode: bool = flag(False, "Use only attention whose backward pass repeats bit for bit.")
+    deterministic_mode: bool = flag(
+        False, "Use only attention, and operations in an extension, that repeat bit for bit."
+    )
     recompute_granularity: str | None = flag(
         None, "Rebuild whole blocks in backward, or parts of them.", choices=["full", "selective"]
     )

@@ -47,6 +47,15 @@ class Streams:
                 state[_state_key(split, stream.samples)] = own
         return state
 
+    def users_splits(self) -> dict[str, object]:
+        """What an extension's datasets hold, in short. All ranks must find the same."""
+        streams = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {
+            split: stream.samples.state_dict(0)
+            for split, stream in streams.items()
+            if stream and isinstance(stream.samples, ListedSamples)
+        }
+
     def close(self) -> None:
         for stream in (self.train, self.valid, self.test):
             if stream:

@@ -1,6 +1,9 @@
 """What a stream draws from: samples by position, out of token files or out of a user's sequence."""
 
 import functools
+import hashlib
+import sys
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +13,9 @@ from megafp8.data.indices import legacy_bits, shuffle
 from megafp8.data.mixture import Mixture, WholePass
 from megafp8.errors import UserError
 from megafp8.extension.definition import Sample
+
+PROBED_ITEMS = 4
+_READING = threading.Lock()  # Each split has a thread, and a user's splits may share a file or a generator.
 
 
 class Drawn(NamedTuple):
@@ -69,6 +75,7 @@ class ListedSamples:
         self._seq_length = seq_length
         self._seed = seed
         self._pass_order = functools.lru_cache(maxsize=2)(self._shuffled)
+        self.fingerprint = self._fingerprint()
         self.marks_documents = self._checked(0).sample.document_starts is not None
 
     def at(self, positions: Sequence[int]) -> list[Drawn]:
@@ -76,7 +83,25 @@ class ListedSamples:
         return [self._checked(int(self._pass_order(turn)[place])) for turn, place in places]
 
     def state_dict(self, position: int) -> dict[str, Any]:
-        return {"length": self.length, "seed": self._seed}
+        return {"length": self.length, "seed": self._seed, "fingerprint": self.fingerprint}
+
+    def _fingerprint(self) -> str:
+        """Of a few items. They are read twice, to see that they depend on their index alone."""
+        torch = sys.modules.get("torch")
+        before = torch.get_rng_state() if torch else None
+        indices = np.linspace(0, self.length - 1, min(self.length, PROBED_ITEMS), dtype=np.int64).tolist()
+        first, second = ([_digest(self._checked(index).sample) for index in indices] for _ in range(2))
+        if first != second:
+            raise UserError(
+                f"An item of {self._title} differs each time that it is read. Ranks read it apart, and a resumed run "
+                "reads it again, so seed its random numbers with its index, as in np.random.default_rng(index)."
+            )
+        if torch and not torch.equal(torch.get_rng_state(), before):
+            raise UserError(
+                f"Reading {self._title} uses torch's default generator, which the model uses at the same time. "
+                "Give each item one of its own: torch.Generator().manual_seed(index)."
+            )
+        return hashlib.sha256(repr(first).encode()).hexdigest()[:16]
 
     def _shuffled(self, turn: int) -> np.ndarray:
         order = np.arange(self.length, dtype=np.uint32 if self.length < 2**32 else np.int64)
@@ -84,7 +109,9 @@ class ListedSamples:
         return order
 
     def _checked(self, index: int) -> Drawn:
-        origin, sample = f"item {index} of {self._title}", self._sequence[index]
+        with _READING:
+            sample = self._sequence[index]
+        origin = f"item {index} of {self._title}"
         what = origin.capitalize()
         if not isinstance(sample, Sample):
             raise UserError(f"{what} is a {type(sample).__name__}. Return megafp8.Sample(tokens).")
@@ -105,6 +132,11 @@ class ListedSamples:
             if ((starts < 0) | (starts >= len(tokens))).any():
                 raise UserError(f"{what} has {len(tokens)} tokens. Its document_starts must be offsets into them.")
         return Drawn(Sample(tokens, mask, starts), origin)
+
+
+def _digest(sample: Sample) -> str:
+    fields = sample.tokens, sample.loss_mask, sample.document_starts
+    return hashlib.sha256(repr([np.asarray(field).tolist() for field in fields]).encode()).hexdigest()
 
 
 def _flat_integers(values: Any, what: str) -> np.ndarray:

@@ -48,6 +48,11 @@ class Rule:
             raise UserError(f"A Rule takes an optimizer's class, as in Rule(torch.optim.SGD), not {optimizer!r}.")
         if "lr" in options:
             raise UserError(f"The Rule for {optimizer.__name__} sets lr, which follows --lr. Give lr_scale instead.")
+        for option in "fused", "capturable":
+            if options.get(option):
+                raise UserError(
+                    f"The Rule for {optimizer.__name__} sets {option}, which the planner cannot run. Drop it."
+                )
         self.optimizer = optimizer
         self.lr_scale = lr_scale
         self.options = options

@@ -8,7 +8,6 @@ and a count of its steps. A trial on a small matrix finds the names of those, an
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -72,8 +71,6 @@ class _Optimizer:
         self.title = f"the extension's optimizer {self.name}"
         self._options = dict(rule.options)
         self._decays_itself = "weight_decay" in rule.options
-        if not self._decays_itself and "weight_decay" in inspect.signature(rule.optimizer).parameters:
-            self._options["weight_decay"] = 0.0
         self.slots: list[str] = []
         self._counters: dict[str, Any] = {}  # Each as it is after one step: a 1 of its own type.
 
@@ -99,6 +96,8 @@ class _Optimizer:
     def ordinary_use(self, start: Tensor, grads: Tensor, rates: list[float]) -> Tensor:
         """Step one instance through all the gradients, and note what it keeps. Returns the last weights."""
         weight = nn.Parameter(start.clone())
+        if not self._decays_itself and self.built(weight, rates[0]).defaults.get("weight_decay"):
+            self._options["weight_decay"] = 0.0
         optimizer = self.built(weight, rates[0])
         for step, (grad, lr) in enumerate(zip(grads, rates, strict=True), 1):
             weight.grad = grad.clone()

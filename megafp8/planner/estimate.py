@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -86,7 +85,9 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     by_stage, ranks = config.parallel.stage_layers(config.model.num_layers), config.parallel.pp
     by_rank = [[layer for layers in by_stage[rank::ranks] for layer in layers] for rank in range(ranks)]
     cached = {layer for own in by_rank for layer in cached_layers(config, own)}
-    alike = outline(config.model, config.user_code).first_alike if config.user_code.block else defaultdict(int)
+    alike = [0] * config.model.num_layers  # For each block, the one whose dry run stands for it.
+    if config.user_code.block:
+        alike = outline(config.model, config.user_code).first_alike
 
     @functools.cache
     def block(fp8: bool, caches: bool, spared: bool, like: int) -> Part:

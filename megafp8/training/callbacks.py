@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from megafp8.console import warn
-from megafp8.errors import UserError
+from megafp8.errors import OwnError, UserError
 from megafp8.extension.callback import Callback, Hook
 from megafp8.training.guards.stopping import Asked, Requests
 from megafp8.training.logs.metrics import Metrics
@@ -38,8 +38,11 @@ class Callbacks:
         """`metrics` replaces the row that the callbacks see."""
         if metrics is not None:
             self._view.metrics = dict(metrics)
-        for callback in self._all:
-            getattr(callback, hook)(self._view)
+        try:
+            for callback in self._all:
+                getattr(callback, hook)(self._view)
+        except UserError as error:
+            raise OwnError(str(error)) from error
 
     def requests(self) -> Asked:
         """What they have asked for. Only a run with users' callbacks pays for this exchange."""

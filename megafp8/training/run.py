@@ -15,7 +15,7 @@ from megafp8.console import warn
 from megafp8.data.loader import Streams, build_streams
 from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
-from megafp8.errors import DamagedCheckpoint
+from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.detect import open_folder
 from megafp8.model.outline import loss_names
 from megafp8.model.user.checks import check_user_code
@@ -119,6 +119,8 @@ class _Builder:
             # A mistake in an extension shows here on every rank, wherever in the pipeline its code will run.
             loss_names(config)
             record_of(config)
+        if config.user_code.dataset:
+            self._require_same_datasets(streams)
         with explained_if_out_of_memory(config):
             engine = self._engine = self._engine or self._new_engine(config)
             with_state = restore(engine, checkpoint, resumes=resumed is not None, with_state=wants_state)
@@ -146,6 +148,15 @@ class _Builder:
             pretrained=bool(checkpoint and not resumed),
             launch=self._origin.launch,
         )
+
+    def _require_same_datasets(self, streams: Streams) -> None:
+        everyone = self._control.gather(streams.users_splits())
+        for rank, theirs in enumerate(everyone):
+            if theirs != everyone[0]:
+                raise UserError(
+                    f"The extension's dataset is not the same on rank {rank} as on rank 0. Every rank must build all "
+                    "of it, and the run deals it out. Seed whatever is random in it."
+                )
 
     def _new_engine(self, config: Config) -> Engine:
         """Before anything is allocated, rank 0 plans the run on its card. What it settles holds for all."""

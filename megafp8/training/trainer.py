@@ -116,6 +116,12 @@ class Trainer:
         if requests.all_stop() or not self._evaluate_if_owed(may_stop=True):
             self._reporter.event("stop", requests.stop_reason())
             return False
+        asked = self._callbacks.requests()
+        if asked.save:
+            self._save("a callback")
+        if asked.stop:
+            self._reporter.event("stop", "a callback")
+            return False
         if self._rolls_back and not self._rollbacks.targets():
             self._saved_at = None
             self._save("a first checkpoint for --spike-action rollback")
@@ -255,8 +261,10 @@ class Trainer:
             raise self._not_finite()
 
         stop_reason = None
-        if votes.stop or cut_short or asked.stop:
+        if votes.stop or cut_short:
             stop_reason = self._requests.stop_reason()
+        elif asked.stop and not is_last:
+            stop_reason = "a callback"
         elif self._exit_due and not is_last:
             stop_reason = "--exit-interval"
         if stop_reason or votes.save_file:

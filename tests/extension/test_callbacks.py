@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import megafp8
+import megafp8.cli
 from megafp8.checkpoint.folder import saved_steps
 from tests.ranks import run_ranks
-from tests.runs import config, rows
+from tests.runs import config, rows, words
 from tests.training.faults import TINY, events, injected, nan_gradient, resumable
 
 RUN = f"{TINY} --mock-data"
@@ -109,3 +110,29 @@ def test_state_that_is_not_json_is_refused_at_the_start_and_later_costs_no_check
     assert "state_dict of the callback KeepsTensors is not JSON" in capsys.readouterr().err
     with pytest.raises(ValueError, match="tolist"):
         train(callback)
+
+
+class Stops(megafp8.Callback):
+    def __init__(self, hook):
+        setattr(self, hook, lambda run: run.stop())
+
+
+def test_a_stop_at_the_start_takes_no_step_and_one_at_the_end_cuts_nothing_short(tmp_path):
+    assert train(Stops("on_start"), *resumable(tmp_path)).iteration == 0
+    result = train(Stops("after_evaluation"), "--eval-iters 1 --eval-interval 4", *resumable(tmp_path))
+    assert [row["kind"] for row in result.metrics[-2:]] == ["valid", "test"] and (tmp_path / "DONE").exists()
+
+
+class LogsATensor(megafp8.Callback):
+    def after_step(self, run):
+        run.log(value=torch.ones(1))
+
+
+LOGS_A_TENSOR = megafp8.Extension(callbacks=[LogsATensor()])
+
+
+def test_a_mistake_in_mid_run_is_printed_by_whichever_rank_meets_it(capsys, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with pytest.raises(SystemExit, match="2"):
+        megafp8.cli.main(words("pretrain", RUN, "--extension tests.extension.test_callbacks:LOGS_A_TENSOR"))
+    assert "error: What a callback gave run.log() is not JSON" in capsys.readouterr().err

@@ -11,6 +11,7 @@ import megafp8.cli
 from megafp8 import Sample
 from megafp8.errors import UserError
 from tests import engines
+from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, config, words
 
 NUMBERED = [Sample([number] * 17) for number in range(10)]
@@ -78,7 +79,8 @@ def test_the_flags_give_the_splits_that_the_door_does_not(corpus):
 def test_a_resumed_run_is_told_if_the_order_has_changed(tmp_path):
     megafp8.train(config(GPT, "--exit-interval 2 --save", tmp_path), EXTENSION)
     assert "warning" not in str(build(NUMBERED, "--load", tmp_path).streams.summary())
-    assert "samples may come again" in build(NUMBERED[:9], "--load", tmp_path).streams.summary()[-1]
+    for changed in NUMBERED[:9], NUMBERED[::-1]:
+        assert "samples may come again" in build(changed, "--load", tmp_path).streams.summary()[-1]
 
 
 def test_the_samples_command_shows_them_and_needs_the_extension_of_a_saved_run(tmp_path, capsys):
@@ -115,3 +117,33 @@ def test_the_samples_command_shows_them_and_needs_the_extension_of_a_saved_run(t
 def test_a_wrong_dataset_is_named(samples, message):
     with pytest.raises(UserError, match=message):
         engines.next_batch(build(samples))
+
+
+class Drawing:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return Sample(self.draw(index))
+
+
+def test_an_item_must_follow_from_its_index_and_leave_torchs_generator_alone():
+    assert build(Drawing(lambda index: np.random.default_rng(index).integers(60, size=9)))
+    with pytest.raises(UserError, match="differs each time"):
+        build(Drawing(lambda index: np.random.default_rng().integers(60, size=9)))
+    with torch.random.fork_rng(), pytest.raises(UserError, match="uses torch's default generator"):
+        torch.manual_seed(99)
+        build(Drawing(lambda index: torch.randint(60, (9,), generator=torch.manual_seed(index))))
+
+
+def refusal_of_a_share():
+    with pytest.raises(UserError) as error:
+        build(NUMBERED[torch.distributed.get_rank() :: 2])
+    return str(error.value)
+
+
+def test_the_ranks_must_build_the_same_dataset():
+    assert all("not the same on rank 1" in message for message in run_ranks(2, refusal_of_a_share))

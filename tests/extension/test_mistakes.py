@@ -168,6 +168,54 @@ def test_a_wrong_extension(doors, message):
         megafp8.Extension(**doors)
 
 
+class Stateful(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.calls, self.cached = kind, 0, None
+        self.weight, self.balance = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.listed = [self.weight]
+        if kind == "hook":
+            self.weight.register_hook(torch.sign)
+
+    def forward(self, x):
+        if self.kind == "counter":
+            self.calls += 1
+        if self.kind == "balance":
+            self.balance.add_(1e-4)
+        if self.kind == "cache" and self.cached is None:
+            self.cached = self.weight.exp()
+        return x * {"list": self.listed[0], "cache": self.cached}.get(self.kind, self.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("counter", "changes its attribute calls"),
+        ("balance", "changes its parameter balance"),
+        ("cache", "cache nothing that depends on its input, its weights"),
+        ("list", "uses its parameter weight through a list"),
+        ("hook", "has a hook, which would never run"),
+    ],
+)
+def test_state_and_weights_that_the_run_would_not_see(kind, message):
+    assert message in refusal(with_layer("per_token", lambda: Stateful(kind)))
+
+
+def test_values_passed_from_layer_to_layer_behind_the_stream():
+    shared = {}
+
+    def block(site):
+        def attend(q, k, v):
+            if site.layer == 0:
+                shared["v"] = v
+                return v
+            return v + shared["v"]
+
+        return [site.attention(core=lambda: Function(attend)), site.mlp()]
+
+    assert "layers.1.attention_core depends on what another module" in refusal(megafp8.Extension(block=block))
+
+
 def test_an_attention_core_must_take_the_mask_that_the_flags_ask_for():
     extension = with_function("attention", lambda q, k, v: v)
     for flags in "--window-size 4,0", "--reset-attention-mask":
@@ -180,6 +228,10 @@ def test_what_may_be_meant_is_a_warning_in_the_summary():
 
     assert notes("per_sequence", lambda x: x.cumsum(1)) == ""
     assert notes("per_sequence", lambda x: x.roll(-1, 1)).count("mine sees later tokens") == 1
+    blocks = lambda x: x.unflatten(1, (-1, 4)).mean(2).repeat_interleave(4, 1)  # noqa: E731
+    assert "sees later tokens" in notes("per_sequence", blocks)
+    assert "gives no gradient to scale" in notes("per_token", lambda x: (x, {}))
+    assert "may mix rows" in engines.build(MODEL, extension=with_layer("core", nn.RReLU)).config.notes[0]
     assert "looks across their borders" in notes("per_sequence", lambda x: x.cumsum(1), "--reset-attention-mask")
     attend = torch.nn.functional.scaled_dot_product_attention
     assert "attention_core sees later tokens" in notes("attention", attend)

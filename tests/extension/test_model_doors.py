@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 import megafp8
 import megafp8.cli
@@ -295,3 +296,55 @@ def test_a_module_may_return_its_input_or_ignore_it(corpus):
     )
     assert_tensors_close(found, expected)
     assert_identical(engines.masters(run), weights)
+
+
+class ReadsItsWeightAgain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, module):
+        ctx.module = module
+        ctx.save_for_backward(x)
+        return (x * weight).tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,), weight = ctx.saved_tensors, ctx.module.weight
+        inner = grad * (1 - (x * weight).tanh().square())
+        return inner * weight, (inner * x).sum(0), None
+
+
+class Idiom(torch.nn.Module):
+    """The same function, written in the ways that layers are."""
+
+    def __init__(self, idiom):
+        super().__init__()
+        self.idiom, self.weight = idiom, torch.nn.Parameter(torch.ones(32))
+
+    def plain(self, x):
+        return (x * self.weight).tanh()
+
+    def forward(self, x):
+        if self.idiom == "function":
+            return ReadsItsWeightAgain.apply(x, self.weight, self)
+        if self.idiom == "checkpoint":
+            return torch.utils.checkpoint.checkpoint(self.plain, x, use_reentrant=False)
+        if self.idiom == "compile":
+            return torch.compile(lambda x, weight: (x * weight).tanh(), backend="aot_eager")(x, self.weight)
+        with torch.autocast(x.device.type, enabled=False):
+            assert torch.are_deterministic_algorithms_enabled() or x.is_meta
+            return self.plain(x)
+
+
+@pytest.mark.parametrize("idiom", ["function", "checkpoint", "compile", "autocast"])
+def test_pytorchs_idioms_see_the_current_weights(idiom, corpus):
+    class Equations(zoo.Variant):
+        def between(self, weights, at, x, microbatch, losses):
+            return x + (x * weights[at + "mine.weight"]).tanh()
+
+    def block(site):
+        return [site.attention(), site.per_token("mine", lambda: Idiom(idiom)), site.mlp()]
+
+    run = engines.build(GPT, corpus, "--deterministic-mode", extension=megafp8.Extension(block=block))
+    engines.set_weights(run, weights := engines.random_weights(run))
+    expected = reference_step(run.config, weights, engines.next_batch(run), variant=Equations())[1]
+    assert_tensors_close(engines.gradients(run, engines.step(run, apply=False)), expected)
+    assert not torch.are_deterministic_algorithms_enabled()

@@ -11,7 +11,16 @@ from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
 from tests.runs import GPT, LLAMA, assert_identical, config, layout, stored_state
 
+
+class Inherited(torch.optim.AdamW):
+    """Its signature does not show that it decays the weights."""
+
+    def __init__(self, params, **options):
+        super().__init__(params, **{"weight_decay": 0.5, **options})
+
+
 RULES = {
+    "inherited": megafp8.Rule(Inherited, eps=1e-4),
     "sgd": megafp8.Rule(torch.optim.SGD),
     "nesterov": megafp8.Rule(torch.optim.SGD, momentum=0.9, dampening=0, nesterov=True, lr_scale=10),
     "amsgrad": megafp8.Rule(torch.optim.AdamW, amsgrad=True, eps=1e-4),
@@ -122,6 +131,8 @@ def test_the_door_must_return_a_rule_without_a_rate():
         engines.build(GPT, "--mock-data", extension=everywhere(torch.optim.SGD))
     with pytest.raises(UserError, match="Give lr_scale"):
         megafp8.Rule(torch.optim.SGD, lr=0.1)
+    with pytest.raises(UserError, match="sets fused"):
+        megafp8.Rule(torch.optim.AdamW, fused=True)
 
 
 def test_another_rules_state_is_never_taken_for_this_ones(tmp_path, capsys):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megafp8.config import Config
-from megafp8.errors import UserError
+from megafp8.errors import OwnError
 from megafp8.extension.site import Make
 from megafp8.fp8 import Amaxes
 from megafp8.kernels.attention.definition import Mask
@@ -130,8 +130,6 @@ def _add_to_totals(losses: dict[str, Tensor], inputs: Inputs, grid: Grid) -> Non
         return
     for name, loss in losses.items():
         if name not in inputs.totals:
-            raise UserError(
-                f"A module returned the loss {name}, which it did not return at start-up. Always return it."
-            )
+            raise OwnError(f"A module returned the loss {name}, which it did not return at start-up. Always return it.")
         if grid.sp.size > 1 or grid.tp.rank == 0:
             inputs.totals[name].add_((loss * _own_mask(inputs, grid)).sum(dtype=torch.float64))

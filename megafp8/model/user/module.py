@@ -9,9 +9,9 @@ views of the current ones.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +25,11 @@ from megafp8.model.inputs import Inputs
 from megafp8.model.parameter import Init, Parameter, replicated, split
 from megafp8.model.runtime import Runtime
 from megafp8.model.user.blame import blamed
+from megafp8.model.user.surroundings import surroundings
 from megafp8.parallel import SOLO, Group
 
 CPU = torch.device("cpu")
+T = TypeVar("T")
 
 
 class Width(NamedTuple):
@@ -80,6 +82,10 @@ class UserModule:
         self._make = make
         self._draws = config.random.seed, name, *(group.rank for group in sharers)
         self.seed = config.random.seed
+        self._deterministic = config.compute.deterministic_mode
+        # Without sequence parallelism, the tensor-parallel ranks all find a module's whole gradient. But on a GPU their
+        # roundings may differ, and their weights would drift apart. So there too they sum shares of it.
+        self._gradient_share = 1.0 if width or runtime.grid.sp.size > 1 else 1 / runtime.grid.tp.size
         self.whole = self.local = self.built(self.seed)
         if width and width.parts > 1 and _takes_width(make):
             self.local = self.built(self.seed, width.total // width.parts)
@@ -92,7 +98,7 @@ class UserModule:
     def built(self, seed: int, count: int | None = None) -> nn.Module:
         """A new instance, with initial weights that follow from the seed and the name."""
         arguments = [count or self.width.total] if self.width and _takes_width(self._make) else []
-        with blamed(f"building {self.title}", CPU, trial=True), seeded(make_key(seed, self.name), CPU), CPU:
+        with blamed(f"building {self.title}", CPU, trial=True), surroundings(make_key(seed, self.name), CPU):
             module = self._make(*arguments)
         if not isinstance(module, nn.Module):
             raise UserError(f"The function that builds {self.name} returned a {type(module).__name__}, not a module.")
@@ -115,7 +121,7 @@ class UserModule:
     def forward(self, call: Call, inputs: Inputs) -> Output:
         weights = {key: parameter.read() for key, parameter in self._parameters.items()}
         with torch.no_grad(), self._running():
-            return self._call_in_step(weights, call, inputs)
+            return self._in_step(weights, inputs, lambda: self.checked_call(self.local, call))
 
     def backward(
         self, call: Call, inputs: Inputs, grad: Tensor, loss_weights: Tensor | None = None
@@ -124,24 +130,39 @@ class UserModule:
         weights = {key: each.read().detach().requires_grad_(each.trains) for key, each in self._parameters.items()}
         trained = {each: weights[key] for key, each in self._parameters.items() if each.trains}
         tensors = [tensor.detach().requires_grad_() for tensor in call.tensors]
-        with torch.enable_grad(), self._running():
-            out = self._call_in_step(weights, call._replace(tensors=tensors), inputs)
+
+        def both_ways() -> tuple[Tensor, list[Tensor]]:
+            out = self.checked_call(self.local, call._replace(tensors=tensors))
             ends = [(out.x, grad)]
             if loss_weights is not None:
                 ends += [(loss, loss_weights) for loss in out.losses.values()]
-            gradients = gradients_of(ends, [*tensors, *trained.values()])
+            return out.x.detach(), gradients_of(ends, [*tensors, *trained.values()])
+
+        with torch.enable_grad(), self._running():
+            out, gradients = self._in_step(weights, inputs, both_ways)
             for parameter, gradient in zip(trained, gradients[len(tensors) :], strict=True):
-                parameter.grad_total().add_(gradient)
+                parameter.grad_total().add_(gradient, alpha=self._gradient_share)
         for parameter in trained:
             parameter.grad_ready()
-        return out.x.detach(), gradients[: len(tensors)]
+        return out, gradients[: len(tensors)]
 
-    def call(self, module: nn.Module, tensors: dict[str, Tensor], call: Call, training: bool, key: int) -> Output:
-        """Run `whole` or `local` with these parameters and buffers, and hold what it returns to the call's shapes."""
-        device = self.runtime.device
+    def holding(
+        self, module: nn.Module, tensors: dict[str, Tensor], training: bool, key: int, work: Callable[[], T]
+    ) -> T:
+        """Do some work while `module` holds these parameters and buffers. One that it reassigns changes in `tensors`.
+
+        The work includes autograd's part, where a custom function or a checkpointed call may read the weights again.
+        """
         module.train(training)
-        with seeded(key, device), device:  # Tensors that it makes are on the device too.
-            result = torch.func.functional_call(module, tensors, tuple(call.tensors), call.keywords)
+        held = {f"module.{name}": tensor for name, tensor in tensors.items()}
+        with surroundings(key, self.runtime.device, self._deterministic):
+            result = torch.func.functional_call(_Holder(module), held, (work,))
+        tensors.update({name: held[f"module.{name}"] for name in tensors})
+        return result
+
+    def checked_call(self, module: nn.Module, call: Call) -> Output:
+        """Call the module, and hold what it returns to the call's shapes."""
+        result = module(*call.tensors, **call.keywords)
         x, losses = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not (isinstance(x, Tensor) and isinstance(losses, dict)):
             wanted = "a tensor, or a tensor and a dictionary of losses" if call.may_add_losses else "one tensor"
@@ -159,14 +180,14 @@ class UserModule:
             require_one_for_each_token(loss, call.shape[:-1], f"The loss {name} of {self.name}")
         return Output(x, losses)
 
-    def _call_in_step(self, weights: dict[str, Tensor], call: Call, inputs: Inputs) -> Output:
+    def _in_step(self, weights: dict[str, Tensor], inputs: Inputs, work: Callable[[], T]) -> T:
         tensors = dict(self._buffers)
         for key, weight in weights.items():
             if self.width and key in self._axes:  # The buffer holds the tensor-parallel rank's share.
                 tensors[key] = weight.chunk(self.width.cp.size, self._axes[key])[self.width.cp.rank]
             else:
                 tensors[key] = weight.view(self._shapes[key])
-        return self.call(self.local, tensors, call, inputs.training, make_key(*self._draws, inputs.first_sample))
+        return self.holding(self.local, tensors, inputs.training, make_key(*self._draws, inputs.first_sample), work)
 
     def _running(self) -> ExitStack:
         stack = ExitStack()
@@ -199,14 +220,27 @@ class UserModule:
         grid, name = self.runtime.grid, f"{self.name}.{key}"
         if not (tensor.is_floating_point() and tensor.numel()):
             raise UserError(f"The parameter {name} is {tensor.dtype} {list(tensor.shape)}. It must hold some floats.")
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise UserError(
+                f"The parameter {name} has a hook, which would never run. Use an autograd.Function instead."
+            )
         values = torch.atleast_1d(tensor.detach().float())
         if key in self._axes:
             piece = split(name, tuple(values.shape), self._axes[key], grid.tp)
-        else:  # The ranks see different channels in a core, and different tokens under sequence parallelism.
-            piece = replicated(name, tuple(values.shape), grid.tp, partial=bool(self.width) or grid.sp.size > 1)
+        else:
+            piece = replicated(name, tuple(values.shape), grid.tp, partial=True)
         parameter = Parameter(name, [piece], "extension", Init(given=values), grid.data, trains=tensor.requires_grad)
         parameter.decays = tensor.dim() > 1
         return parameter
+
+
+class _Holder(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
 
 
 def all_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -234,22 +268,6 @@ def require_one_for_each_token(loss: Any, shape: Sequence[int], what: str) -> No
             f"{what} {found}. It must be a tensor of shape {list(shape)}, with a value for each token. "
             "Leave the mean over the tokens to megafp8, which knows their mask and their number."
         )
-
-
-@contextmanager
-def seeded(key: int, device: torch.device) -> Iterator[None]:
-    """PyTorch's own generators follow from `key` within the block, and are as they were after it."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(key)
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 def _takes_width(make: Make) -> bool:

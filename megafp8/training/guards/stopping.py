@@ -31,7 +31,6 @@ class Requests:
 
     def ask_to_stop(self) -> None:
         self._asked = self._asked._replace(stop=True)
-        self._reason = self._reason or "a callback"
 
     def ask_to_save(self) -> None:
         self._asked = self._asked._replace(save=True)
