@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "megafp8.training.job", "pytest"])
+# Operations on `meta`, and `torch.optim`, import the compiler, which would take each rank seconds.
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "megafp8.training.job", "pytest"])
 
 
 def run_ranks(count, function, *args, timeout=240):

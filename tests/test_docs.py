@@ -50,6 +50,7 @@ def follow(page, folder):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_readme(clone):
     printed = follow("README.md", clone)
     first, last = map(float, re.search(r"The loss fell from (\S+) to (\S+) on", printed).groups())
@@ -67,6 +68,7 @@ def publish_a_tiny_llama(folder, texts):
     transformers.LlamaForCausalLM(settings).to(torch.bfloat16).save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_getting_started(clone):
     texts = list(itertools.islice(docstrings(), 2000))
     (clone / "texts").mkdir()

@@ -53,6 +53,7 @@ def test_a_7b_layer_stays_within_its_launches_and_bytes(recipe, launches, gigaby
     assert counted <= launches and moved <= gigabytes * 1e9
 
 
+@pytest.mark.slow
 def test_every_kernel_is_timed_under_the_name_of_its_source(capsys):
     gpu_timing.time_kernels(CPU)
     out = capsys.readouterr().out
@@ -83,6 +84,7 @@ def test_tests_that_all_skip_are_not_reported_as_passed(tmp_path):
     assert outcome(tmp_path, "print('1 passed, 9 skipped in 0.1s')")[0].status == "ok"
 
 
+@pytest.mark.slow
 def test_a_stage_that_hangs_is_ended_with_its_children(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
@@ -107,6 +109,7 @@ def test_that_hangs():
 """
 
 
+@pytest.mark.slow
 def test_a_stage_that_overruns_keeps_its_tracebacks_and_names_its_tests(tmp_path, monkeypatch):
     (tmp_path / "test_slow.py").write_text(OVERRUNNING_TESTS)
     clock = SimpleNamespace(monotonic=lambda: 100 * (tmp_path / "hanging").exists())  # Time runs out once it hangs.

@@ -11,6 +11,8 @@ import pytest
 
 from tests.runs import LLAMA, ROOT, rows, run_command, words
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ["megafp8", "csrc", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"]
 # A real isolated build would need the network, so a torch that cannot be imported stands in for none at all.
 NO_TORCH = "raise ImportError('the build must not need torch')"

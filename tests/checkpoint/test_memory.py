@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from megafp8.checkpoint import lazy
 from megafp8.checkpoint.restore import restore
 from megafp8.formats.detect import open_checkpoint
@@ -53,6 +55,7 @@ def measure_all(folder, corpus):
     return {size: measure(folder / size, *flags, words) for size, words in SIZES.items()}
 
 
+@pytest.mark.slow
 def test_extra_memory_is_bounded_on_every_rank_at_two_sizes(corpus, tmp_path):
     for size in SIZES:
         (tmp_path / size).mkdir()

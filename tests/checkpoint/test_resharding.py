@@ -10,6 +10,8 @@ from tests.checkpoint.models import save
 from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, assert_identical, layout, relative_error, stored_state
 
+pytestmark = pytest.mark.slow
+
 TYPES = "--use-precision-aware-optimizer --exp-avg-dtype {0} --exp-avg-sq-dtype {0}"
 SMALL = "--num-layers 1 --global-batch-size 4"
 BATCH = "--global-batch-size 12 --hidden-dropout 0.1 --kernels reference"

@@ -60,6 +60,7 @@ def was_killed(ranks, victim, phase, folder, *flags):
     return processes[victim].exitcode != 0
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_phase_of_a_save_changes_no_bit(corpus, tmp_path):
     flags = RUN, corpus, "--keep-checkpoints 1"
     train(*flags, *in_folder(tmp_path / "whole"))

@@ -33,6 +33,7 @@ def test_inspect_describes_a_checkpoint_and_verify_finds_a_flipped_bit(tmp_path,
     assert "rank_00001.safetensors is altered" in refusal(capsys, "inspect", folder, "--verify")
 
 
+@pytest.mark.slow
 def test_inspect_does_not_claim_checksums_that_a_format_lacks(tmp_path, capsys):
     random_model("GPT2").save_pretrained(tmp_path)
     assert "no checksums" in printed(capsys, "inspect", tmp_path, "--verify")

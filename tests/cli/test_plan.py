@@ -17,6 +17,7 @@ from tests.planner.plans import MEMORY_FIELDS, NARROW, SMALL, needed, planned, p
 from tests.runs import LLAMA, ROOT, config, layout, rows, train, words
 
 
+@pytest.mark.slow
 def test_llama_2_7b_takes_at_most_62_gb_of_one_h100():
     plan = planned("--model llama2-7b --seq-length 2048 --global-batch-size 64 --fp8-format hybrid --gpu h100", NARROW)
     assert plan["peak_bytes"] <= 62e9 and plan["fits"]
@@ -32,6 +33,7 @@ def test_resident_state_is_megatrons_less_two_bytes_of_each_master():
     assert resident + masters == pytest.approx(20_663_519_232, rel=0.02)  # Measured in Megatron-LM's CI.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.sh")), ids=lambda path: path.name)
 def test_an_example_fits_the_hardware_that_it_names(script, tmp_path):
     count, card = re.search(r"^# Hardware: (\d+) x (\w+)", script.read_text(), re.M).groups()

@@ -117,6 +117,7 @@ def test_a_flag_without_effect_changes_no_number(numbers):
     assert numbers(STEPS, "--manual-gc --num-workers 3 --openai-gelu --rotary-base 100") == numbers(STEPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run", "change"), PAIRS, ids=[change.split()[0] for _, change in PAIRS])
 def test_a_flag_changes_the_run(numbers, run, change):
     assert [] != numbers(run, change) != numbers(run)

@@ -80,6 +80,7 @@ def test_a_ramp_follows_the_formula_of_older_megatron(start, increment, count, l
     assert sizes(ours) == expected and ours.samples == consumed
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.dictionaries(st.integers(1, 60), st.integers(1, 9), max_size=4), st.integers(1, 9), st.integers(0, 90))
 def test_a_step_schedule_runs_until_the_samples_are_reached(later, first, samples):

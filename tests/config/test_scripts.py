@@ -62,6 +62,7 @@ def test_an_uneven_pipeline_builds_the_whole_model(corpus, count, virtual):
     assert_identical(run_ranks(2, initial_weights, *flags, layout(pp=2, virtual=virtual))[0], whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "flash", "fused", "unfused", "local"])
 @pytest.mark.parametrize(
     ("mask", "separates"),

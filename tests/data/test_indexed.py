@@ -50,6 +50,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, suffix, size):
             IndexedDataset(prefix)
 
 
+@pytest.mark.slow
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.dictionaries(st.integers(0, INDEX_BYTES - 1), st.integers(1, 255), min_size=1, max_size=3))
 def test_an_altered_index_is_refused_or_gives_the_same_tokens(tmp_path_factory, flips):

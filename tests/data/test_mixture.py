@@ -77,6 +77,7 @@ def test_new_weights_continue_each_corpus_from_its_cursor(corpora):
     assert second == whole_pass(corpora[1])[:30]
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(
@@ -144,6 +145,6 @@ def test_the_state_stays_small_and_outlives_a_run_that_only_evaluates(corpora):
     flags = blend(corpora, [1, 1])
     _, state = run([(flags, 5, 1)] * 6)
     assert len(state["train"]["phases"]) == 1 and len(json.dumps(state)) < 1000
-    assert open_streams(*flags, "--skip-train", state=state, consumed=30).state({"train": 30}) == state
+    assert open_streams(*flags, "--skip-train", state=state, consumed=30).state_dict({"train": 30}) == state
     with pytest.raises(UserError, match="version 2"):
         open_streams(*flags, state={**state, "version": 2})

@@ -52,6 +52,7 @@ def test_on_a_gpu_each_library_is_listed_once_as_ready_or_with_its_reason(capsys
     assert out.count("flash-attn 4 is not installed") == out.count("cuDNN cannot mask documents") == 1
 
 
+@pytest.mark.slow
 def test_under_torchrun_every_collective_is_tested_and_timed():
     launcher = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node 2"
     done = run_command(words(Path(sys.executable), launcher, "-m megafp8", FLAGS), cwd=ROOT)
@@ -106,6 +107,7 @@ def job(folder, fault):
     return [process.exitcode for process in processes[::2]], [(folder / f"{rank}.log").read_text() for rank in (0, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [

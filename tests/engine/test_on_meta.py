@@ -98,6 +98,7 @@ def test_a_step_reads_the_device_once_and_keeps_every_tensor_on_it(recipe, layou
         assert not (history := engine.model.fp8.history) or history.primed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["bf16", "tensorwise", "blockwise"])
 def test_so_does_a_step_on_the_definitions_that_a_gpu_falls_back_to(recipe):
     flags = f"{LLAMA} --num-layers 1 {DROPOUT} --reset-attention-mask --window-size 3,0 --seq-length 16"

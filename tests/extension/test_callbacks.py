@@ -42,6 +42,7 @@ def test_the_hooks_come_in_order_with_the_rows_of_the_metrics(tmp_path):
     assert (result.iteration, result.checkpoint) == (4, tmp_path / "iter_0000004")
 
 
+@pytest.mark.slow
 def test_the_result_of_a_run_that_saves_nothing_or_has_nothing_to_do(tmp_path):
     result = megafp8.train(config(RUN))
     assert (result.iteration, result.checkpoint, result.metrics[0]["kind"]) == (4, None, "train")
@@ -66,6 +67,7 @@ def asks(*flags):
     return train(AsksFromOneRank(), *flags).iteration
 
 
+@pytest.mark.slow
 def test_one_ranks_request_holds_for_all_at_that_very_step(tmp_path):
     assert run_ranks(2, asks, "--train-iters 9", *resumable(tmp_path)) == [3, 3]
     assert events(tmp_path, "save") == [(1, "a callback"), (3, "a callback")] and saved_steps(tmp_path) == [1, 3]
@@ -88,6 +90,7 @@ class Steps(megafp8.Callback):
         self.seen = state["seen"]
 
 
+@pytest.mark.slow
 def test_state_is_saved_as_it_was_and_goes_back_with_a_rollback(tmp_path):
     flags = "--train-iters 12 --save-interval 2 --async-save --spike-action rollback", *resumable(tmp_path)
     train(Steps(), *flags, "--exit-interval 3")

@@ -46,6 +46,7 @@ def test_the_padding_id_is_an_ordinary_token_in_a_users_sample():
     assert batch.labels[batch.loss_mask].tolist() == [3, 3, 2] and batch.tokens[0, :3].tolist() == [1, 3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [GPT, LLAMA], ids=["gpt", "llama"])
 def test_packed_documents_have_the_loss_that_they_have_apart(model):
     first, second = [3, 1, 4, 1, 5, 9], [2, 7, 1, 8, 2, 8, 1]

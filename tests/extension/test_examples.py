@@ -120,6 +120,7 @@ def stops_when_learned(folder, *flags):
     return megafp8.train(settings)
 
 
+@pytest.mark.slow
 def test_the_callback_stops_the_run_and_keeps_its_count_across_a_resume(corpus, tmp_path):
     flags = flags_of("addition", corpus)
     assert run_ranks(1, stops_when_learned, tmp_path, *flags, "--exit-interval 3")[0].iteration == 3
@@ -133,6 +134,7 @@ def one_process(*flags):
     return engines.trajectory(*flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "split",
     [layout(tp=2, sp=True), layout(pp=2), layout(cp=2), layout(sharded=True)],
@@ -152,6 +154,7 @@ def test_a_layout_follows_one_process(name, split, corpus):
     assert_tensors_close(ours.weights, expected.weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_in_fp8_it_learns_and_resumes_exactly(name, corpus, tmp_path):
     flags = *flags_of(name, corpus), "--bf16 --fp8-format hybrid --train-iters 12 --lr 1e-2 --adam-eps 1e-8"

@@ -52,6 +52,7 @@ def failure(capsys, *argv):
     return capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_without_its_extension_a_checkpoint_names_it_and_imports_nothing(saved, capsys, monkeypatch):
     monkeypatch.chdir(saved.parent)
     monkeypatch.syspath_prepend(saved.parent)

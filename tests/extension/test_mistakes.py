@@ -255,12 +255,14 @@ def refusal_of(name, *flags):
     return refusal(SPLIT[name][0]() if name in SPLIT else megafp8.Extension(block=on_the_last_stage), *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_core_that_needs_all_its_channels_runs_alone_and_is_refused_when_split(name):
     assert engines.step(engines.build(MODEL, extension=SPLIT[name][0]())).finite
     assert all(SPLIT[name][1] in message for message in run_ranks(2, refusal_of, name, layout(tp=2)))
 
 
+@pytest.mark.slow
 def test_every_rank_hears_of_a_mistake_in_another_stage():
     assert all("layers.1.mine mixes rows" in message for message in run_ranks(2, refusal_of, "", layout(pp=2)))
 

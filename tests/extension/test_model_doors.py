@@ -46,6 +46,7 @@ def test_every_loss_and_gradient_matches_float64(flags, recomputation, corpus):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
     [
@@ -90,6 +91,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("model", [GPT, LLAMA], ids=["gpt", "llama"])
 def test_a_layout_gives_the_numbers_of_one_process(model, name, corpus):
@@ -107,6 +109,7 @@ def with_wide_mlps(*flags):
     return numbers(*flags)
 
 
+@pytest.mark.slow
 def test_a_wide_mlp_lends_its_weight_gradient_only_to_one_of_our_own_layers(corpus):
     flags = GPT, corpus, zoo.FLAG
     ours = run_ranks(2, with_wide_mlps, *flags, layout(tp=2, sp=True), "--tp-comm-overlap")[0]
@@ -142,6 +145,7 @@ def test_initial_weights_follow_the_seed_and_the_name_and_leave_torchs_generator
     assert not torch.equal(first["layers.0.gate.up.weight"], first["layers.1.gate.up.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
@@ -164,6 +168,7 @@ def test_a_resumed_run_is_the_unbroken_one(ranks, flags, corpus, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_run_resumes_at_another_layout(corpus, tmp_path):
     flags = LLAMA, corpus, zoo.FLAG, "--adam-eps 1e-4"
     train(*flags, "--save", tmp_path / "whole")
@@ -183,6 +188,7 @@ def test_added_losses_are_logged_under_their_names(corpus, tmp_path, capsys):
     assert f"lm loss: {first['lm_loss']:.6E} | gate_loss: {first['gate_loss']:.6E}" in log and "z_loss value: " in log
 
 
+@pytest.mark.slow
 def test_a_checkpoint_runs_as_a_module_and_generates(corpus, tmp_path, capsys):
     result = megafp8.train(settings := config(LLAMA, corpus, "--seed 7 --save", tmp_path), zoo.EVERYTHING)
     run = engines.build(LLAMA, corpus)
@@ -218,6 +224,7 @@ def wide_gate(site):
 WIDE_LAST = megafp8.Extension(block=wide_gate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", f"{FP8} {FULL}", f"--bf16 {SELECTIVE} --global-batch-size 10"])
 def test_the_plan_has_the_runs_memory(flags, corpus, capsys):
     """PyTorch's attention takes another path on `meta`, so the extension's own attention is left out."""
@@ -233,6 +240,7 @@ def test_the_plan_has_the_runs_memory(flags, corpus, capsys):
 PLANNED = zoo.WITH_DROPOUT.replace(block=lambda site: [site.attention(), *zoo.block(site, 0.3)[1:]])
 
 
+@pytest.mark.slow
 def test_the_estimate_counts_a_modules_products_in_the_blocks_that_have_it(capsys):
     flags = GPT, "--device cuda --bf16 --hidden-size 2048 --ffn-hidden-size 8192 --seq-length 4096 --num-layers 3"
     with_it = planned(capsys, *flags, "--extension tests.extension.test_model_doors:WIDE_LAST")
@@ -242,6 +250,7 @@ def test_the_estimate_counts_a_modules_products_in_the_blocks_that_have_it(capsy
     assert products < added < 1.6 * products
 
 
+@pytest.mark.slow
 def test_the_search_works_with_an_extension(capsys):
     found = planned(capsys, LLAMA, zoo.FLAG, "--device cuda --gpus 2 --search --keep-precision")["layouts"]
     assert len(found) > 1 and all(zoo.FLAG in each["flags"] for each in found)

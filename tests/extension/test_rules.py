@@ -62,6 +62,7 @@ def ours_and_pytorchs(name, *flags):
     return [{key: each[key].detach() - start[key] for key in weights} for each in (ours, weights)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("precision", ["", "--bf16 --grad-reduce-in-bf16"], ids=["fp32", "bf16"])
 def test_a_class_updates_the_masters_as_it_would_whole_tensors(name, precision, monkeypatch):
@@ -70,6 +71,7 @@ def test_a_class_updates_the_masters_as_it_would_whole_tensors(name, precision, 
     assert_tensors_close(*ours_and_pytorchs(name, precision), 1e-3)
 
 
+@pytest.mark.slow
 def test_also_with_sharded_state_and_weights_that_are_held_in_fp8():
     flags = "--bf16 --fp8-format hybrid --fp8-param-gather --global-batch-size 6", layout(sharded=True)
     assert_tensors_close(*run_ranks(3, ours_and_pytorchs, "amsgrad", *flags)[0], 1e-3)

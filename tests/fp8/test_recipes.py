@@ -82,6 +82,7 @@ def errors_of_each_recipe(*flags):
     return {recipe: max(linear_errors(recipe, 34, 160, 48, *flags)) for recipe in RECIPES}
 
 
+@pytest.mark.slow
 def test_gathered_bytes_share_one_scale_across_tensor_parallel_ranks():
     for errors in run_ranks(2, errors_of_each_recipe, layout(tp=2, sp=True)):
         assert max(errors.values()) < 1e-6, errors
@@ -143,6 +144,7 @@ def test_delayed_scaling_casts_with_the_past_and_its_margin(algorithm, remembere
     assert scales == pytest.approx([8 / 448] + [2 * each / 448 for each in remembered])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_non_finite_value_reaches_the_guard_and_never_the_history(recipe, poison, corpus):

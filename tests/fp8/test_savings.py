@@ -36,6 +36,7 @@ def saved_by_a_layer(*flags):
     return (saved[1] - saved[0]) / (128 * 512)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected", "goal"),
     [
@@ -61,6 +62,7 @@ def history_after_steps(run):
     return engines.masters(run) | ({"history": history.past} if history else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("model", [f"{GPT} --qk-layernorm", f"{LLAMA} --ffn-hidden-size 384"], ids=["gpt", "llama"])
 def test_recomputation_and_the_weight_cache_change_no_bit(model, recipe, corpus):
@@ -84,6 +86,7 @@ def pipelined_weights(*flags):
         return [engines.trajectory(*flags, recipe, option).weights for recipe in RECIPES[1:] for option in options]
 
 
+@pytest.mark.slow
 def test_pipelining_recomputation_accumulation_and_the_cache_together_change_no_bit(corpus):
     flags = LLAMA, corpus, "--bf16 --num-layers 4 --global-batch-size 8 --no-fp8-activations", DROPOUT
     weights = run_ranks(2, pipelined_weights, *flags, layout(pp=2))[0]
@@ -123,6 +126,7 @@ def test_the_cache_casts_a_weight_once_a_step_and_holds_one_byte_of_it(cache, ca
     assert "gain no speed from FP8" in summary(run) and ("cached in" in summary(run)) == bool(cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES[1:])
 def test_statistics_cover_every_layer_and_tensor_whatever_the_layout(recipe, corpus, tmp_path):
     flags = LLAMA, corpus, "--bf16 --lr 0 --min-lr 0 --fp8-stats-interval 2", recipe, "--metrics-file"
@@ -137,6 +141,7 @@ def test_statistics_cover_every_layer_and_tensor_whatever_the_layout(recipe, cor
         assert four[key]["amax"] == pytest.approx(row["amax"], rel=0 if key[2] == "weight" else 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_step_frees_every_tensor_without_the_garbage_collector(recipe, corpus):
     run = engines.build(LLAMA, corpus, "--bf16 --qk-layernorm", recipe, SELECTIVE, DROPOUT)

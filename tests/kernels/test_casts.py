@@ -91,6 +91,7 @@ def test_extreme_finite_tensors_get_finite_scales_and_keep_their_greatest_value(
         assert float(decoded[1, 129]) == pytest.approx(float(x[1, 129]), rel=0.125, abs=2.0**-136)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan, -math.nan])
 @pytest.mark.parametrize(("block_rows", "format"), SCALINGS)
 def test_saturation_never_hides_a_value_that_is_not_finite(kernels, block_rows, format, poison):

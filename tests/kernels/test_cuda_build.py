@@ -20,6 +20,7 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.slow
 def test_the_build_spills_no_register_and_imports_without_a_driver(tmp_path):
     """Objects that an installation from this checkout has compiled already are used again."""
     toolchain.nvcc()

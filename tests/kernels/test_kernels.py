@@ -24,6 +24,7 @@ from tests.kernels.harness import (
 POINTWISE = [operation for operation in OPERATIONS if operation not in GEMMS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("name", [*ON_CPU, "simulated", "simulated-reversed", ON_GPU])
 def test_a_kernel_matches_its_definition(name, operation, threads):
@@ -51,6 +52,7 @@ def assert_threads_change_no_bit(kernel, call, threads):
     assert same_bytes(alone, shared)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", POINTWISE)
 @pytest.mark.parametrize("name", ON_CPU)
 def test_a_second_thread_changes_no_bit(name, operation, threads):

@@ -39,6 +39,7 @@ def train_on_the_simulator(*flags, steps=3):
         return trajectory(*flags, steps=steps), {source for _, source, _ in seen}
 
 
+@pytest.mark.slow
 def test_the_start_up_check_passes_on_a_simulated_h100():
     with cards.card():
         kernels = Kernels.checked(backend_named("simulated"), True, lambda value: [value])
@@ -54,6 +55,7 @@ def test_an_fp32_model_trains_as_on_the_definitions(model, corpus):
     assert relative_error(ours.weights, theirs.weights) < 1e-3  # Adam magnifies the noise in a gradient of zero.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -129,6 +131,7 @@ def test_a_launch_on_one_card_opens_no_other_and_leaves_the_threads_context_as_i
     assert toolchain.run(program).split() == ["1,-1,0", "1,1,0", "1,2,0"]
 
 
+@pytest.mark.slow
 def test_the_cuda_kernels_are_clean_under_the_sanitizers():
     """AddressSanitizer must be loaded first, so this file runs again in another process."""
     toolchain.simulator_path(toolchain.SANITIZED)

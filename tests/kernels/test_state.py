@@ -137,6 +137,7 @@ def test_fp8_moments_follow_exact_adam_through_800_recorded_steps(kernels, beta2
     assert updates.abs().max() < 1.2 * wanted.abs().max()
 
 
+@pytest.mark.slow
 @LONG_RUNS
 @pytest.mark.parametrize("types", [(E4M3, torch.uint8), (BF16, BF16)], ids=["fp8", "bf16"])
 def test_the_second_moment_follows_shrinking_gradients_down(kernels, types):

@@ -54,12 +54,14 @@ def both_magnitudes(flags):
     return [max(head_errors(24, 9, 5, flags, magnify)) for magnify in (1.0, 1000.0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_a_split_vocabulary_matches_on_every_rank_even_with_huge_logits(ranks):
     for errors in run_ranks(ranks, both_magnitudes, f"--tensor-model-parallel-size {ranks}"):
         assert max(errors) < 1e-6
 
 
+@pytest.mark.slow
 def test_bf16_error_does_not_grow_with_the_number_of_chunks():
     """Logits and their gradient are each rounded once, by up to 2^-8. A BF16 sum of 1,024 chunks is off by 2%."""
     whole, single = head_errors(1024, 64, 1024, "--bf16"), head_errors(1024, 64, 1, "--bf16")

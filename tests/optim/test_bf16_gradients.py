@@ -30,6 +30,7 @@ def sums_in_every_order(*flags):
     return sums
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_ranks_are_summed_in_fp32_and_rounded_once(sharded):
     """BF16 has 256, 258 and 260. A ring that starts at 256 never leaves it."""
@@ -49,6 +50,7 @@ def test_512_ones_add_up_to_512(flags, spread):
     assert matrix.grad.double().mean().item() == pytest.approx(512, rel=spread, abs=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("microbatches", "bound"), [(8, 0.006), (128, 0.02), (512, 0.04)])
 def test_accumulation_error_stays_within_its_bound(microbatches, bound, corpus):
     flags = BF16, corpus, "--num-layers 1 --global-batch-size", microbatches

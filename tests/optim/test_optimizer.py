@@ -57,6 +57,7 @@ def gradients_under_masks(unmasked, *flags):
     return outcome, engines.gradients(run, outcome)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unmasked", [(1, 15), (0, 7)])
 def test_per_token_loss_does_not_depend_on_how_samples_are_grouped(unmasked, corpus):
     """With (0, 7), one microbatch or one rank has no target at all."""
@@ -83,6 +84,7 @@ def test_a_step_without_any_target_is_reported_and_changes_no_weight(tmp_path):
     assert_identical(stored_state(tmp_path, moments=False), engines.masters(engines.build(*flags)))
 
 
+@pytest.mark.slow
 def test_fp16_finds_its_loss_scale_and_then_follows_fp32(corpus, tmp_path):
     train(LLAMA, corpus, "--fp16 --train-iters 40 --lr-decay-style constant --metrics-file", tmp_path / "fp16")
     train(LLAMA, corpus, "--train-iters 40 --lr-decay-style constant --metrics-file", tmp_path / "fp32")
@@ -119,6 +121,7 @@ def bytes_per_parameter(*flags):
     return (held[1] - held[0]) / (parameters[1] - parameters[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.parametrize(("flags", "unsharded"), [("", 6), ("--grad-reduce-in-bf16", 4), ("--fp8-format hybrid", 6)])
 def test_resident_state_is_weights_gradients_and_a_share_of_ten_bytes(ranks, flags, unsharded):
@@ -127,10 +130,12 @@ def test_resident_state_is_weights_gradients_and_a_share_of_ten_bytes(ranks, fla
         assert size == pytest.approx(unsharded + 10 / ranks, abs=0.002)
 
 
+@pytest.mark.slow
 def test_state_is_within_8_2_bytes_with_fp8_moments():
     assert 8 < bytes_per_parameter("--fp8-format hybrid --main-grads-dtype bf16", FP8_MOMENTS) <= 8.2
 
 
+@pytest.mark.slow
 def test_fp8_parameter_gather_saves_memory_and_changes_no_bit(corpus):
     flags = layout(sharded=True), "--bf16 --fp8-format hybrid --global-batch-size 8"
     assert run_ranks(4, bytes_per_parameter, *flags, "--fp8-param-gather")[0] == pytest.approx(5 + 12 / 4, abs=0.002)
@@ -147,6 +152,7 @@ def test_the_scales_of_weights_held_in_fp8_are_aligned_as_a_product_needs():
     assert [scale.data_ptr() % 16 for scale in scales] == [0] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moments", [FP8_MOMENTS, FP8_MOMENTS.replace("fp8", "bf16")], ids=["fp8", "bf16"])
 def test_narrow_moments_track_fp32_ones_and_do_not_depend_on_sharding(moments, corpus):
     """0.06 is the bound on the one-byte codes' error in an update."""
@@ -160,6 +166,7 @@ def test_narrow_moments_track_fp32_ones_and_do_not_depend_on_sharding(moments, c
     assert_identical(sharded[0].weights, whole[0].weights)
 
 
+@pytest.mark.slow
 def test_fp8_moments_keep_replicas_identical_under_every_kind_of_parallelism(corpus):
     flags = GPT, corpus, "--hidden-size 128 --group-query-attention --bf16 --fp8-format hybrid --grad-reduce-in-bf16"
     result = run_ranks(8, engines.trajectory, *flags, FP8_MOMENTS, layout(tp=2, sp=True, pp=2, sharded=True))[0]

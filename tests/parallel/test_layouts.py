@@ -55,6 +55,7 @@ def assert_same_numbers(ours, theirs):
     assert_tensors_close(ours.weights, theirs.weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_fp32_matches_one_process(name, corpus):
     ranks, flags = LAYOUTS[name]
@@ -64,6 +65,7 @@ def test_fp32_matches_one_process(name, corpus):
         assert all(theirs[index][:2] == results[0][index][:2] for theirs in results), "ranks see different losses"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "virtual"), [(4, 1), (2, 2)])
 def test_a_pipeline_takes_any_number_of_microbatches(ranks, virtual, corpus):
     runs = [(MODELS["gpt"], corpus, f"--global-batch-size {2 * count}") for count in (1, 2, 5)]
@@ -83,6 +85,7 @@ PRECISIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TP 2", "CP 2", "TP 2 PP 2 DP 2"])
 def test_narrow_types_are_as_close_to_fp32_as_in_one_process(name, corpus):
     """Two roundings of a gradient differ about as much as each does from the truth, so each is held to the truth.
@@ -101,6 +104,7 @@ def test_narrow_types_are_as_close_to_fp32_as_in_one_process(name, corpus):
         assert result.norms == pytest.approx(truth.norms, rel=4 * rounding)
 
 
+@pytest.mark.slow
 def test_a_pipeline_changes_no_bit_of_an_fp8_gradient(corpus):
     """With uneven stages, so that a scale collective between stages would hang."""
     runs = [(MODELS["llama"], corpus, precision) for precision in PRECISIONS if "fp8" in precision]
@@ -113,6 +117,7 @@ def initial_weights(*flags):
     return engines.masters(engines.build(*flags))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TP 2", "PP 2 interleaved", "DP 3 sharded"])
 def test_initial_weights_do_not_depend_on_the_layout(name):
     model = f"{MODELS['gpt']} --mock-data --vocab-size 301 --ffn-hidden-size 2200"  # Several tiles each way.
@@ -125,6 +130,7 @@ def disturbed_trajectory(*flags):
     return engines.trajectory(*flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sp", [False, True])
 def test_dropout_ignores_the_global_generator_and_repeats_in_recomputation(sp, corpus):
     flags = GPT, corpus, layout(tp=2, sp=sp), "--hidden-dropout 0.5 --attention-dropout 0.5"

@@ -52,6 +52,7 @@ def postponing_every_other(*runs):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "flags", "sizes"),
     [
@@ -70,6 +71,7 @@ def test_fp32_matches_one_process(ranks, flags, sizes, corpus):
         assert_same_numbers(result, one_process(model, corpus))
 
 
+@pytest.mark.slow
 def test_narrow_types_are_as_close_to_fp32_as_in_one_process(corpus):
     """The limits are those of the other layouts."""
     model = f"{MODELS['llama']} --num-layers 2 --global-batch-size 8"
@@ -83,6 +85,7 @@ def test_narrow_types_are_as_close_to_fp32_as_in_one_process(corpus):
         assert result.losses == pytest.approx(truth.losses, rel=rounding / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["hybrid", "delayed", "blockwise"])
 def test_postponing_a_weight_gradient_changes_no_bit(recipe, corpus):
     run = GPT, corpus, TP2, "--bf16 --recompute-granularity selective", RECIPES[recipe]
@@ -132,11 +135,13 @@ def errors_of_each_case():
     return {case: linear_errors(*case) for case in cases}
 
 
+@pytest.mark.slow
 def test_a_shard_has_its_own_scale_forwards_and_all_share_one_in_the_weight_gradient():
     for errors in run_ranks(2, errors_of_each_case):
         assert max(errors.values()) < 1e-6, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["hybrid", "delayed", "blockwise"])
 def test_recomputation_changes_no_bit_and_a_run_resumes_exactly(recipe, corpus, tmp_path):
     flags = LLAMA, corpus, TP2, "--bf16 --no-fp8-activations --hidden-dropout 0.1 --fp8-weight-cache", RECIPES[recipe]
@@ -146,6 +151,7 @@ def test_recomputation_changes_no_bit_and_a_run_resumes_exactly(recipe, corpus, 
     assert_identical(stored_state(tmp_path / "halves"), stored_state(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "most"),
     [("", 1), ("--fp8-format hybrid", 1.001), ("--fp8-format hybrid --fp8-recipe blockwise", 0.93)],

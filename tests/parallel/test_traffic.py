@@ -39,6 +39,7 @@ def on_two_ranks(*flags):
     return first
 
 
+@pytest.mark.slow
 def test_data_parallelism_sends_each_gradient_once():
     assert on_two_ranks() == {("data", "all_reduce"): 4 * PARAMETERS}
     sharded = {("data", "reduce_scatter"): 4 * PARAMETERS // 2, ("data", "all_gather"): 2 * PARAMETERS // 2}
@@ -60,6 +61,7 @@ def test_tensor_parallelism_reduces_once_a_sublayer_each_way():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "element"), [("", 2), ("--fp8-format hybrid", 1)])
 def test_sequence_parallelism_gathers_fp8_as_bytes(precision, element):
     """A sublayer gathers its input in each pass, since it saves only its own tokens, and its gradient once."""
@@ -108,6 +110,7 @@ class Announced:
         self.wait = lambda: (events.append("W"), work.wait())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "flags"), [(2, layout(sharded=True)), (4, layout(pp=2, virtual=2, sharded=True))])
 def test_buckets_sync_during_backward_and_arrive_during_forward(ranks, flags):
     for events, buckets in run_ranks(ranks, events_of_a_step, flags):

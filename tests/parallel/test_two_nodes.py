@@ -52,6 +52,7 @@ def launch(nodes, *flags):
             job.wait()
 
 
+@pytest.mark.slow
 def test_two_nodes_train_save_and_resume_at_another_layout(nodes, corpus, tmp_path):
     flags, saved = (GPT, corpus, "--train-iters 6 --hidden-dropout 0.1 --adam-eps 1e-4"), tmp_path / "nodes"
     files = "--save", saved, "--load", saved, "--metrics-file", tmp_path / "metrics", "--exit-interval 3"

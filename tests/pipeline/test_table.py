@@ -62,6 +62,7 @@ def shapes():
     yield 16, 4, 33
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 def test_no_table_deadlocks_and_every_pass_runs_once(training):
     for ranks, virtual, microbatches in shapes():
@@ -107,6 +108,7 @@ def test_bubble_and_live_activations_are_the_textbooks(ranks, virtual, rounds):
     assert live == min(textbook, virtual * microbatches)
 
 
+@pytest.mark.slow
 def test_an_output_is_freed_soon_after_it_is_sent():
     for shape in shapes():
         for rows in build_table(*shape, True):

@@ -40,6 +40,7 @@ def test_a_run_is_warned_only_if_it_will_not_fit(card, capsys):
     assert "probably run out" in warning and "optimizer state" in warning and "  - add --" in warning
 
 
+@pytest.mark.slow
 def test_a_run_caches_what_fits_its_card_and_is_told_of_faster_flags(card):
     flags = SMALL, "--fp8-format hybrid --hidden-size 4096 --global-batch-size 8"
     card.total_memory = needed(planned(*flags, "--fp8-weight-cache --fp8-weight-cache-layers 3"))

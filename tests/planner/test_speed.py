@@ -53,6 +53,7 @@ def test_with_overlap_a_kernel_runs_beside_each_of_the_four_agreements_on_a_scal
     assert all(wait.at - start.at > 10e-6 for start, wait in zip(events[::2], events[1::2], strict=True))
 
 
+@pytest.mark.slow
 def test_the_cache_takes_as_many_layers_as_fit_unless_it_is_given_a_number():
     flags = WIDE, FP8, "--global-batch-size 8"
     bare = planned(*flags)
@@ -67,12 +68,14 @@ def test_the_cache_takes_as_many_layers_as_fit_unless_it_is_given_a_number():
     assert speeds[0] < speeds[1] < speeds[2]
 
 
+@pytest.mark.slow
 def test_by_default_fp8_needs_less_memory_than_bf16_and_7b_fits_in_62_gb():
     flags = "--model llama2-7b --seq-length 2048 --global-batch-size 64", NARROW
     assert needed(planned(*flags, FP8)) <= 62e9
     assert planned(*flags, FP8)["peak_bytes"] < planned(*flags)["peak_bytes"]
 
 
+@pytest.mark.slow
 def test_faster_flags_hold_when_they_are_planned_afresh():
     sizes = "--model llama3-70b --num-layers 4 --vocab-size 4096 --seq-length 4096 --global-batch-size 16"
     flags = f"{sizes} {layout(tp=4)} {FP8} --recompute-granularity full"

@@ -47,6 +47,7 @@ def step(iteration, loss=1.0):
     return {"kind": "train", "iteration": iteration, "lm_loss": loss}
 
 
+@pytest.mark.slow
 def test_real_runs_give_every_chart_and_fetch_nothing(corpus, tmp_path):
     files = tmp_path / "fp8.jsonl", tmp_path / "plain.jsonl"
     fp8 = "--bf16 --fp8-format hybrid --fp8-stats-interval 2 --iterations-to-skip 3 --eval-iters 1"
@@ -79,6 +80,7 @@ def test_an_event_is_marked_with_its_reason(tmp_path):
     assert {"rollback at step 2: $1^$ <b>&amp;", "m: train", "m: undone"} <= set(page.texts)
 
 
+@pytest.mark.slow
 def test_a_page_needs_no_torch_and_ignores_the_users_plot_settings(tmp_path):
     expected = Page(written(tmp_path / "m", step(1), step(2, 3))).source
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")

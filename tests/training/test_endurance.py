@@ -11,6 +11,8 @@ from tests.ranks import run_ranks
 from tests.runs import train
 from tests.training.faults import TINY, resumable
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_that_meets_every_kind_of_fault_ends_as_an_unbroken_one(tmp_path):
     faults = [

@@ -21,6 +21,7 @@ def test_a_restart_is_refused_another_runs_folder_as_the_first_attempt_was(corpu
     assert saved_steps(tmp_path / "b") == [2, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["--finetune", "--no-load-optim", "--ckpt-step 2"])
 def test_a_restart_goes_on_from_the_jobs_own_save_whatever_it_started_from(start, corpus, tmp_path, monkeypatch):
     train(RUN, corpus, "--train-iters 4 --save-interval 2 --save", tmp_path / "a")

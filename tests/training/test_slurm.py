@@ -85,6 +85,7 @@ def test_three_jobs_that_save_nothing_end_the_series(kind, tmp_path):
     assert cluster.drain() == [1, 1, 1, 0] and "saved nothing" in (cluster.save / "STOP").read_text()
 
 
+@pytest.mark.slow
 def test_the_warning_makes_a_real_job_save_and_leaves_its_successor_queued(corpus, tmp_path):
     cluster = Cluster(tmp_path, f'exec "{Path(sys.executable)}" -m torch.distributed.run "$@"')
     metrics = cluster.save / "metrics"

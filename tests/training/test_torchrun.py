@@ -36,6 +36,7 @@ def faulty(launcher, scenario, *flags):
     return words(Path(sys.executable), "-m torch.distributed.run", launcher, worker, scenario, RUN, *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "cause"), [("--hidden-size 33", "--hidden-size 33"), ("--data-path ./absent", "absent")]
 )
@@ -49,6 +50,7 @@ def test_a_mistake_gives_one_message_and_status_2_from_every_worker(mistake, cau
     assert result.stdout == "" and not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_sigterm_while_torch_is_still_loading_ends_the_run_quietly(corpus, tmp_path):
     command = words(Path(sys.executable), "-X importtime", ROOT / "pretrain_gpt.py", TINY, corpus, *resumable(tmp_path))
     with started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
@@ -75,6 +77,7 @@ def test_a_kill_during_start_up_leaves_nothing_in_the_way(corpus, tmp_path, monk
     assert (tmp_path / "run" / "DONE").exists()
 
 
+@pytest.mark.slow
 def test_torchrun_resumes_by_itself_and_its_impatience_damages_no_checkpoint(corpus, tmp_path):
     """Rank 1 is killed at step 3. After the restart, a SIGTERM at step 5 starts a save that outlasts torchrun."""
     whole, broken = tmp_path / "whole", tmp_path / "broken"
@@ -89,6 +92,7 @@ def test_torchrun_resumes_by_itself_and_its_impatience_damages_no_checkpoint(cor
     assert_identical(stored_state(broken), stored_state(whole))
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_when_a_node_joins_and_when_it_is_lost(corpus, tmp_path):
     job, port = tmp_path / "job", free_port()
 

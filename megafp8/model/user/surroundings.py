@@ -1,6 +1,5 @@
 """What a user's code runs within: its own random numbers, its device, and what it takes to run on `meta`."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,8 +15,7 @@ def surroundings(key: int, device: torch.device, deterministic: bool = False) ->
         stack.enter_context(device)
         if device.type == "meta":
             stack.enter_context(_autocast_ignored())
-            if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and importing it takes seconds.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         elif deterministic and not torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(True)
             stack.callback(torch.use_deterministic_algorithms, False)

@@ -24,6 +24,7 @@ def saved_with_random_weights(folder, *flags):
     save(run, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

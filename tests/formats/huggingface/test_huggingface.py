@@ -40,6 +40,7 @@ def llama(tmp_path):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FAMILIES)
 def test_a_family_gives_its_logits_after_import_and_after_export(case, tmp_path, monkeypatch):
     monkeypatch.setattr(lazy, "CHUNK", 200)

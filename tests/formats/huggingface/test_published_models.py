@@ -11,6 +11,8 @@ from tests.checkpoint.models import RUN, command, load_with_transformers
 from tests.ranks import run_ranks
 from tests.runs import layout, relative_error
 
+pytestmark = pytest.mark.slow
+
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = """The river rises in the mountains and flows south through a wide valley, where farmers have grown wheat for
 thousands of years. In spring the snow melts, and the water covers the fields."""

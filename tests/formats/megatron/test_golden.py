@@ -57,12 +57,14 @@ def shares_of_logits(golden, tmp_path):
     return shares
 
 
+@pytest.mark.slow
 def test_logits_at_tp_4(golden, tmp_path):
     by_rank = run_ranks(4, shares_of_logits, golden, tmp_path)
     for name, shares in zip(CHECKPOINTS, zip(*by_rank, strict=True), strict=True):
         assert_close(name, torch.cat(shares, dim=2), megatron_logits(golden, name)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode", "ranks", "arrangement"),
     [

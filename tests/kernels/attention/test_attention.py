@@ -50,6 +50,7 @@ def errors(backend, counts, mask, dtype=torch.float32, magnify=1.0):
     return relative_error(out, expected.detach()), relative_error(qkv_grad, exact.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [[2, 2, 2], [6, 2, 2]], ids=["plain", "grouped"])
 @pytest.mark.parametrize("mask", MASKS)
 def test_output_and_gradients_match(backend, counts, mask):

@@ -16,6 +16,8 @@ from tests.planner.plans import NARROW, planned, settled
 from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, layout, rows, train
 
+pytestmark = pytest.mark.slow
+
 M_MMAP_THRESHOLD = -3
 FP8 = "--bf16 --fp8-format hybrid"
 FULL = "--recompute-granularity full"

@@ -33,6 +33,7 @@ def assert_holds(option, flags, hardware):
         assert again["fits"] and all(again[field] == option[field] for field in (*MEMORY_FIELDS, "margin_bytes"))
 
 
+@pytest.mark.slow
 def test_7b_finds_a_layout_on_four_a6000s():
     flags = "--model llama2-7b --global-batch-size 64"
     plan = planned(flags, "--gpus 4 --gpu a6000 --search")
@@ -42,6 +43,7 @@ def test_7b_finds_a_layout_on_four_a6000s():
     assert_holds(plan["layouts"][0], flags, "--gpu a6000")
 
 
+@pytest.mark.slow
 def test_a_search_undoes_needless_settings_and_can_keep_the_precision():
     flags = f"{SMALL} --recompute-granularity full {layout(tp=2, sp=True)} --fp8-activations"
     plan = planned(flags, "--gpus 2 --gpu a6000 --search --keep-precision")
@@ -58,6 +60,7 @@ def test_a_search_replaces_a_layout_that_training_would_refuse():
     assert "DP 1" in text.splitlines()[0] and "training would refuse" in text and "All the flags of the first" in text
 
 
+@pytest.mark.slow
 def test_advice_pulls_only_the_lever_that_is_needed():
     flags = f"{SMALL} --gpus 4"
     hardware = f"--gpu-memory {needed(planned(flags)) / 1e6 - 200:.0f}MB"
@@ -67,6 +70,7 @@ def test_advice_pulls_only_the_lever_that_is_needed():
         assert_holds(way, flags, hardware)
 
 
+@pytest.mark.slow
 def test_advice_keeps_the_global_batch():
     flags, hardware = f"{SMALL} --micro-batch-size 16", "--gpu-memory 3"
     ways = planned(flags, hardware)["advice"]

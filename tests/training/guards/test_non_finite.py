@@ -24,6 +24,7 @@ def nan_at_step_3_and_from_step_5(*flags):
         train_with({(3, 5, 6): nan_gradient}, *flags)
 
 
+@pytest.mark.slow
 def test_one_nan_on_one_rank_is_skipped_by_all_and_a_series_ends_the_run(corpus, tmp_path):
     flags = TINY, corpus, DELAYED, layout(pp=2), "--num-layers 2 --train-iters 9 --max-non-finite-steps 2"
     run_ranks(4, nan_at_step_3_and_from_step_5, *flags, *resumable(tmp_path), "--save-interval 1")

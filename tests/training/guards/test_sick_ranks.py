@@ -48,6 +48,7 @@ def stalled(fault, folder, *flags):
     return (folder / "log").read_text()
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_is_named_and_every_rank_says_where_it_is(corpus, tmp_path):
     log = stalled(wait_for_ever, tmp_path, corpus, layout(pp=2), "--num-layers 2")
     (error,) = (line for line in log.splitlines() if "megafp8: error" in line)
@@ -58,6 +59,7 @@ def test_a_stuck_rank_is_named_and_every_rank_says_where_it_is(corpus, tmp_path)
     assert "stuck outside any collective" in events(tmp_path, "stop")[0][1]
 
 
+@pytest.mark.slow
 def test_so_is_one_that_cannot_answer(corpus, tmp_path):
     assert "rank 1 did not answer" in stalled(freeze, tmp_path, corpus)
 
@@ -90,6 +92,7 @@ def lag(*_):
     time.sleep(0.6)
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named(corpus, tmp_path):
     run_ranks(2, train_with, {range(10, 51, 10): lag}, TINY, corpus, "--train-iters 51", *resumable(tmp_path))
     (warning,) = (row["reason"] for row in rows(tmp_path / "metrics", "warning"))

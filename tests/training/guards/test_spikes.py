@@ -98,6 +98,7 @@ def test_a_rollback_ends_as_a_run_that_never_met_the_fault(faults, corpus, tmp_p
     assert rows(tmp_path / "metrics", "valid")[-4:] == rows(reference[1], "valid")[-4:]
 
 
+@pytest.mark.slow
 def test_so_does_one_in_fp8_on_two_ranks_with_saves_in_the_background(corpus, tmp_path):
     flags = (
         "--bf16 --fp8-format hybrid --fp8-recipe delayed --fp8-amax-history-len 4 --micro-batch-size 2 "

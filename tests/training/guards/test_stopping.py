@@ -54,6 +54,7 @@ def signalled_three_ways(*flags):
         train(*flags)
 
 
+@pytest.mark.slow
 def test_a_signal_to_any_rank_stops_all_after_one_save_and_changes_no_bit(corpus, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     run_ranks(2, signalled_three_ways, RUN, corpus, *resumable(broken))
@@ -142,6 +143,7 @@ def test_save_and_stop_files(corpus, tmp_path, capsys):
     assert [row["iteration"] for row in rows(tmp_path / "metrics")] == [*range(1, 9)]
 
 
+@pytest.mark.slow
 def test_a_finished_run_does_nothing_more_until_it_is_extended(corpus, tmp_path, capsys):
     flags = RUN, corpus, *resumable(tmp_path)
     train(*flags)
@@ -155,6 +157,7 @@ def test_a_finished_run_does_nothing_more_until_it_is_extended(corpus, tmp_path,
     assert (tmp_path / "DONE").read_text() == "11\n" and steps(tmp_path, "save") == [8, 10, 11]
 
 
+@pytest.mark.slow
 def test_a_second_job_may_evaluate_a_running_one_but_not_save_over_it(corpus, tmp_path, monkeypatch):
     flags = RUN, corpus, "--save", tmp_path, "--load", tmp_path, "--save-interval 2"
     monkeypatch.setattr(lock, "PATIENCE_SECONDS", 0)

@@ -40,6 +40,7 @@ def finished(corpus, tmp_path_factory):
     return folder, printed(RUN, corpus, *resumable(folder), extras, folder / "board")
 
 
+@pytest.mark.slow
 def test_the_first_rank_gives_the_summary_and_the_last_the_log(corpus, tmp_path):
     first, last = run_ranks(2, printed, LLAMA, corpus, layout(pp=2), "--bf16 --fp8-format hybrid --save", tmp_path)
     count = sum(tensor.numel() for tensor in stored_state(tmp_path, moments=False).values())
@@ -151,6 +152,7 @@ def test_tensorboard_has_megatrons_tags(finished):
     assert [event.step for event in board.Scalars("grad-norm vs samples")] == [4, 8, 12, 16, 20, 24]
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_same_series_in_one_run_across_restarts(corpus, tmp_path, monkeypatch):
     """Against a stand-in with the library's own signatures."""
     monkeypatch.setenv("WANDB_MODE", "offline")
