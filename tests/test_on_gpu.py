@@ -8,6 +8,7 @@ import torch
 
 import megafp8
 from benchmarks import steppers
+from tests.extension import zoo
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
 from tests.runs import (
@@ -28,7 +29,11 @@ pytestmark = pytest.mark.gpu
 CARD, CPU = "--device cuda --kernels native", "--device cpu --kernels reference"
 # Two blocks of 128 wide, and long enough for a ragged tile of attention. Hidden dropout is the same on every device.
 SIZES = "--hidden-size 256 --ffn-hidden-size 384 --seq-length 80 --init-method-std 0.03 --hidden-dropout 0.1"
-MODELS = {"gpt": f"{GPT} {SIZES}", "llama": f"{LLAMA} {SIZES} --reset-attention-mask --eod-mask-loss"}
+MODELS = {
+    "gpt": f"{GPT} {SIZES}",
+    "llama": f"{LLAMA} {SIZES} --reset-attention-mask --eod-mask-loss",
+    "extended": f"{LLAMA} {SIZES} --reset-attention-mask {zoo.FLAG}",
+}
 LEAN = "--use-precision-aware-optimizer --main-grads-dtype bf16 --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8"
 PRECISIONS = {
     "fp32": "",
@@ -94,7 +99,7 @@ def test_gradients_are_as_exact_as_the_cpu_s(model, precision, start, on_cpu, tm
     assert_as_exact_as_the_cpu(tmp_path, on_cpu, model, precision)
 
 
-def test_fp8_with_one_byte_moments_learns_as_on_the_cpu(start, tmp_path):
+def test_fp8_with_fp8_moments_learns_as_on_the_cpu(start, tmp_path):
     for name, device in ("card", CARD), ("cpu", CPU):
         flags = start("llama"), PRECISIONS["delayed"], LEAN, "--train-iters 16 --lr 1e-3"
         train(*flags, device, "--metrics-file", tmp_path / name)
@@ -103,9 +108,11 @@ def test_fp8_with_one_byte_moments_learns_as_on_the_cpu(start, tmp_path):
     assert ours == pytest.approx(theirs, rel=0.03)
 
 
-def test_a_restart_changes_no_bit(start, tmp_path):
+@pytest.mark.parametrize(("model", "extension"), [("gpt", ""), ("extended", zoo.RANDOM)], ids=["gpt", "extended"])
+def test_a_restart_changes_no_bit(model, extension, start, tmp_path):
     flags = (
-        start("gpt"),
+        start(model),
+        extension,
         PRECISIONS["delayed"],
         LEAN,
         CARD,

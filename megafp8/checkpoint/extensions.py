@@ -63,11 +63,23 @@ def notes_on_resuming(checkpoint: Checkpoint, config: Config, with_state: bool) 
             f"{checkpoint.path} was trained with the extension {saved.name} ({', '.join(saved.doors)}). Give it "
             f"again, {HOW_TO_GIVE}. To go on without it, give an empty megafp8.Extension(name=...) or --finetune."
         )
-    ours = record_of(config)
-    if with_state and checkpoint.has_state:
-        _require_same_rules(checkpoint, ours.rules if ours else {}, saved.rules if saved else {})
-    before, now = _described(saved), _described(ours)
+    if with_state and checkpoint.has_state and (change := changed_rule(checkpoint, config)):
+        raise UserError(
+            f"{checkpoint.path} holds the state of another optimizer: {change}. Use the same one, or give "
+            "--no-load-optim to start all of its state afresh."
+        )
+    before, now = _described(saved), _described(record_of(config))
     return [] if before == now else [f"the checkpoint was trained with {before}, and this run has {now}"]
+
+
+def changed_rule(checkpoint: Checkpoint, config: Config) -> str | None:
+    """The first parameter whose rule is not the saved one. Two rules may give one name to different state."""
+    ours, theirs = (record.rules if record else {} for record in (record_of(config), checkpoint.extension))
+    for name in {**ours, **theirs}:
+        now, then = ours.get(name, AdamW.name), theirs.get(name, AdamW.name)
+        if now != then:
+            return f"{name} is updated by {now}, and was by {then}"
+    return None
 
 
 def notes_on_starting_from(checkpoint: Checkpoint, config: Config) -> list[str]:
@@ -103,17 +115,6 @@ def _difference(checkpoint: Checkpoint, model: ModelConfig, extension: Extension
         if ours.shapes.get(name) != shapes.get(name):
             return f"{name} is {_shape(ours.shapes.get(name))}, and was {_shape(shapes.get(name))}"
     return None
-
-
-def _require_same_rules(checkpoint: Checkpoint, ours: dict[str, str], theirs: dict[str, str]) -> None:
-    """Two rules may give one name to different state."""
-    for name in {**ours, **theirs}:
-        now, then = ours.get(name, AdamW.name), theirs.get(name, AdamW.name)
-        if now != then:
-            raise UserError(
-                f"{name} is updated by {now} in this run, but {checkpoint.path} holds the state of {then} for it. "
-                "Use the same optimizer, or give --no-load-optim to start all of its state afresh."
-            )
 
 
 def _described(record: ExtensionRecord | None) -> str:

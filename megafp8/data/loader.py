@@ -101,9 +101,8 @@ def build_streams(
         streams[split] = Stream(samples, samples.length, SampleRules(config, tokenizer, has_padding_ids=False), config)
         warnings += _order_changes(split, samples, saved, consumed)
     if listed:
-        lines.append(
-            f"the extension's: {'; '.join(f'{split} {each.length:,} samples' for split, each in listed.items())}"
-        )
+        sizes = [f"{split} {samples.length:,} samples" for split, samples in listed.items()]
+        lines.append(f"the extension's: {'; '.join(sizes)}")
         if config.data.names_data:
             warnings.append(f"the extension's samples replace the data flags' for {', '.join(listed)}")
     lines += _warning_line(warnings)

@@ -126,6 +126,8 @@ class ListedSamples:
             mask = np.asarray(sample.loss_mask)
             if mask.shape not in ((len(tokens),), (len(tokens) - 1,)) or not np.isin(mask, (0, 1)).all():
                 raise UserError(f"{what} has {len(tokens)} tokens. Its loss_mask needs a 0 or a 1 for each.")
+            if len(mask) < len(tokens):  # Nothing predicts the first token, so its entry may be left out.
+                mask = np.concatenate([[0], mask])
             mask = mask.astype(bool)
         if sample.document_starts is not None:
             starts = _flat_integers(sample.document_starts, f"{what}: its document_starts")

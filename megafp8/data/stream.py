@@ -59,11 +59,8 @@ class SampleRules:
             tokens = np.asarray(sample.tokens)
             text[row, : len(tokens)] = tokens
             self.check_ids(text[row], where)
-            predicted = len(tokens) - 1
-            if predicted:  # Nothing predicts the first token, so a mask may leave its entry out.
-                loss_mask[row, :predicted] = (
-                    True if sample.loss_mask is None else np.asarray(sample.loss_mask)[-predicted:]
-                )
+            mask = np.ones(len(tokens), bool) if sample.loss_mask is None else np.asarray(sample.loss_mask)
+            loss_mask[row, : len(tokens) - 1] = mask[1:]
             if sample.document_starts is not None:
                 if not data.dataloader_inter_document_masking:
                     raise UserError(

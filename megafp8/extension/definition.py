@@ -1,8 +1,10 @@
-"""An extension: a user's code behind any of five doors, and the values that pass through them."""
+"""An extension: the doors through which a user's code enters a run, and the values that pass through them."""
 
+import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megafp8.errors import UserError
@@ -112,7 +114,8 @@ class Extension:
         if self.own_name or first is None:
             return self.own_name or ""
         named = first if hasattr(first, "__qualname__") else type(first)
-        return f"{named.__module__}.{named.__qualname__}"
+        module = Path(sys.argv[0]).stem if named.__module__ == "__main__" else named.__module__
+        return f"{module}.{named.__qualname__}"
 
     @property
     def doors(self) -> list[str]:

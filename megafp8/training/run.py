@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megafp8.checkpoint.extensions import notes_on_resuming, notes_on_starting_from, record_of
+from megafp8.checkpoint.extensions import changed_rule, notes_on_resuming, notes_on_starting_from, record_of
 from megafp8.checkpoint.interface import Checkpoint, PartStates, Progress
 from megafp8.checkpoint.restore import restore
 from megafp8.config import Config
@@ -58,11 +58,12 @@ class Run:
     def rewind(self, checkpoint: Checkpoint) -> None:
         """Go back to one of this run's own checkpoints. All ranks call this together."""
         assert checkpoint.progress
-        with_state = restore(self.engine, checkpoint, resumes=True)
+        other_rule = changed_rule(checkpoint, self.config)
+        with_state = restore(self.engine, checkpoint, resumes=True, with_state=not other_rule)
         self.progress = progress = copy.deepcopy(checkpoint.progress)
         if not with_state:
             progress.adam_steps = 0
-            why = checkpoint.why_no_state
+            why = other_rule or checkpoint.why_no_state
             warn(self.control, f"Step {progress.iteration} has no optimizer state ({why}). Adam starts afresh.")
         if saved := progress.extras.get("loss_scale"):
             self.loss_scale = LossScale.restored(self.config.precision, saved)

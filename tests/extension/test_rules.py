@@ -10,6 +10,7 @@ from tests import engines
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
 from tests.runs import GPT, LLAMA, assert_identical, config, layout, stored_state
+from tests.training.faults import TINY, injected, nan_gradient, resumable
 
 
 class Inherited(torch.optim.AdamW):
@@ -141,10 +142,18 @@ def test_another_rules_state_is_never_taken_for_this_ones(tmp_path, capsys):
     """PyTorch's Adam has the same names for its state as ours."""
     flags, adam = (GPT, "--mock-data --load", tmp_path, "--save", tmp_path), everywhere(RULES["own decay"])
     megafp8.train(config(*flags, "--exit-interval 2"))
-    with pytest.raises(UserError, match=r"updated by Adam\(exp_avg, exp_avg_sq\) .* state of AdamW"):
+    with pytest.raises(UserError, match=r"updated by Adam\(exp_avg, exp_avg_sq\), and was by AdamW"):
         megafp8.train(config(*flags), adam)
     assert megafp8.train(config(*flags, "--no-load-optim --adam-beta2 0.9"), adam).iteration == 4
     assert "no effect on the extension's optimizer, whose state is FP32: --adam-beta2" in capsys.readouterr().out
+
+
+def test_nor_by_a_rollback_to_a_step_from_before_the_rule_changed(tmp_path, capsys):
+    flags = TINY, "--mock-data --train-iters 12 --spike-action rollback", *resumable(tmp_path)
+    megafp8.train(config(*flags, "--exit-interval 2"))
+    with injected({(4, 5, 6): nan_gradient}):
+        assert megafp8.train(config(*flags, "--no-load-optim"), everywhere(RULES["adagrad"])).iteration == 12
+    assert "Step 2 has no optimizer state (embedding.weight is updated by Adagrad(sum)" in capsys.readouterr().err
 
 
 def test_state_that_does_not_start_at_zero_resumes_exactly(tmp_path):

@@ -26,8 +26,9 @@ class Trial:
 
     def inputs(self, whole: bool = False) -> list[Tensor]:
         """The same at each call."""
-        generator, width = torch.Generator().manual_seed(0), self.module.width
-        xs = [torch.randn(shape, generator=generator, device="cpu") for shape in self._shapes]
+        device, width = self.module.runtime.device, self.module.width
+        generator = torch.Generator(device).manual_seed(0)
+        xs = [torch.randn(shape, generator=generator, device=device) for shape in self._shapes]
         return [self.module.placed(width.share(x, self._split_axis) if width and not whole else x) for x in xs]
 
     def results(self, xs: Sequence[Tensor], training: bool = True, key: int = 0, whole: bool = False) -> list[Tensor]:
