@@ -29,6 +29,7 @@ class Streams:
     valid: Stream | None
     test: Stream | None
     mark_documents: bool  # Whether a user's samples say where documents start, which attention must then respect.
+    train_changed: bool  # Whether a resumed run trains on other data than its checkpoint records. A move is no change.
     _lines: list[str]
     _saved: dict[str, Any]
 
@@ -45,6 +46,8 @@ class Streams:
                 own = stream.samples.state_dict(consumed.get(split, 0))
             if own is not None:
                 state[_state_key(split, stream.samples)] = own
+        if self.train:
+            state["trained_on"] = _state_key("train", self.train.samples)
         return state
 
     def users_splits(self) -> dict[str, object]:
@@ -106,7 +109,15 @@ def build_streams(
         if config.data.names_data:
             warnings.append(f"the extension's samples replace the data flags' for {', '.join(listed)}")
     lines += _warning_line(warnings)
-    return Streams(streams.get("train"), streams.get("valid"), streams.get("test"), mark_documents, lines, saved)
+    return Streams(
+        train=streams.get("train"),
+        valid=streams.get("valid"),
+        test=streams.get("test"),
+        mark_documents=mark_documents,
+        train_changed="train" in streams and _train_changed(streams["train"].samples, saved),
+        _lines=lines,
+        _saved=saved,
+    )
 
 
 def _users_samples(config: Config, requests: dict[str, int]) -> dict[str, ListedSamples]:
@@ -119,6 +130,14 @@ def _users_samples(config: Config, requests: dict[str, int]) -> dict[str, Listed
 
 def _state_key(split: str, samples: Samples) -> str:
     return f"extension {split}" if isinstance(samples, ListedSamples) else split
+
+
+def _train_changed(samples: Samples, saved: dict[str, Any]) -> bool:
+    """A state keeps its place in both the token files and an extension's dataset, and says which was read last."""
+    key = _state_key("train", samples)
+    if key not in saved:
+        return "train" in saved or "extension train" in saved
+    return saved.get("trained_on", key) != key or samples.differs_from(saved[key])
 
 
 def _order_changes(split: str, samples: ListedSamples, saved: dict[str, Any], consumed: dict[str, int]) -> list[str]:

@@ -65,6 +65,7 @@ class Mixture:
         self._orders: dict[str, Order] = {}
         self.notes: list[str] = []
         self.length = 0  # Where Megatron's stream for these flags would end.
+        self.changed = False  # Whether it draws from other corpora, or with other weights, than the history ends with.
 
     def follow(self, split_data: SplitData, request: int) -> None:
         """Draw from `split_data` from here on, in a run that takes `request` samples in all."""
@@ -95,6 +96,7 @@ class Mixture:
         cyclic = self._config.data.dataloader_type == "cyclic"
         if self._phases:
             same = (self._phases[-1].keys, self._phases[-1].weights) == (keys, weights)
+            self.changed = not same
             cycle = self._cycle if len(self._phases) == 1 else None
             # Going round a part of the blend again would repeat samples while others wait.
             if same and cycle and cyclic and not (cycle.partial and request > cycle.length):

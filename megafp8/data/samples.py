@@ -32,6 +32,9 @@ class Samples(Protocol):
     def state_dict(self, position: int) -> dict[str, Any] | None:
         """What it takes to go on from `position`, if the flags alone do not say."""
 
+    def differs_from(self, saved: dict[str, Any]) -> bool:
+        """Whether these are other data than the `state_dict` that the run resumed from records."""
+
 
 class TokenFileSamples:
     """Stretches of the stored sequences, joined end to end. Each of those counts as a document."""
@@ -56,6 +59,9 @@ class TokenFileSamples:
 
     def state_dict(self, position: int) -> dict[str, Any] | None:
         return self.order.state(position) if isinstance(self.order, Mixture) else None
+
+    def differs_from(self, saved: dict[str, Any]) -> bool:
+        return isinstance(self.order, Mixture) and self.order.changed  # A mixture is built from `saved`.
 
 
 class ListedSamples:
@@ -84,6 +90,9 @@ class ListedSamples:
 
     def state_dict(self, position: int) -> dict[str, Any]:
         return {"length": self.length, "seed": self._seed, "fingerprint": self.fingerprint}
+
+    def differs_from(self, saved: dict[str, Any]) -> bool:
+        return saved != self.state_dict(0)
 
     def _fingerprint(self) -> str:
         """Of a few items. They are read twice, to see that they depend on their index alone."""

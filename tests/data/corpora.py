@@ -27,10 +27,12 @@ def unique_dataset(prefix, first, count, seed=0):
     return write_dataset(prefix, np.split(np.arange(first, first + count), cuts))
 
 
-def open_streams(*words, state=None, consumed=0, dp=1):
+def open_streams(*words, state=None, consumed=0, dp=1, extension=None):
     """Streams for these flags. The state goes through JSON, as it does in a checkpoint."""
     defaults = ["--seq-length", 4, "--micro-batch-size", 1, "--eval-iters", 0, "--train-samples", 10]
     config = Config.from_args([*NULL, *defaults, *words]).replace(world_size=dp)
+    if extension:
+        config = config.replace(user_code=extension)
     state = json.loads(json.dumps(state))
     return build_streams(config, build_tokenizer(config.tokenizer), state, {"train": consumed, "valid": consumed})
 
