@@ -22,8 +22,8 @@ class Conversion:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 convert", "Export a model. The tokenizer is the checkpoint's, unless flags name one.")
     parser.usage = "%(prog)s SOURCE DEST --to hf [FLAGS]"
-    parser.add_argument("source", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
-    parser.add_argument("dest", help="A new or empty folder.")
+    parser.add_path("source", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
+    parser.add_path("dest", help="A new or empty folder.")
     parser.add_section(Conversion)
     parser.add_section(TokenizerConfig)
     given = parser.read(argv)
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     from megafp8.formats.huggingface.export import export
     from megafp8.model.runtime import DTYPES
 
-    checkpoint, dest = open_checkpoint(given["source"], options.ckpt_step), Path(given["dest"]).expanduser()
+    checkpoint, dest = open_checkpoint(given["source"], options.ckpt_step), Path(given["dest"])
     chosen = None if options.no_tokenizer else chosen_tokenizer(build(TokenizerConfig, given), given, checkpoint)
     tokenizer, dtype = chosen[1] if chosen else None, DTYPES[options.dtype] if options.dtype else None
     config = export(checkpoint, tokenizer, dest, dtype, round(options.max_shard_gb * 1e9))

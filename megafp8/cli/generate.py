@@ -13,7 +13,7 @@ from megafp8.config.flags import Parser, build, flag
 class Sampling:
     """Sampling."""
 
-    prompt: str = flag("", "Text to continue. Without any, a new document begins.")
+    prompt: str = flag("", "Text to continue. Without any, a new document begins.", may_be_empty=True)
     max_new_tokens: int = flag(64, "Stop after this many tokens, or at the end of the document.", at_least=1)
     temperature: float = flag(0.8, "0 always takes the likeliest token.", at_least=0)
     top_k: int = flag(40, "Choose among this many tokens; 0 for all.", at_least=0)
@@ -23,7 +23,7 @@ class Sampling:
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 generate", "Continue a prompt. The tokenizer is the checkpoint's, unless flags name one.")
-    parser.add_argument("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
+    parser.add_path("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
     parser.add_section(Sampling)
     parser.add_section(TokenizerConfig)
     parser.add_section(ExtensionConfig)

@@ -23,11 +23,11 @@ class Inspection:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 inspect", "Describe a checkpoint or a dataset.")
     parser.usage = "%(prog)s PATH [FLAGS]"
-    parser.add_argument("path", help="Any checkpoint that megafp8 reads, or a dataset's prefix, .bin or .idx file.")
+    parser.add_path("path", help="Any checkpoint that megafp8 reads, or a dataset's prefix, .bin or .idx file.")
     parser.add_section(Inspection)
     given = parser.read(argv)
     options = build(Inspection, given)
-    if prefix := _dataset_prefix(os.path.expanduser(given["path"])):
+    if prefix := _dataset_prefix(given["path"]):
         facts = {"format": "Megatron dataset", "path": prefix, **indexed.describe(prefix, options.verify)}
         if options.verify:
             facts["verified"] = "every offset and document boundary"

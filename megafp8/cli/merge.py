@@ -9,10 +9,10 @@ from megafp8.data.indexed import merge
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 merge", "Join the datasets in a folder, in the order of their names.")
-    parser.add_argument("--input", required=True, type=Path, metavar="DIR", help="Folder of .bin and .idx files.")
-    parser.add_argument("--output-prefix", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
+    parser.add_path("--input", required=True, metavar="DIR", help="Folder of .bin and .idx files.")
+    parser.add_path("--output-prefix", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
     values = parser.read(argv)
-    count, totals = merge(values["input"], values["output_prefix"])
+    count, totals = merge(Path(values["input"]), values["output_prefix"])
     print(
         f"Merged {count:,} datasets: {totals.documents:,} documents, {totals.tokens:,} tokens. "
         f"Train with --data-path {values['output_prefix']}"

@@ -37,7 +37,7 @@ class PlanFlags:
     gpu: str | None = flag(None, f"The card: {', '.join(GPUS)}; h100 if unset.")
     gpu_memory: str | None = flag(None, "The card's memory instead, in GB or with a unit, as in 24GiB.")
     gpus_per_node: int = flag(8, "GPUs that share the fast links.", at_least=1)
-    model: str | None = flag(None, f"A Hugging Face name or folder, or one of {', '.join(PRESETS)}.")
+    model: str | None = flag(None, f"A Hugging Face name or folder, or one of {', '.join(PRESETS)}.", path=True)
     search: bool = flag(False, "Rank the layouts, micro-batch sizes, recomputation and precisions that fit.")
     keep_precision: bool = flag(False, "Let the search change no precision flag.")
     tokens: str | None = flag(None, "Tokens to train on, as in 300B or 2T; the run's length if unset.")

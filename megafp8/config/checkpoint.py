@@ -9,7 +9,7 @@ from megafp8.config.flags import flag
 class CheckpointConfig:
     """Checkpoints."""
 
-    save: str | None = flag(None, "Folder to save in.")
+    save: str | None = flag(None, "Folder to save in.", path=True)
     save_interval: int | None = flag(
         None, "Steps between saves; only at the end if unset.", also=["--persistent-save-interval"], at_least=1
     )
@@ -19,8 +19,8 @@ class CheckpointConfig:
     )
     async_save: bool = flag(False, "Write checkpoints in the background, from a copy in host memory.")
     no_save_optim: bool = flag(False, "Leave Adam's moments out of checkpoints.")
-    load: str | None = flag(None, "Checkpoint to resume from. Equal to --save, it may be empty at first.")
-    pretrained_checkpoint: str | None = flag(None, "Weights to start from while --load holds nothing.")
+    load: str | None = flag(None, "Checkpoint to resume from. Equal to --save, it may be empty at first.", path=True)
+    pretrained_checkpoint: str | None = flag(None, "Weights to start from while --load holds nothing.", path=True)
     finetune: bool = flag(False, "Take only the weights from --load, and start at step 0.")
     no_load_optim: bool = flag(False, "Resume with fresh Adam moments.")
     ckpt_step: int | None = flag(None, "Load this step instead of the latest.", at_least=0)

@@ -23,10 +23,14 @@ class TokenizerConfig:
 
     tokenizer_type: str = flag("GPT2BPETokenizer", "Family of the tokenizer.", choices=TOKENIZER_TYPES)
     tokenizer_model: str | None = flag(
-        None, "SentencePiece or tiktoken file, or Hugging Face folder or name.", also=["--tokenizer-name-or-path"]
+        None,
+        "SentencePiece or tiktoken file, or Hugging Face folder or name.",
+        also=["--tokenizer-name-or-path"],
+        path=True,
+        may_be_empty=True,
     )
-    vocab_file: str | None = flag(None, "GPT-2's vocab.json.")
-    merge_file: str | None = flag(None, "GPT-2's merges.txt.")
+    vocab_file: str | None = flag(None, "GPT-2's vocab.json.", path=True, may_be_empty=True)
+    merge_file: str | None = flag(None, "GPT-2's merges.txt.", path=True, may_be_empty=True)
     vocab_size: int | None = flag(None, "Vocabulary of NullTokenizer and TikTokenizer.", at_least=1)
     padded_vocab_size: int | None = flag(None, "Train this many rows, though the tokenizer has fewer.", at_least=1)
     tiktoken_pattern: str = flag("v2", "How TikTokenizer splits text before it merges.", choices=["v1", "v2"])
@@ -41,15 +45,19 @@ class DataConfig:
     """Data."""
 
     seq_length: int = flag(0, "Input tokens in a sample. Required.", also=["--encoder-seq-length"], at_least=1)
-    data_path: tuple[str, ...] = flag((), "Dataset prefixes, or WEIGHT PREFIX pairs.")
+    data_path: tuple[str, ...] = flag((), "Dataset prefixes, or WEIGHT PREFIX pairs.", path=True, may_be_empty=True)
     split: str | None = flag(None, "Shares for training, validation and test; 969,30,1 if unset.")
-    data_args_path: str | None = flag(None, "File that holds the words of --data-path.")
-    train_data_path: tuple[str, ...] = flag((), "Like --data-path, but whole datasets for training alone.")
-    valid_data_path: tuple[str, ...] = flag((), "The same for validation.")
-    test_data_path: tuple[str, ...] = flag((), "The same for the test.")
-    per_split_data_args_path: str | None = flag(None, "JSON file with those words under train, valid and test.")
+    data_args_path: str | None = flag(None, "File that holds the words of --data-path.", path=True)
+    train_data_path: tuple[str, ...] = flag(
+        (), "Like --data-path, but whole datasets for training alone.", path=True, may_be_empty=True
+    )
+    valid_data_path: tuple[str, ...] = flag((), "The same for validation.", path=True)
+    test_data_path: tuple[str, ...] = flag((), "The same for the test.", path=True)
+    per_split_data_args_path: str | None = flag(
+        None, "JSON file with those words under train, valid and test.", path=True
+    )
     mid_level_dataset_surplus: float = flag(0.005, "Extra share of samples to order for a blend's members.", at_least=0)
-    data_cache_path: str | None = flag(None, "Folder in which ranks and runs share the sample indices.")
+    data_cache_path: str | None = flag(None, "Folder in which ranks and runs share the sample indices.", path=True)
     dataloader_type: str = flag("single", "cyclic reshuffles the samples at every pass.", choices=["single", "cyclic"])
     no_data_sharding: bool = flag(False, "Let the cyclic loader shuffle across data-parallel ranks.")
     mock_data: bool = flag(False, "Train on synthetic counting sequences.")

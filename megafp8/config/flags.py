@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
+from megafp8.config.paths import expanded_path
 from megafp8.errors import UserError
 
 T = TypeVar("T")
@@ -24,13 +25,26 @@ def flag(
     at_least: float | None = None,
     below: float | None = None,
     negatable: bool = False,
+    path: bool = False,
+    may_be_empty: bool = False,
 ) -> Any:
     """Declare a field `some_name` as the flag `--some-name`, with other spellings in `also`.
 
     The annotation picks the syntax: `bool` is a switch, a tuple takes several words, anything else one.
-    A `negatable` switch also has a `--no-` form.
+    A `negatable` switch also has a `--no-` form. Each word of a `path` goes through `expanded_path`.
+    An empty value, which is what an unset shell variable gives, is refused. `may_be_empty` is for a flag where
+    that loses nothing, or where what needs the value asks for it. A list may then have no words, but no blank one.
     """
-    metadata = dict(help=help, also=also, choices=choices, at_least=at_least, below=below, negatable=negatable)
+    metadata = dict(
+        help=help,
+        also=also,
+        choices=choices,
+        at_least=at_least,
+        below=below,
+        negatable=negatable,
+        path=path,
+        may_be_empty=may_be_empty,
+    )
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -57,6 +71,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
         layout = functools.partial(argparse.HelpFormatter, max_help_position=42)
         super().__init__(prog, "%(prog)s FLAGS", description, formatter_class=layout, allow_abbrev=False)
+        self._names: dict[str, str] = {}  # What a message calls each of our arguments, by its key in the values.
+        self._may_be_empty: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -68,6 +84,14 @@ class Parser(argparse.ArgumentParser):
         for field in flag_fields(section):
             names = [spelling(field.name), *field.metadata["also"]]
             group.add_argument(*names, dest=field.name, default=argparse.SUPPRESS, **_syntax(field, hints[field.name]))
+            self._names[field.name] = names[0]
+            if field.metadata["may_be_empty"]:
+                self._may_be_empty.add(field.name)
+
+    def add_path(self, *names: str, **options: Any) -> None:
+        """Add a path that belongs to no section, such as a positional one. The options are `add_argument`'s."""
+        action = self.add_argument(*names, type=_path, **options)
+        self._names[action.dest] = names[0] if action.option_strings else str(action.metavar or names[0].upper())
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         """Parse `argv`, and suggest the nearest flag for each unknown one."""
@@ -77,12 +101,25 @@ class Parser(argparse.ArgumentParser):
         return values
 
     def read_known(self, argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-        """The values of the known flags, and a line on each of the others."""
+        """The values of the known flags, and a line on each flag that is unknown or wrongly empty."""
         namespace, unknown = self.parse_known_args(argv)
-        return vars(namespace), _unknown(unknown, self.suggestible()) if unknown else []
+        values = vars(namespace)
+        problems = _unknown(unknown, self.suggestible()) if unknown else []
+        # Only now, since a later flag may have replaced an empty value.
+        for dest, name in self._names.items():
+            value = values.get(dest)
+            has_blank_word = isinstance(value, list) and any(map(is_empty, value))
+            if has_blank_word or (is_empty(value) and dest not in self._may_be_empty):
+                problems.append(f"{name} has an empty value. Give it one; a shell variable may be unset.")
+        return values, problems
 
     def suggestible(self) -> list[str]:
         return list(self._option_string_actions)
+
+
+def is_empty(value: object) -> bool:
+    """Whether a parsed value is a blank word, or a list of no words."""
+    return value == [] or (isinstance(value, str) and not value.strip())
 
 
 def build(section: type[T], given: dict[str, Any]) -> T:
@@ -102,14 +139,20 @@ def _syntax(field: dataclasses.Field[Any], hint: Any) -> dict[str, Any]:
     several = typing.get_origin(hint) is tuple
     kind = typing.get_args(hint)[0] if several else hint
     choices = field.metadata["choices"]
-    convert = _number(kind, field.metadata["at_least"], field.metadata["below"]) if kind is not str else _word(choices)
-    return dict(
-        type=convert,
-        nargs="*" if several else None,
-        choices=choices,
-        metavar=None if choices else {int: "N", float: "X", str: "TEXT"}[kind],
-        help=help,
-    )
+    syntax = dict(nargs="*" if several else None, choices=choices, help=help)
+    if field.metadata["path"]:
+        return dict(syntax, type=_path, metavar="PATH")
+    if kind is str:
+        return dict(syntax, type=_word(choices), metavar=None if choices else "TEXT")
+    convert = _number(kind, field.metadata["at_least"], field.metadata["below"])
+    return dict(syntax, type=convert, metavar="N" if kind is int else "X")
+
+
+def _path(word: str) -> str:
+    try:
+        return expanded_path(word)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _word(choices: Sequence[str] | None) -> Callable[[str], str]:

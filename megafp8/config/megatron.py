@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from megafp8.config.flags import Parser
+from megafp8.config.flags import Parser, is_empty, spelling
 from megafp8.errors import UserError
 
 _ROPE = "--use-rotary-position-embeddings"
@@ -96,6 +96,7 @@ class MegatronParser(Parser):
                 idle[name] = rule.reason if rule.explain else ""
             else:
                 refused[f"{name} {given[0]}" if rule.value else name] = rule.reason
+        idle.update({spelling(dest): "its value is empty" for dest, value in values.items() if is_empty(value)})
         problems += [f"Cannot honour {names}: {reason}." for reason, names in _by_reason(refused.items()).items()]
         if problems:
             raise UserError("\n".join(problems))

@@ -176,7 +176,10 @@ class ComputeConfig:
     )
     recompute_num_layers: int = flag(1, "Size of those groups, or that number of blocks.", at_least=1)
     recompute_modules: tuple[str, ...] = flag(
-        (), "Under selective: what to rebuild; core_attn if unset.", choices=["core_attn", "mlp", "layernorm"]
+        (),
+        "Under selective: what to rebuild; core_attn if unset.",
+        choices=["core_attn", "mlp", "layernorm"],
+        may_be_empty=True,
     )
 
     @property

@@ -29,8 +29,12 @@ class BatchConfig:
 
     micro_batch_size: int = flag(0, "Samples in one forward pass on one rank. Required.", at_least=1)
     global_batch_size: int | None = flag(None, "Samples in a step; one microbatch a rank if unset.", at_least=1)
-    rampup_batch_size: tuple[int, ...] = flag((), "START INCREMENT SAMPLES: grow to the global batch.", at_least=0)
-    step_batch_size_schedule: tuple[str, ...] = flag((), "TOKENS:BATCH entries, such as 0:16 2.4B:320.")
+    rampup_batch_size: tuple[int, ...] = flag(
+        (), "START INCREMENT SAMPLES: grow to the global batch.", at_least=0, may_be_empty=True
+    )
+    step_batch_size_schedule: tuple[str, ...] = flag(
+        (), "TOKENS:BATCH entries, such as 0:16 2.4B:320.", may_be_empty=True
+    )
     decrease_batch_size_if_needed: bool = flag(False, "Round a batch down to whole microbatches on every rank.")
     train_iters: int | None = flag(None, "Length of the run in steps.", at_least=0)
     train_samples: int | None = flag(None, "Length of the run in samples.", at_least=0)

@@ -27,8 +27,8 @@ class LogConfig:
     log_params_norm: bool = flag(False, "Add the norm of the weights.")
     log_num_zeros_in_grad: bool = flag(False, "Add the count of zero gradients.")
     log_straggler: bool = flag(False, "Print the least and the most busy rank every 50 steps.")
-    metrics_file: str | None = flag(None, "JSON Lines file that gains a row at every step.")
-    tensorboard_dir: str | None = flag(None, "Folder for TensorBoard events.")
+    metrics_file: str | None = flag(None, "JSON Lines file that gains a row at every step.", path=True)
+    tensorboard_dir: str | None = flag(None, "Folder for TensorBoard events.", path=True)
     tensorboard_log_interval: int = flag(1, "Steps between those events, and between W&B's.", at_least=1)
     log_timers_to_tensorboard: bool = flag(False, "Add the step's time and speed to them.")
     log_memory_to_tensorboard: bool = flag(False, "Add the GPU allocator's figures.")
@@ -37,15 +37,19 @@ class LogConfig:
     no_log_loss_scale_to_tensorboard: bool = flag(
         False, "Leave the loss scale out.", also=["--disable-log-loss-scale-to-tensorboard"]
     )
-    wandb_project: str | None = flag(None, "Send the same series to this Weights & Biases project.")
-    wandb_exp_name: str | None = flag(None, "The run's name there.")
-    wandb_entity: str | None = flag(None, "The team or user there.")
-    wandb_save_dir: str | None = flag(None, "Folder for W&B's own files; inside --save if unset.")
+    wandb_project: str | None = flag(None, "Send the same series to this Weights & Biases project.", may_be_empty=True)
+    wandb_exp_name: str | None = flag(None, "The run's name there.", may_be_empty=True)
+    wandb_entity: str | None = flag(None, "The team or user there.", may_be_empty=True)
+    wandb_save_dir: str | None = flag(
+        None, "Folder for W&B's own files; inside --save if unset.", path=True, may_be_empty=True
+    )
     profile: bool = flag(False, "Write a Chrome trace of a few steps; under Nsight Systems, mark them instead.")
     profile_step_start: int = flag(10, "The trace starts after this step.", at_least=0)
     profile_step_end: int = flag(12, "It ends with this step.", at_least=1)
-    profile_ranks: tuple[int, ...] = flag((), "Ranks that write one; rank 0 if unset.", at_least=0)
-    profile_dir: str | None = flag(None, "Folder for traces; else --tensorboard-dir, --save or the current one.")
+    profile_ranks: tuple[int, ...] = flag((), "Ranks that write one; rank 0 if unset.", at_least=0, may_be_empty=True)
+    profile_dir: str | None = flag(
+        None, "Folder for traces; else --tensorboard-dir, --save or the current one.", path=True, may_be_empty=True
+    )
     use_pytorch_profiler: bool = flag(False, "Write the trace even under Nsight Systems.")
     pytorch_profiler_collect_shapes: bool = flag(False, "Record tensor shapes in it.", also=["--record-shapes"])
     pytorch_profiler_collect_callstack: bool = flag(False, "Record Python's calls in it.")
@@ -64,7 +68,9 @@ class ControlConfig:
         choices=["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGURG", "SIGXCPU"],
     )
     max_non_finite_steps: int = flag(10, "Give up after this many non-finite steps in a row.", at_least=1)
-    iterations_to_skip: tuple[int, ...] = flag((), "Steps, from 1, whose samples are passed over.", at_least=1)
+    iterations_to_skip: tuple[int, ...] = flag(
+        (), "Steps, from 1, whose samples are passed over.", at_least=1, may_be_empty=True
+    )
     check_for_spiky_loss: bool = flag(
         False, "Watch the loss and the gradient norm for spikes. This is always on.", also=["--check-for-large-grads"]
     )

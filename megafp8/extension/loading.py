@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,7 @@ def load_extension(reference: str) -> Extension:
     if not source or not name.isidentifier():
         raise UserError(f"--extension {reference} must be MODULE:NAME, as in my_layer.py:EXTENSION.")
     is_file = source.endswith(".py")
-    module = _from_file(Path(source).expanduser().resolve()) if is_file else _imported(source)
+    module = _from_file(Path(os.path.expanduser(source)).resolve()) if is_file else _imported(source)
     extension = getattr(module, name, None)
     if not isinstance(extension, Extension):
         others = [key for key, value in vars(module).items() if isinstance(value, Extension)]

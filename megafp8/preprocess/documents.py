@@ -28,7 +28,9 @@ _TEXT_READERS = {"file": whole_text, "paragraph": paragraphs, "line": text_lines
 class InputConfig:
     """Input."""
 
-    input: tuple[str, ...] = flag((), "Files, globs and folders; gzip, zstd, bzip2 and xz are unpacked. Required.")
+    input: tuple[str, ...] = flag(
+        (), "Files, globs and folders; gzip, zstd, bzip2 and xz are unpacked. Required.", path=True
+    )
     json_keys: tuple[str, ...] = flag((), "Keys or Parquet columns that hold the text; text if unset.")
     input_format: str = flag("auto", "How to read files other than Parquet.", choices=["auto", "jsonl", "json", "text"])
     text_unit: str = flag("file", "What makes a document in plain text.", choices=["file", "paragraph", "line"])

@@ -35,7 +35,7 @@ _SKIP_HINT = " --skip-bad-lines skips such documents."
 class OutputConfig:
     """Output."""
 
-    output_prefix: str = flag("", "Write PREFIX_KEY_document.bin and .idx for each key. Required.")
+    output_prefix: str = flag("", "Write PREFIX_KEY_document.bin and .idx for each key. Required.", path=True)
     append_eod: bool = flag(False, "End each document with the tokenizer's end-of-document token.")
     workers: int | None = flag(None, "Tokenizing processes; one for each core if unset.", at_least=1)
     log_interval: int = flag(100_000, "Documents between progress lines where there is no terminal.", at_least=1)
