@@ -46,3 +46,13 @@ def corpus(tmp_path_factory):
     from tests.runs import write_corpus
 
     return f"--data-path {write_corpus(tmp_path_factory.mktemp('corpus'))} --split 8,1,1"
+
+
+@pytest.fixture
+def mock_hub(tmp_path_factory, monkeypatch):
+    """A Hub on the loopback, which this process's client asks, with an empty cache."""
+    from tests.hub import MockHub
+
+    with MockHub(tmp_path_factory.mktemp("hub")) as hub:
+        hub.address.use(monkeypatch)
+        yield hub

@@ -1,7 +1,10 @@
 """Load a Hugging Face tokenizer, from a folder or the Hub, with the `tokenizers` library alone."""
 
+import contextlib
 import json
 import os
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,57 @@ from megafp8 import hub
 from megafp8.errors import UserError
 
 _ROLES = ("bos", "eos", "unk", "pad")
+_MODEL = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
+_provided: ContextVar[Mapping[str, dict[str, bytes]]] = ContextVar("provided")
+
+Find = Callable[[str], Path | None]  # A tokenizer's file by its name, or None if it has no such file.
+
+
+@contextlib.contextmanager
+def provided(files_by_name: Mapping[str, dict[str, bytes]]) -> Iterator[None]:
+    """In the block, `gather` gives these files for these names."""
+    token = _provided.set(files_by_name)
+    try:
+        yield
+    finally:
+        _provided.reset(token)
+
+
+def is_on_hub(source: str) -> bool:
+    """Whether it can only be a model's name. The oldest models, such as gpt2, also have one without an owner."""
+    is_path = os.path.exists(source) or os.path.isabs(source) or source.startswith((".", "~")) or source.count("/") > 1
+    return not is_path
 
 
 def gather(source: str) -> dict[str, bytes]:
     """Reduce a folder, its tokenizer.json or a Hub name to tokenizer.json and a complete tokenizer_config.json."""
-    place, name = source, "tokenizer.json"
-    if Path(source).is_file():
-        place, name = str(Path(source).parent), Path(source).name
-    model = _read(place, name)
-    settings = _read_json(place, "tokenizer_config.json")
+    if files := _provided.get({}).get(source):
+        return dict(files)
+    if is_on_hub(source):
+        try:
+            return _gather(source, hub.Snapshot.latest(source, [_MODEL, _SETTINGS]).find, _MODEL)
+        except hub.NotGiven as error:
+            raise UserError(f"--tokenizer-model {error}") from None
+    path = Path(os.path.expanduser(source))
+    if not path.exists():
+        raise UserError(f"--tokenizer-model {source} does not exist. Name a folder, or a model on the Hub.")
+    if path.is_dir():
+        return _gather(source, _in_folder(path), _MODEL)
+    return _gather(source, _in_folder(path.parent), path.name)
+
+
+def _in_folder(folder: Path) -> Find:
+    """A link to nowhere, as a badly copied cache has, is a file that cannot be read and not one that is absent."""
+    return lambda name: folder / name if os.path.lexists(folder / name) else None
+
+
+def _gather(source: str, find: Find, model_name: str) -> dict[str, bytes]:
+    model = _read(find(model_name))
+    settings = _read_json(find(_SETTINGS))
     if model is None:
-        vocabulary = _read(place, "vocab.json")
-        merges = _read(place, "merges.txt")
+        vocabulary = _read(find("vocab.json"))
+        merges = _read(find("merges.txt"))
         # Other families ship the same two files, but split text by rules that only their code holds.
         gpt2 = settings.get("tokenizer_class", "GPT2").startswith("GPT2") and not settings.get("add_prefix_space")
         if vocabulary is None or merges is None or not gpt2:
@@ -32,32 +74,22 @@ def gather(source: str) -> dict[str, bytes]:
             )
         model = byte_level_bpe(vocabulary, merges).to_str().encode()
     if "added_tokens_decoder" not in settings:  # Only older folders keep their special tokens apart.
-        settings |= _read_json(place, "special_tokens_map.json")
+        settings |= _read_json(find("special_tokens_map.json"))
     if not settings.get("eos_token"):  # GPT-2 and its kin name them only in the model's configuration.
-        described = _read_json(place, "config.json")
+        described = _read_json(find("config.json"))
         tokenizer = Tokenizer.from_buffer(model)
         for role in ("bos", "eos"):
             if isinstance(token := described.get(f"{role}_token_id"), int):
                 settings[f"{role}_token"] = settings.get(f"{role}_token") or tokenizer.id_to_token(token)
-    return {"tokenizer.json": model, "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+    return {_MODEL: model, _SETTINGS: json.dumps(settings, indent=2).encode()}
 
 
-def _read(place: str, name: str) -> bytes | None:
-    """A file of a folder or of a model on the Hub, or None if it has no such file."""
-    if os.path.isdir(place):
-        folder = Path(place)
-    elif os.path.isabs(place) or place.startswith((".", "~")) or place.count("/") > 1:
-        raise UserError(f"--tokenizer-model {place} does not exist. Name a folder, or a model on the Hub.")
-    else:
-        try:  # Every tokenizer needs the last two, and the client warns of a request that matches no file.
-            folder = hub.fetch(place, optional=[name, "tokenizer.json", "tokenizer_config.json"])
-        except UserError as error:
-            raise UserError(f"--tokenizer-model {error}") from None
-    return (folder / name).read_bytes() if (folder / name).is_file() else None
+def _read(path: Path | None) -> bytes | None:
+    return path.read_bytes() if path else None
 
 
-def _read_json(place: str, name: str) -> dict[str, Any]:
-    return json.loads(_read(place, name) or "{}")
+def _read_json(path: Path | None) -> dict[str, Any]:
+    return json.loads(_read(path) or "{}")
 
 
 def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:

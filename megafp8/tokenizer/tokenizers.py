@@ -223,6 +223,14 @@ def stored_tokenizer(config: TokenizerConfig, folder: Path) -> Tokenizer:
     return _make(config, paths, str(folder), fetch=False)
 
 
+def fetch_from_hub(config: TokenizerConfig) -> dict[str, dict[str, bytes]]:
+    """For `huggingface.provided`: the files of the flags' tokenizer under its name, if that is one on the Hub."""
+    name = config.tokenizer_model
+    if name and _TYPES[config.tokenizer_type] is _HuggingFace and huggingface.is_on_hub(name):
+        return {name: build_tokenizer(config).files()}
+    return {}
+
+
 def _make(config: TokenizerConfig, paths: dict[str, str], origin: str, fetch: bool) -> Tokenizer:
     """`origin` names the files in messages. With `fetch`, the path may be a Hugging Face folder or a Hub name."""
     try:

@@ -10,7 +10,6 @@ from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import build_tokenizer, stored_tokenizer
 from megafp8.tokenizer.train import sample_text, train_sentencepiece
-from tests.hub import MockHub
 
 PROSE = pydoc_data.topics.topics["specialnames"][:30_000]
 AWKWARD = [
@@ -99,8 +98,8 @@ def test_a_hub_name_matches_transformers(name):
     assert_matches_transformers(name)
 
 
-def test_a_hub_name_fetches_only_the_tokenizer_s_files(configs, tmp_path, monkeypatch):
-    mock = MockHub(tmp_path, monkeypatch)
+def test_a_hub_name_fetches_only_the_tokenizer_s_files(configs, mock_hub):
+    mock = mock_hub
     shutil.copytree(configs["hf"]["tokenizer_model"], mock.model, dirs_exist_ok=True)
     (mock.model / "config.json").touch()
     assert make(configs, "hf", tokenizer_model="owner/model").files() == make(configs, "hf").files()

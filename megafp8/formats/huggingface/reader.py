@@ -73,29 +73,35 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
 def read_architecture(name: str) -> ModelConfig:
     """The architecture of a model's folder or Hub name, from its `config.json` alone."""
     if hub.is_hub_name(name):
-        return from_config(f"{name}'s {CONFIG}", read_json(hub.fetch(name, required=[CONFIG]) / CONFIG))
+        return _architecture_on_hub(hub.Snapshot.latest(name, [CONFIG]))
     path = Path(name).expanduser() / CONFIG
     return from_config(path, read_json(path))
 
 
 def download(name: str) -> Path:
-    """The folder of a Hub model, with one set of weights and the tokenizer. An unsupported model fetches no weights."""
-    read_architecture(name)
-    shards = _shards(_fetch_entry(name))
-    tokenizer = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-    folder = hub.fetch(name, required=shards, optional=tokenizer, progress=True)
-    if not (folder / "tokenizer.json").exists():
-        hub.fetch(name, required=[CONFIG], optional=["vocab.json", "merges.txt", "tokenizer.model"])
-    return folder
+    """The folder of a Hub model."""
+    return fetch_model(name).require([CONFIG])
 
 
-def _fetch_entry(name: str) -> Path:
-    """The first of `WEIGHTS` that the model has. Many models hold the same weights in several formats."""
-    for file in WEIGHTS:
-        folder = hub.fetch(name, required=[CONFIG], optional=[file], progress=not file.endswith(".json"))
-        if (folder / file).exists():
-            return folder / file
-    raise UserError(f"The Hugging Face Hub gave no weights for {name}. Check the name and the network.")
+def fetch_model(name: str) -> hub.Snapshot:
+    """Fetch the configuration, the tokenizer and one set of weights. An unsupported model fetches no weights."""
+    snapshot = hub.Snapshot.latest(name, [CONFIG])
+    _architecture_on_hub(snapshot)
+    others = ["tokenizer_config.json", "special_tokens_map.json"]
+    if not snapshot.find("tokenizer.json"):
+        others += ["vocab.json", "merges.txt", "tokenizer.model"]
+    for file in others:
+        snapshot.find(file)
+    # Many models hold the same weights in several formats.
+    entry = next(filter(None, map(snapshot.find, WEIGHTS)), None)
+    if entry is None:
+        raise UserError(f"The Hugging Face Hub gave no weights for {name}. Check the name and the network.")
+    snapshot.require(_shards(entry))
+    return snapshot
+
+
+def _architecture_on_hub(snapshot: hub.Snapshot) -> ModelConfig:
+    return from_config(f"{snapshot.model}'s {CONFIG}", read_json(snapshot.require([CONFIG]) / CONFIG))
 
 
 def _shards(entry: Path) -> list[str]:
@@ -103,6 +109,8 @@ def _shards(entry: Path) -> list[str]:
     if entry.suffix != ".json":
         return [entry.name]
     weight_map = Settings(entry, read_json(entry)).section("weight_map")
+    if not weight_map:
+        raise DamagedCheckpoint(f"{entry} has no weight_map, and so names no weights.")
     return sorted({str(file) for file in weight_map.values()})
 
 

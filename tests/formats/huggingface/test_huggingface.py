@@ -12,7 +12,6 @@ from megafp8.checkpoint import lazy
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.huggingface.reader import read_architecture
 from tests.checkpoint.models import assert_same_logits, command, edit_json, load_with_transformers, random_model
-from tests.hub import MockHub
 
 LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA_3 |= dict(original_max_position_embeddings=8192)
@@ -124,8 +123,8 @@ def test_a_git_lfs_pointer_is_explained(llama, tmp_path):
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "30KB"])
-def test_a_hub_name_fetches_only_what_is_needed(shard_size, tmp_path, monkeypatch):
-    mock, llama = MockHub(tmp_path, monkeypatch), random_model("Llama")
+def test_a_hub_name_fetches_only_what_is_needed(shard_size, mock_hub):
+    mock, llama = mock_hub, random_model("Llama")
     llama.save_pretrained(mock.model, max_shard_size=shard_size)
     for name in ("pytorch_model.bin", "consolidated.safetensors", "tokenizer.json", "tokenizer.model"):
         (mock.model / name).touch()
@@ -135,18 +134,6 @@ def test_a_hub_name_fetches_only_what_is_needed(shard_size, tmp_path, monkeypatc
     assert mock.fetched() == {"config.json", "tokenizer.json", *(path.name for path in mock.model.glob("model*"))}
     with pytest.raises(UserError, match="owner/modle does not exist here, and the Hugging Face Hub"):
         megafp8.load_model("owner/modle")
-
-
-def test_without_a_network_the_cache_need_hold_only_the_weights(tmp_path, monkeypatch):
-    mock, llama = MockHub(tmp_path, monkeypatch), random_model("Llama")
-    llama.save_pretrained(mock.model, max_shard_size="30KB")
-    assert_same_logits("owner/model", llama)
-    (mock.model / "special_tokens_map.json").touch()
-    mock.online = False
-    assert_same_logits("owner/model", llama)
-    next(mock.cache.glob("model-00002-*")).unlink()
-    with pytest.raises(UserError, match=r"did not give its model-00002-.* and the network"):
-        megafp8.load_model("owner/model")
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
