@@ -13,6 +13,7 @@ from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
 from megafp8.parallel.launch import connected, pick_device, restore_connections
 from megafp8.planner.fit import explained_if_out_of_memory
+from megafp8.training.downloads import fetched_tokenizer
 from megafp8.training.guards.signals import Signals
 from megafp8.training.guards.stopping import Requests
 from megafp8.training.guards.watchdog import stall_seconds, watched
@@ -61,7 +62,9 @@ def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result
             return _result(save, iteration=None, rows=[])
         if save and not config.eval.skip_train:
             stack.enter_context(claimed(save, control))
-        run = build_run(config, find_origin(config, control), device, control)
+        origin = find_origin(config, control)
+        with fetched_tokenizer(config, control):
+            run = build_run(config, origin, device, control)
         stack.callback(lambda: run.streams.close())  # A rollback replaces the streams.
         stack.enter_context(explained_if_out_of_memory(run.config))
         say(control, summary(run))

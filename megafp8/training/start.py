@@ -14,9 +14,11 @@ from megafp8.config.checks import checked
 from megafp8.config.flags import spelling
 from megafp8.errors import UserError
 from megafp8.formats.detect import chosen_tokenizer, locate, no_checkpoint, no_tokenizer
+from megafp8.hub import is_hub_name
 from megafp8.optim import Schedule
 from megafp8.parallel.grid import Control
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
+from megafp8.training.downloads import fetch_checkpoint
 from megafp8.training.lineage import launch_identity, stored_progress
 
 
@@ -42,7 +44,14 @@ def find_origin(config: Config, control: Control) -> Origin:
         origin = Origin(tuple(saved), resumes=True) if own else _origin(config.checkpoint)
     if len({(origin.resumes, *(path.name for path in origin.paths)) for origin in control.gather(origin)}) > 1:
         raise UserError("The ranks see different checkpoints under --load. Use storage that all nodes share.")
+    if origin.paths and control.from_first(is_hub_name(str(origin.paths[0]))):
+        origin = dataclasses.replace(origin, paths=(fetch_checkpoint(str(origin.paths[0]), control),))
     return dataclasses.replace(origin, launch=launch, own=own)
+
+
+def _located(name: str, step: int | None, hub: bool = True) -> list[Path]:
+    """As `locate`, but a model on the Hub stays a name, for the ranks to fetch together."""
+    return [Path(name)] if hub and step is None and is_hub_name(name) else locate(name, step, hub)
 
 
 def _origin(config: CheckpointConfig) -> Origin:
@@ -51,14 +60,14 @@ def _origin(config: CheckpointConfig) -> Origin:
     may_be_empty = (continues and not config.finetune) or bool(config.pretrained_checkpoint)
     origin = Origin()
     if config.load:
-        paths = locate(config.load, config.ckpt_step, hub=not (continues or may_be_empty))
+        paths = _located(config.load, config.ckpt_step, hub=not (continues or may_be_empty))
         if not paths and (config.exit_on_missing_checkpoint or not may_be_empty):
             raise no_checkpoint(config.load, "--load")
         if not paths and config.ckpt_step is not None and not config.pretrained_checkpoint:
             raise UserError(f"--ckpt-step {config.ckpt_step} is not in {config.load}, which holds no checkpoint.")
         origin = Origin(tuple(paths), resumes=not config.finetune or bool(continues and config.pretrained_checkpoint))
     if not origin.paths and config.pretrained_checkpoint:
-        origin = Origin(tuple(locate(config.pretrained_checkpoint, config.ckpt_step)))
+        origin = Origin(tuple(_located(config.pretrained_checkpoint, config.ckpt_step)))
         if not origin.paths:
             raise no_checkpoint(config.pretrained_checkpoint, "--pretrained-checkpoint")
     inside = bool(config.save and origin.paths and _resolved(origin.paths[0]).parent == _resolved(config.save))

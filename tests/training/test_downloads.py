@@ -14,10 +14,10 @@ from megafp8.formats.detect import open_checkpoint
 from megafp8.parallel.grid import Control
 from megafp8.tokenizer.tokenizers import build_tokenizer
 from megafp8.training import downloads
-from tests.checkpoint.models import assert_same_logits, edit_json, random_model
+from tests.checkpoint.models import RUN, assert_same_logits, edit_json, random_model
 from tests.hub import NAME
 from tests.ranks import run_ranks
-from tests.runs import config
+from tests.runs import config, train
 
 BY_NAME = TokenizerConfig("HuggingFaceTokenizer", NAME)
 FLAGS = f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {NAME}"
@@ -142,3 +142,14 @@ def downloads_until_the_fifth_meeting():
 @pytest.mark.slow
 def test_the_ranks_keep_meeting_during_a_download():
     assert run_ranks(2, downloads_until_the_fifth_meeting) == [True, None]
+
+
+def trains_from_the_hub(address):
+    join(address, ranks_a_node=2)
+    train(RUN, "--mock-data --pretrained-checkpoint", NAME, FLAGS)
+
+
+@pytest.mark.slow
+def test_in_a_run_only_the_first_rank_of_a_node_asks(llama, mock_hub):
+    run_ranks(2, trains_from_the_hub, mock_hub.address)
+    assert {request.caller for request in mock_hub.requests} == {"rank0"}
