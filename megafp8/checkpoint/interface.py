@@ -60,12 +60,22 @@ class ExtensionRecord:
     rules: dict[str, str]  # By parameter, for those that AdamW does not update.
 
 
+@dataclass(frozen=True)
+class Dropouts:
+    """Those that a model was trained with, which `--use-checkpoint-args` takes."""
+
+    hidden_dropout: float
+    attention_dropout: float
+    overrule_flags: bool = False  # Whether they hold even against a flag that was given.
+
+
 class Checkpoint(ABC):
     """Stored weights under megafp8's logical names, whatever wrote them."""
 
     path: Path
     format: str  # For people: "megafp8", "Hugging Face" and so on.
     model: ModelConfig
+    dropouts: Dropouts | None = None  # None if it does not record them.
     progress: Progress | None = None  # None if it holds only weights.
     extension: ExtensionRecord | None = None  # Of the run that saved it.
     has_state: bool = False  # The optimizer's: for each slot of a weight's rule, the logical tensor `SLOT/NAME`.
