@@ -20,8 +20,8 @@ from megafp8.checkpoint.restore import restore
 from megafp8.checkpoint.save import Saver
 from megafp8.formats.detect import open_checkpoint
 from megafp8.parallel.grid import Control
+from megafp8.training.origin import Origin
 from megafp8.training.run import Run, build_run
-from megafp8.training.start import Origin
 
 FLAGS = """--hidden-size 1024 --num-attention-heads 16 --swiglu --normalization RMSNorm --position-embedding-type rope
     --disable-bias-linear --tokenizer-type NullTokenizer --vocab-size 32000 --mock-data --seq-length 16
@@ -49,8 +49,8 @@ def one_round(run: Run, folder: Path, tensors: dict[str, torch.Tensor]) -> dict[
     engine, plain = run.engine, folder / "plain.safetensors"
 
     def save() -> None:
-        saver = Saver(folder, run.config, engine.grid, {})
-        saver.begin(engine.model, engine.optimizer, run.snapshot(), background=False)
+        saver = Saver(folder, run.config, engine.grid, {}, run.flags)
+        saver.begin(engine.model, engine.optimizer, run.snapshot(), run.line.extend(0), background=False)
         saver.finish()
 
     def save_plainly() -> None:

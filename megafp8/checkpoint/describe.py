@@ -37,7 +37,9 @@ def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, o
         if path == step_folder(path.parent, progress.iteration):
             facts["saved_steps"] = saved_steps(path.parent)
     if isinstance(checkpoint, NativeCheckpoint):
-        facts["saved_at"] = ", ".join(f"{axis.upper()} {size}" for axis, size in checkpoint.manifest["layout"].items())
+        facts["saved_at"] = ", ".join(f"{axis.upper()} {size}" for axis, size in checkpoint.layout.items())
+    if (history := checkpoint.history) and progress and not history.is_inferred:
+        facts |= {"consumed_tokens": progress.consumed_tokens, "id": history.id, "parent": history.parent or "none"}
     tokenizer = checkpoint.tokenizer()
     facts["tokenizer"] = f"{tokenizer[0].tokenizer_type}, {tokenizer[1].vocab_size:,} tokens" if tokenizer else "none"
     if checkpoint.notes:

@@ -1,12 +1,13 @@
-"""A folder of checkpoints, laid out as Megatron's: `iter_0000100/`, and a text file that names the latest."""
+"""The names in a folder of checkpoints, as Megatron's: `iter_0000100/`, and a text file that names the latest."""
 
 import os
 import re
 from pathlib import Path
 
-from megafp8.errors import UserError
-
 TRACKER = "latest_checkpointed_iteration.txt"
+ABANDONED = ".abandoned-"  # After a step's name: it is whole, and is on another line than the folder's.
+PRUNED = ".pruned-"  # After a step's name: what pruning has left of it.
+_TRACKER_BYTES = 1024  # More than a number takes in any encoding.
 
 
 def step_folder(root: Path, iteration: int) -> Path:
@@ -17,31 +18,23 @@ def saved_steps(root: Path) -> list[int]:
     """In ascending order. A save that did not finish has another name."""
     if not root.is_dir():
         return []
-    matches = (re.fullmatch(r"iter_(\d{7,})", name) for name in os.listdir(root))
+    matches = (re.fullmatch(r"iter_(\d{7}|[1-9]\d{7,})", name, re.ASCII) for name in os.listdir(root))
     return sorted(int(match[1]) for match in matches if match)
 
 
-def candidates(root: Path, step: int | None) -> list[Path]:
-    """The checkpoint that the folder offers, then the older ones to fall back on. The first may be missing."""
-    steps = saved_steps(root)
-    tracked = (root / TRACKER).is_file()
-    if step is not None and (steps or tracked):
-        if step not in steps:
-            listed = ", ".join(map(str, steps)) or "none"
-            raise UserError(f"--ckpt-step {step} is not in {root}. Its steps are: {listed}.")
-        return [step_folder(root, step)]
-    named = _read_tracker(root) if tracked else ""
-    if named == "release":
-        return [root / named]
-    if named.isdecimal():
-        latest = int(named)
-        steps = [*(older for older in steps if older < latest), latest]
-    elif named or (tracked and not steps):
-        raise UserError(f"{root / TRACKER} should hold a step number, but holds {named[:40]!r}. Repair or remove it.")
-    return [step_folder(root, iteration) for iteration in reversed(steps)]
+def renamed(step: Path, mark: str) -> Path:
+    """Give a step's folder a name that no launch takes for a step's, and return it."""
+    return step.rename(step.with_name(f"{step.name}{mark}{os.urandom(4).hex()}"))
 
 
-def _read_tracker(root: Path) -> str:
+def marked(root: Path, mark: str) -> list[Path]:
+    """The folders that were `renamed` with this mark."""
+    return sorted(root.glob(f"iter_{'[0-9]' * 7}*{mark}{'[0-9a-f]' * 8}"))
+
+
+def read_tracker(root: Path) -> str | None:
     """A shell or an editor may have added a byte order mark, or written UTF-16, so only the ASCII letters count."""
-    text = (root / TRACKER).read_bytes().decode("ascii", errors="ignore")
-    return text.replace("\0", "").strip()
+    if not (root / TRACKER).is_file():
+        return None
+    with open(root / TRACKER, "rb") as file:
+        return file.read(_TRACKER_BYTES).decode("ascii", errors="ignore").replace("\0", "").strip()

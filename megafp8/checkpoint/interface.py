@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from megafp8.checkpoint.history import History
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.kernels.definitions.state import Moment
 from megafp8.model.outline import logical_shapes
@@ -21,7 +22,6 @@ MASTER = "master"  # `master/NAME`, in a format that keeps the FP32 value beside
 class PartStates(TypedDict, total=False):
     """The state of a run's parts, as JSON values. Another program's checkpoint has few of them, or none."""
 
-    launch: str  # The identity of the job that saved it.
     data: dict[str, Any]
     schedule: dict[str, Any]
     loss_scale: dict[str, Any] | None
@@ -39,6 +39,7 @@ class Progress:
     iteration: int = 0
     consumed_samples: int = 0  # The place in the training stream.
     consumed_valid: int = 0
+    consumed_tokens: int = 0  # Of those training samples. 0 also where a format does not record it.
     trained_samples: int = 0  # Of the steps that were applied. The rate schedule follows these.
     adam_steps: int = 0  # Updates since the optimizer's state was new.
     extras: PartStates = field(default_factory=lambda: PartStates())
@@ -77,6 +78,9 @@ class Checkpoint(ABC):
     model: ModelConfig
     dropouts: Dropouts | None = None  # None if it does not record them.
     progress: Progress | None = None  # None if it holds only weights.
+    history: History | None = None  # None for another program's.
+    flags: dict[str, Any] | None = None  # All that its run had, resolved, by field name. None if it does not say.
+    tokenizer_checksums: dict[str, int] | None = None  # Of the tokenizer's files, by name. None if it does not say.
     extension: ExtensionRecord | None = None  # Of the run that saved it.
     has_state: bool = False  # The optimizer's: for each slot of a weight's rule, the logical tensor `SLOT/NAME`.
     has_masters: bool = False

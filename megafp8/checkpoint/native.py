@@ -1,6 +1,7 @@
 """Read megafp8's own format: any box of any tensor, from the stored boxes that overlap it."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,32 +12,36 @@ from torch import Tensor
 from megafp8.arithmetic import round_up
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import code_names
-from megafp8.checkpoint.interface import Checkpoint, ExtensionRecord, Progress
+from megafp8.checkpoint.history import History
+from megafp8.checkpoint.interface import Checkpoint, Dropouts, ExtensionRecord, Progress
 from megafp8.checkpoint.lazy import Read, assemble, new_chunk
 from megafp8.checkpoint.reading import crc32, parsing, raw_bytes, read_runs
+from megafp8.checkpoint.records import record
 from megafp8.checkpoint.tensor_file import DTYPES_BY_NAME
 from megafp8.config import ModelConfig, TokenizerConfig
+from megafp8.console import Ranks
 from megafp8.errors import DamagedCheckpoint
 from megafp8.kernels import GROUP
 from megafp8.kernels.definitions.state import Moment, decode_moment
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer, stored_tokenizer
 
+_DROPOUT_FLAGS = ("hidden_dropout", "attention_dropout")
+
 
 class NativeCheckpoint(Checkpoint):
     format = "megafp8"
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.manifest = path, manifest.read(path)
-        self.model, self.progress = ModelConfig(**self.manifest["model"]), Progress(**self.manifest["progress"])
-        self.has_state, self._tensors = self.manifest["has_moments"], self.manifest["tensors"]
-        if record := self.manifest.get("extension"):
-            self.extension = ExtensionRecord(**record)
-        self._check_files()
-        self._coded: dict[str, list[tuple[str, Box, int]]] = defaultdict(list)
-        for name, tensor in self._tensors.items():
-            for piece, start, size, offset in tensor.get("pieces", ()):
-                self._coded[f"{name.partition('/')[0]}/{piece}"].append((name, Box(tuple(start), tuple(size)), offset))
+    def __init__(self, path: Path, ranks: Ranks | None = None) -> None:
+        """Where all `ranks` open it, they share the checks, and must then agree on the outcome."""
+        rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self.path, self.manifest = path, manifest.read(path, checked=rank == 0)
+        with parsing(path / manifest.NAME):
+            self._take_manifest()
+            self._check_sizes(list(self.manifest["files"])[rank::size])
+            if rank == 0:
+                self._check_tensors()
+                self._check_tokenizer()
         # Another layout's boxes straddle the stored ones, so each is wanted again soon.
         self._stored_box = functools.lru_cache(maxsize=4)(self._read_stored)
 
@@ -47,8 +52,7 @@ class NativeCheckpoint(Checkpoint):
         return DTYPES_BY_NAME[self._tensors[self._coded[name][0][0] if name in self._coded else name]["dtype"]]
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer]:
-        config = TokenizerConfig(**self.manifest["tokenizer"])
-        return config, stored_tokenizer(config, self.path / "tokenizer")
+        return self._tokenizer_config, stored_tokenizer(self._tokenizer_config, self.path / manifest.TOKENIZER)
 
     def state_names(self) -> dict[str, list[str]]:
         weights, found = self.shapes(), defaultdict(list)
@@ -60,7 +64,7 @@ class NativeCheckpoint(Checkpoint):
 
     def copy_codes(self, name: str, tp: tuple[int, int], offset: int, out: Moment) -> bool:
         codes = code_names(name, tp[0])[0]
-        if out.scales is None or self.manifest["layout"]["tp"] != tp[1] or codes not in self._tensors:
+        if out.scales is None or self.layout["tp"] != tp[1] or codes not in self._tensors:
             return False
         out.values.view(torch.uint8).zero_()  # For the padding, which is not stored.
         out.scales.zero_()
@@ -81,11 +85,52 @@ class NativeCheckpoint(Checkpoint):
                 self._read_stored(name, index)
         return True
 
-    def _check_files(self) -> None:
-        for name, size in self.manifest["files"].items():
+    def _take_manifest(self) -> None:
+        content, path = self.manifest, self.path / manifest.NAME
+        self.model = record(ModelConfig, content["model"], path)
+        self.progress = record(Progress, content["progress"], path)
+        self.history = record(History, content["history"], path)
+        if content["extension"] is not None:
+            self.extension = record(ExtensionRecord, content["extension"], path)
+        if content["flags"] is not None:
+            self.flags = dict(content["flags"])
+            self.dropouts = record(Dropouts, {name: self.flags[name] for name in _DROPOUT_FLAGS}, path)
+        self.has_state = bool(content["has_moments"])
+        self.layout = {axis: int(content["layout"][axis]) for axis in ("tp", "cp", "pp", "dp")}
+        self.tokenizer_checksums = {Path(name).name: each for name, each in content["tokenizer_crc32"].items()}
+        self._tokenizer_config = record(TokenizerConfig, content["tokenizer"], path)
+        self._tensors = content["tensors"]
+        self._coded: dict[str, list[tuple[str, Box, int]]] = defaultdict(list)
+        for name, tensor in self._tensors.items():
+            for piece, start, size, offset in tensor.get("pieces", ()):
+                self._coded[f"{name.partition('/')[0]}/{piece}"].append((name, Box(tuple(start), tuple(size)), offset))
+
+    def _check_sizes(self, names: list[str]) -> None:
+        for name in names:
             with parsing(path := self.path / name):
-                if (found := path.stat().st_size) != size:
-                    raise DamagedCheckpoint(f"{path} has {found:,} bytes instead of {size:,}.")
+                found = path.stat().st_size
+            if found != (size := self.manifest["files"][name]):
+                raise DamagedCheckpoint(f"{path} has {found:,} bytes instead of {size:,}.")
+
+    def _check_tensors(self) -> None:
+        """That the tensors are the model's, and lie in the files. No size is trusted further than that."""
+        for name, tensor in self._tensors.items():
+            itemsize, shape, elements = DTYPES_BY_NAME[tensor["dtype"]].itemsize, tensor["shape"], 0
+            for file, offset, start, size, _ in tensor["boxes"]:
+                elements += math.prod(size)
+                whole = all(type(number) is int and number >= 0 for number in (offset, *start, *size))
+                inside = all(first + count <= end for first, count, end in zip(start, size, shape, strict=True))
+                if not (whole and inside) or offset + math.prod(size) * itemsize > self.manifest["files"][file]:
+                    raise ValueError(f"a box of {name} lies outside the tensor or its file")
+            if elements != math.prod(shape):
+                raise ValueError(f"the boxes of {name} do not cover it")
+        if not (self.extension and self.extension.shapes) and self.model.num_layers > len(self._tensors):
+            raise ValueError(f"it has no tensors for {self.model.num_layers} layers")
+        for name, shape in self.shapes().items():
+            if name not in self._tensors or tuple(self._tensors[name]["shape"]) != shape:
+                raise ValueError(f"it has no {name} of the shape {list(shape)}")
+
+    def _check_tokenizer(self) -> None:
         for name, checksum in self.manifest["tokenizer_crc32"].items():
             with parsing(path := self.path / name):
                 if crc32(path.read_bytes()) != checksum:

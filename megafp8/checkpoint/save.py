@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,10 +16,13 @@ from torch import Tensor
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.contents import OwnedBox, owned_boxes
 from megafp8.checkpoint.extensions import record_of
-from megafp8.checkpoint.folder import TRACKER, step_folder
+from megafp8.checkpoint.folder import ABANDONED, TRACKER, renamed, step_folder
+from megafp8.checkpoint.history import History
 from megafp8.checkpoint.interface import Progress
+from megafp8.checkpoint.staging import Staging
 from megafp8.checkpoint.tensor_file import DTYPE_NAMES, write_tensors
 from megafp8.config import Config
+from megafp8.console import warn_alone
 from megafp8.errors import UserError
 from megafp8.files import SCRATCH, sync_folder, write_synced
 from megafp8.model import GPT
@@ -34,7 +37,7 @@ class _Written(NamedTuple):
 
 
 class _Save(NamedTuple):
-    iteration: int
+    history: History
     scratch: Path
     settings: dict[str, Any]
     written: Future[_Written]
@@ -43,10 +46,13 @@ class _Save(NamedTuple):
 class Saver:
     """All ranks call each method together. A failed save raises on all of them, and leaves the folder as it was."""
 
-    def __init__(self, root: Path, config: Config, grid: Grid, tokenizer_files: dict[str, bytes]) -> None:
-        self.root, self._config, self._grid = root, config, grid
-        self._tokenizer_files = {f"tokenizer/{name}": data for name, data in tokenizer_files.items()}
+    def __init__(
+        self, root: Path, config: Config, grid: Grid, tokenizer_files: dict[str, bytes], flags: dict[str, Any]
+    ) -> None:
+        self.root, self._config, self._grid, self._flags = root, config, grid, flags
+        self._tokenizer_files = {f"{manifest.TOKENIZER}/{name}": data for name, data in tokenizer_files.items()}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._staging: Staging | None = None
         self._pending: _Save | None = None
 
     @property
@@ -54,38 +60,41 @@ class Saver:
         """Whether this rank would keep `finish` waiting."""
         return self._pending is not None and not self._pending.written.done()
 
-    def begin(self, model: GPT, optimizer: Optimizer, progress: Progress, background: bool) -> None:
+    def begin(self, model: GPT, optimizer: Optimizer, progress: Progress, history: History, background: bool) -> None:
         """Write this rank's state. In the `background`, that is a copy on the host, and training may go on."""
         assert self._pending is None
         config, grid = self._config, self._grid
-        scratch = self.root / f"{SCRATCH}{progress.iteration}-{grid.control.gather(os.urandom(4).hex())[0]}"
+        scratch = self.root / f"{SCRATCH}{progress.iteration}-{grid.control.from_first(os.urandom(4).hex())}"
         with_state = not config.checkpoint.no_save_optim
+        record = record_of(config)
         settings: dict[str, Any] = {
+            "history": dataclasses.asdict(history),
+            "flags": self._flags,
             "model": dataclasses.asdict(config.model),
             "tokenizer": dataclasses.asdict(config.tokenizer),
             "progress": dataclasses.asdict(progress),
             "layout": {"tp": grid.tp.size, "cp": grid.cp.size, "pp": grid.pp.size, "dp": grid.dp.size},
             "has_moments": with_state,
+            "extension": dataclasses.asdict(record) if record else None,
         }
-        if record := record_of(config):
-            settings["extension"] = dataclasses.asdict(record)
         parts = list(owned_boxes(model, optimizer, grid, with_state, values=False))
         tensors: Iterable[Tensor] = (
             part.tensor for part in owned_boxes(model, optimizer, grid, with_state, values=True)
         )
         path = scratch / f"rank_{grid.world.rank:05d}.safetensors"
         if background:
-            written = self._writer.submit(_write, path, parts, _drained([t.to("cpu", copy=True) for t in tensors]))
+            self._staging = self._staging or Staging(optimizer.device)
+            written = self._writer.submit(_write, path, parts, self._staging.copies(tensors))
         else:  # On this thread, whose device and stream the copies need.
             written = Future()
             try:
                 written.set_result(_write(path, parts, tensors))
             except OSError as error:
                 written.set_exception(error)
-        self._pending = _Save(progress.iteration, scratch, settings, written)
+        self._pending = _Save(history, scratch, settings, written)
 
-    def finish(self, protected: Collection[int] = ()) -> int:
-        """Publish the pending save, prune older ones outside `protected`, and return its iteration."""
+    def finish(self) -> int:
+        """Publish the pending save, and return its iteration."""
         assert self._pending is not None
         save, self._pending, control = self._pending, None, self._grid.control
         with self._guarded(save):
@@ -94,8 +103,7 @@ class Saver:
         with self._guarded(save):
             if control.rank == 0:
                 self._publish(save, everyone)
-                self._prune(save.iteration, protected)
-        return save.iteration
+        return save.history.step
 
     @contextmanager
     def _guarded(self, save: _Save) -> Iterator[None]:
@@ -105,7 +113,7 @@ class Saver:
                     yield
                 except OSError as error:
                     raise UserError(
-                        f"Cannot save step {save.iteration} in {self.root}: {error.strerror or error}. Earlier "
+                        f"Cannot save step {save.history.step} in {self.root}: {error.strerror or error}. Earlier "
                         "checkpoints are intact. Free some space or mend the folder, then launch again."
                     ) from error
         except UserError:
@@ -120,7 +128,7 @@ class Saver:
         for name, tensor in tensors.items():
             stored = sum(math.prod(manifest.Stored(*box).size) for box in tensor["boxes"])
             assert stored == math.prod(tensor["shape"]), f"the ranks' boxes do not cover {name}"
-        (save.scratch / "tokenizer").mkdir()
+        (save.scratch / manifest.TOKENIZER).mkdir()
         for name, data in self._tokenizer_files.items():
             write_synced(save.scratch / name, data)
         files = {written.file: written.size for written in everyone}
@@ -128,37 +136,17 @@ class Saver:
         checksums = {name: zlib.crc32(data) for name, data in self._tokenizer_files.items()}
         content = {**save.settings, "files": files, "tokenizer_crc32": checksums, "tensors": tensors}
         write_synced(save.scratch / manifest.NAME, manifest.encode(content))
+        write_synced(save.scratch / manifest.HISTORY, manifest.encode_history(save.history))
         tracker = save.scratch.with_name(f"{save.scratch.name}.txt")
-        write_synced(tracker, str(save.iteration).encode())
-        sync_folder(save.scratch / "tokenizer")
+        write_synced(tracker, str(save.history.step).encode())
+        sync_folder(save.scratch / manifest.TOKENIZER)
         sync_folder(save.scratch)
-        final, replaced = step_folder(self.root, save.iteration), save.scratch.with_name(f"{save.scratch.name}.old")
-        if final.exists():  # The run went back to before this step, and has reached it again.
-            # Another program's checkpoint is the user's to remove.
-            ours = (final / manifest.NAME).exists() or any(final.glob("rank_*.safetensors"))
-            final.rename(replaced if ours else final.with_name(f"{final.name}.replaced-{os.urandom(4).hex()}"))
+        final = step_folder(self.root, save.history.step)
+        if os.path.lexists(final):  # Another program's, or one that was put here while the run went on.
+            warn_alone(f"{final} was in the way, and is now {renamed(final, ABANDONED)}.")
         save.scratch.rename(final)
         tracker.replace(self.root / TRACKER)
         sync_folder(self.root)
-        shutil.rmtree(replaced, ignore_errors=True)
-
-    def _prune(self, latest: int, protected: Collection[int]) -> None:
-        """Only earlier checkpoints in megafp8's own format are ever removed."""
-        keep, interval = self._config.checkpoint.keep_checkpoints, self._config.checkpoint.save_retain_interval
-        if not (keep or interval):
-            return
-        own = [step for step in manifest.native_steps(self.root) if step <= latest]
-        for step in own[: -(keep or 1)]:
-            if step not in protected and not (interval and step % interval == 0):
-                # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
-                shutil.rmtree(step_folder(self.root, step).rename(self.root / f"{SCRATCH}{step}.pruned"))
-
-
-def _drained(tensors: list[Tensor]) -> Iterator[Tensor]:
-    """Hand out a snapshot's tensors, and let go of each."""
-    tensors.reverse()
-    while tensors:
-        yield tensors.pop()
 
 
 def _write(path: Path, parts: list[OwnedBox], tensors: Iterable[Tensor]) -> _Written:

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
     # When one worker exits, torchrun sends SIGTERM to the rest, and one of those may have the message to print.
     with Signals() as signals:
         launched = "TORCHELASTIC_RUN_ID" in os.environ
-        if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":  # The scheduler's clock was not restarted.
+        if launched:  # torchrun restarts its workers after a failure or a join, and the scheduler's clock goes on.
             signals.started -= _seconds_after_parent()
         try:
             _pretrain(argv, signals, launched)

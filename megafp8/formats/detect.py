@@ -1,13 +1,19 @@
 """Find the checkpoint that a path means, and recognise its format from its files."""
 
+import os
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NewType
 
-from megafp8.checkpoint import folder, manifest
+from megafp8.checkpoint import manifest
+from megafp8.checkpoint.folder import step_folder
 from megafp8.checkpoint.interface import Checkpoint
+from megafp8.checkpoint.listing import Listing
 from megafp8.checkpoint.native import NativeCheckpoint
 from megafp8.config import TokenizerConfig
 from megafp8.config.flags import flag_fields
+from megafp8.console import Ranks
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.huggingface import reader as huggingface
 from megafp8.formats.megatron.dist import open_torch_dist
@@ -15,6 +21,8 @@ from megafp8.formats.megatron.legacy import open_legacy
 from megafp8.formats.meta import MetaCheckpoint
 from megafp8.hub import is_hub_name
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
+
+HubName = NewType("HubName", str)  # OWNER/NAME.
 
 # Any one of these files marks a format, so that its reader can name whichever other is missing.
 _FORMATS: list[tuple[tuple[str, ...], Callable[[Path], Checkpoint]]] = [
@@ -27,31 +35,74 @@ _FORMATS: list[tuple[tuple[str, ...], Callable[[Path], Checkpoint]]] = [
 ]
 
 
+@dataclass(frozen=True)
+class Place:
+    """What a flag's path held when it was looked at. Only `of` touches the disk."""
+
+    name: str
+    listing: Listing
+    real: Path  # With every link followed.
+    inside: Path  # The real folder in which it has its name, though it may be a link to elsewhere.
+    exists: bool = True
+    is_file: bool = False
+    is_checkpoint: bool = False  # One, as opposed to a folder of steps.
+    is_hub_name: bool = False
+
+    @classmethod
+    def of(cls, name: str, histories: bool = True) -> "Place":
+        path = Path(name).expanduser()
+        try:
+            return cls(
+                name,
+                Listing.of(path, histories),
+                real=Path(os.path.realpath(path)),
+                inside=Path(os.path.realpath(path.absolute().parent)),
+                exists=path.exists(),
+                is_file=path.is_file(),
+                is_checkpoint=_reader(path) is not None,
+                is_hub_name=is_hub_name(name),
+            )
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+
+    def offered(self, step: int | None, hub: bool) -> list[Path | HubName]:
+        """The checkpoint, then any older ones to fall back on. Empty if there is none.
+
+        With `hub`, a name that is no local path may be a model on the Hugging Face Hub.
+        """
+        path, on_hub = self.listing.root, hub and self.is_hub_name
+        if self.is_file:
+            raise UserError(f"{self.name} is a file. Give the folder of the checkpoint.")
+        if found := self.listing.offered(step):
+            return [*found]
+        if step is not None and (on_hub or self.is_checkpoint) and path != step_folder(path.parent, step):
+            raise UserError(
+                f"--ckpt-step {step} chooses among a folder's steps, but {self.name} is one checkpoint. Drop it."
+            )
+        if on_hub:
+            return [HubName(self.name)]
+        return [path] if self.is_checkpoint else []
+
+    def no_checkpoint(self, flag: str = "") -> UserError:
+        if self.exists:
+            state = "holds no checkpoint of megafp8, Megatron-LM, Hugging Face or Meta. Check the path"
+        else:
+            state = "does not exist. Check the path; a model on the Hugging Face Hub is named as OWNER/NAME"
+        return UserError(f"{flag} {self.name} {state}.".strip())
+
+
 def locate(name: str, step: int | None = None, hub: bool = True) -> list[Path]:
-    """The checkpoint at `name`, then any older ones to fall back on. Empty if there is none.
-
-    With `hub`, a name that is no local path may be a model on the Hugging Face Hub, which is then downloaded.
-    """
-    path = Path(name).expanduser()
-    try:
-        if path.is_file():
-            raise UserError(f"{name} is a file. Give the folder of the checkpoint.")
-        if found := folder.candidates(path, step):
-            return found
-        on_hub = hub and is_hub_name(name)
-        recognised = _reader(path) is not None
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
-    if step is not None and (on_hub or recognised) and path != folder.step_folder(path.parent, step):
-        raise UserError(f"--ckpt-step {step} chooses among a folder's steps, but {name} is one checkpoint. Drop it.")
-    if on_hub:
-        return [huggingface.download(name)]
-    return [path] if recognised else []
+    """What `Place.offered` gives, with a model on the Hub downloaded."""
+    offered = Place.of(name, histories=False).offered(step, hub)
+    return [each if isinstance(each, Path) else huggingface.download(each) for each in offered]
 
 
-def open_folder(path: Path) -> Checkpoint:
-    """Open one of the paths that `locate` gave."""
-    if reader := _reader(path):
+def open_folder(path: Path, ranks: Ranks | None = None) -> Checkpoint:
+    """Open one of the paths that `locate` gave. Where all `ranks` do, they must then agree on the outcome."""
+    reader = _reader(path)
+    if reader is NativeCheckpoint:
+        return NativeCheckpoint(path, ranks)
+    if reader:
         return reader(path)
     if path.exists():
         raise DamagedCheckpoint(f"{path} holds no files of a checkpoint.")
@@ -61,7 +112,7 @@ def open_folder(path: Path) -> Checkpoint:
 def open_checkpoint(name: str, step: int | None = None) -> Checkpoint:
     """The checkpoint at `name`, with no falling back."""
     if not (found := locate(name, step)):
-        raise no_checkpoint(name)
+        raise Place.of(name, histories=False).no_checkpoint()
     return open_folder(found[0])
 
 
@@ -72,14 +123,6 @@ def chosen_tokenizer(
     if any(field.name in given for field in flag_fields(TokenizerConfig) if field.name != "padded_vocab_size"):
         return flags, build_tokenizer(flags)
     return checkpoint.tokenizer() if checkpoint else None
-
-
-def no_checkpoint(name: str, flag: str = "") -> UserError:
-    if Path(name).expanduser().exists():
-        state = "holds no checkpoint of megafp8, Megatron-LM, Hugging Face or Meta. Check the path"
-    else:
-        state = "does not exist. Check the path; a model on the Hugging Face Hub is named as OWNER/NAME"
-    return UserError(f"{flag} {name} {state}.".strip())
 
 
 def no_tokenizer(checkpoint: Checkpoint) -> UserError:

@@ -8,7 +8,7 @@ from typing import Any
 from megafp8.checkpoint.folder import saved_steps, step_folder
 from megafp8.checkpoint.lock import claimed
 from megafp8.config import Config
-from megafp8.console import say, warn
+from megafp8.console import say
 from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
 from megafp8.parallel.launch import connected, pick_device, restore_connections
@@ -17,10 +17,9 @@ from megafp8.training.downloads import fetched_tokenizer
 from megafp8.training.guards.signals import Signals
 from megafp8.training.guards.stopping import Requests
 from megafp8.training.guards.watchdog import stall_seconds, watched
-from megafp8.training.lineage import set_aside_later
 from megafp8.training.logs.reporter import Reporter
 from megafp8.training.logs.summary import summary
-from megafp8.training.run import Run, build_run
+from megafp8.training.run import build_run
 from megafp8.training.start import find_origin
 from megafp8.training.trainer import Trainer
 
@@ -53,7 +52,7 @@ def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result
     device = pick_device(config.compute.device)
     if connections and device.type == "cuda":
         config = config.replace(notes=(*config.notes, connections))
-    save = Path(config.checkpoint.save).expanduser() if config.checkpoint.save else None
+    save = Path(config.checkpoint.save) if config.checkpoint.save else None
     with connected(config.parallel, device) as control, contextlib.ExitStack() as stack:
         requests = Requests(config, signals, control)
         if requests.all_stop():
@@ -71,19 +70,9 @@ def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result
         reporter = stack.enter_context(Reporter(run, keep_rows))
         if seconds := stall_seconds(run.config):
             stack.enter_context(watched(run.engine.grid, seconds, lambda: run.progress.iteration, reporter.stalled))
-        if save and not config.eval.skip_train:
-            _leave_later_steps(run, save)
         Trainer(run, reporter, requests).run_to_end()
         run.engine.optimizer.drain()
         return _result(save, run.progress.iteration, reporter.metrics.rows)
-
-
-def _leave_later_steps(run: Run, save: Path) -> None:
-    """A run that resumes from before the newest step in its folder starts another line of steps."""
-    step = run.progress.iteration
-    with run.control.agreed():
-        if run.control.rank == 0 and (moved := set_aside_later(save, step)):
-            warn(run.control, f"The run goes on from step {step}. Later ones are now {', '.join(map(str, moved))}.")
 
 
 def _result(save: Path | None, iteration: int | None, rows: list[dict[str, Any]]) -> Result:

@@ -1,56 +1,41 @@
-"""Which of the checkpoints in `--save` belong to this launch, and to the run's present line of steps."""
+"""Keep the `--save` folder in step with the running state's line."""
 
-import contextlib
-import hashlib
-import os
+from collections.abc import Collection
 from pathlib import Path
 
-from megafp8.checkpoint.folder import TRACKER, saved_steps, step_folder
-from megafp8.checkpoint.interface import Progress
-from megafp8.config import Config
-from megafp8.config.batches import BatchSchedule
-from megafp8.config.config import sections
-from megafp8.errors import UserError
-from megafp8.files import replace_synced
-from megafp8.formats.detect import open_folder
+from megafp8.checkpoint import upkeep
+from megafp8.console import warn
+from megafp8.training.run import Run
 
 
-def launch_identity(config: Config) -> str:
-    """The same for every attempt of one torchrun job. Its run id alone would not do, since that has a default."""
-    job = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")]
-    return hashlib.sha256(repr([job, *(getattr(config, name) for name in sections())]).encode()).hexdigest()[:16]
+class Lineage:
+    """All ranks call each method together. Rank 0 alone looks at the folder."""
 
+    def __init__(self, run: Run) -> None:
+        self._run, save = run, run.config.checkpoint.save
+        # A job that only evaluates leaves the folder to the one that trains.
+        self.root = Path(save) if save and not run.config.eval.skip_train else None
 
-def stored_progress(path: Path) -> Progress | None:
-    """None also if the checkpoint is damaged, which is for its reader to report."""
-    with contextlib.suppress(UserError):
-        return open_folder(path).progress
-    return None
+    def saved_steps(self) -> list[int]:
+        """Those of the line that the folder holds, oldest first."""
+        control, steps = self._run.control, []
+        with control.agreed():
+            if self.root and control.rank == 0:
+                steps = upkeep.ancestors(self.root, self._run.line)
+        return control.from_first(steps)
 
+    def set_aside_others(self) -> None:
+        control, step = self._run.control, self._run.progress.iteration
+        with control.agreed():
+            if self.root and control.rank == 0 and (moved := upkeep.set_aside_others(self.root, self._run.line, step)):
+                names = [str(path) for path in moved]
+                if len(names) > 5:
+                    names[2:-2] = [f"{len(names) - 4} more"]
+                warn(control, f"The run goes on from step {step}. What does not lead there is now {', '.join(names)}.")
 
-def set_aside_later(root: Path, step: int) -> list[Path]:
-    """Rename the checkpoints past `step`, so that no rollback, fallback or restart takes their weights for ours."""
-    later, suffix = [step_folder(root, each) for each in saved_steps(root) if each > step], os.urandom(4).hex()
-    try:
-        if later and step_folder(root, step).exists():
-            replace_synced(root / TRACKER, str(step).encode())
-        return [path.rename(path.with_name(f"{path.name}.abandoned-{suffix}")) for path in later]
-    except OSError as error:
-        raise UserError(f"Cannot rename the checkpoints past step {step} in {root}: {error.strerror}.") from None
-
-
-def earliest_replayable(root: Path, now: Progress, batches: BatchSchedule) -> int:
-    """The oldest saved step from which today's batch sizes lead to `now`. From an older one, steps would shift."""
-    for step in reversed([each for each in saved_steps(root) if each < now.iteration]):
-        if then := stored_progress(step_folder(root, step)):
-            if samples_after(now.iteration, then, batches) != now.consumed_samples:
-                break
-            now = then
-    return now.iteration
-
-
-def samples_after(step: int, start: Progress, batches: BatchSchedule) -> int:
-    consumed = start.consumed_samples
-    for _ in range(start.iteration, step):
-        consumed += batches.size_at(consumed)
-    return consumed
+    def prune(self, protected: Collection[int]) -> None:
+        run = self._run
+        if self.root and run.control.rank == 0:
+            for warning in upkeep.prune(self.root, run.line, run.config.checkpoint, protected):
+                warn(run.control, warning)
+        run.control.any(False)  # The others wait here, and not in the next step's collectives.

@@ -2,13 +2,17 @@
 
 import copy
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from megafp8.checkpoint.extensions import changed_rule, notes_on_resuming, notes_on_starting_from, record_of
+from megafp8.checkpoint.history import Command, Line
 from megafp8.checkpoint.interface import Checkpoint, PartStates, Progress
 from megafp8.checkpoint.restore import restore
+from megafp8.checkpoint.upkeep import with_ancestors
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.console import warn
@@ -24,7 +28,23 @@ from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel.grid import Control
 from megafp8.planner.fit import explained_if_out_of_memory, tuned_for_card
 from megafp8.tokenizer.tokenizers import Tokenizer
-from megafp8.training.start import Origin, chosen_schedule, settled
+from megafp8.training.changes import Change, Reach, changes_since, flag_values, mark_boundary
+from megafp8.training.origin import Origin
+from megafp8.training.start import chosen_schedule, settled
+from megafp8.training.tokenizer_checks import require_same_on_all_ranks, tokenizer_change
+
+
+class Start(NamedTuple):
+    """The checkpoint that a launch took."""
+
+    path: Path
+    format: str
+    resumed: bool  # Otherwise it took only the weights.
+    hides_flags: bool  # Whether it is one of ours from before they recorded their flags.
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, resumed: bool) -> "Start":
+        return cls(checkpoint.path, checkpoint.format, resumed, bool(checkpoint.history and checkpoint.flags is None))
 
 
 @dataclass
@@ -37,18 +57,30 @@ class Run:
     schedule: Schedule
     loss_scale: LossScale
     progress: Progress
-    source: str  # Where the weights came from, in words.
-    pretrained: bool  # Whether they are another run's.
-    launch: str  # See `Origin`.
+    line: Line
+    flags: dict[str, Any]  # All of them, resolved, as its checkpoints and its metrics record them.
+    origin: Origin
+    start: Start | None  # None if the weights came from the seed.
+    changes: list[Change] = field(default_factory=list)  # Since the checkpoint that it resumed.
 
     @property
     def control(self) -> Control:
         return self.engine.grid.control
 
+    @property
+    def resumed(self) -> bool:
+        return self.start is not None and self.start.resumed
+
+    @property
+    def source(self) -> str:
+        """Where the weights came from, in words."""
+        if self.start is None:
+            return f"random weights, seed {self.config.random.seed}"
+        return f"{'resuming' if self.resumed else 'weights of'} {self.start.path} ({self.start.format})"
+
     def snapshot(self, others: PartStates | None = None) -> Progress:
         """The progress, with the state of the run's parts and of these `others`."""
         own = PartStates(
-            launch=self.launch,
             data=self.streams.state_dict(self.progress.consumed),
             schedule=self.schedule.state_dict(),
             loss_scale=self.loss_scale.state_dict(self.config.precision),
@@ -56,20 +88,42 @@ class Run:
         return dataclasses.replace(self.progress, extras=self.progress.extras | own | (others or PartStates()))
 
     def rewind(self, checkpoint: Checkpoint) -> None:
-        """Go back to one of this run's own checkpoints. All ranks call this together."""
+        """Go back to a checkpoint of the run's line, as a launch from it would. All ranks call this together."""
         assert checkpoint.progress
-        other_rule = changed_rule(checkpoint, self.config)
-        with_state = restore(self.engine, checkpoint, resumes=True, with_state=not other_rule)
+        why_not = changed_rule(checkpoint, self.config)
+        if _declines_state(checkpoint, self.config, self.line.command):
+            why_not = "--no-load-optim"
+        with_state = restore(self.engine, checkpoint, resumes=True, with_state=not why_not)
         self.progress = progress = copy.deepcopy(checkpoint.progress)
         if not with_state:
-            progress.adam_steps = 0
-            why = other_rule or checkpoint.why_no_state
-            warn(self.control, f"Step {progress.iteration} has no optimizer state ({why}). Adam starts afresh.")
+            why_not = why_not or checkpoint.why_no_state
+            warn(self.control, f"Step {progress.iteration} gives no optimizer state ({why_not}). Adam starts afresh.")
         if saved := progress.extras.get("loss_scale"):
             self.loss_scale = LossScale.restored(self.config.precision, saved)
         self.streams.close()
         with self.control.agreed():
             self.streams = build_streams(self.config, self.tokenizer, progress.extras.get("data"), progress.consumed)
+            self.take_up(checkpoint, with_state)
+
+    def take_up(self, checkpoint: Checkpoint, with_state: bool) -> list[Change]:
+        """Go on from the checkpoint that the run's parts were just filled from. Returns what has changed since."""
+        progress, history, save = self.progress, checkpoint.history, self.config.checkpoint.save
+        if not with_state:
+            progress.adam_steps = 0
+        progress.consumed_tokens = progress.consumed_tokens or progress.consumed_samples * self.config.data.seq_length
+        changes = tokenizer_change(checkpoint, self.tokenizer)
+        if self.config.eval.skip_train:
+            return changes
+        if history and save and self.control.rank == 0:
+            history = with_ancestors(Path(save), history)
+        self.line.go_back(history)
+        changes += changes_since(checkpoint, self.config, self.flags)
+        if self.streams.train_changed:
+            changes.append(Change("the training data", Reach.OBJECTIVE))
+        if checkpoint.has_state and not with_state:
+            changes.append(Change("the optimizer's state starts afresh", Reach.UPDATES))
+        mark_boundary(changes, progress, self.line)
+        return changes
 
 
 def build_run(config: Config, origin: Origin, device: torch.device, control: Control) -> Run:
@@ -81,7 +135,7 @@ def build_run(config: Config, origin: Origin, device: torch.device, control: Con
     for path in origin.paths:
         try:
             with control.agreed():
-                checkpoint = open_folder(path)
+                checkpoint = open_folder(Path(path), control)
             return builder.build(checkpoint)
         except DamagedCheckpoint as error:
             errors.append(str(error))
@@ -90,6 +144,12 @@ def build_run(config: Config, origin: Origin, device: torch.device, control: Con
             elif len(origin.paths) > 1:
                 warn(control, str(error))
     raise DamagedCheckpoint(f"{errors[0]} There is no whole checkpoint to fall back on. Restore it from a copy.")
+
+
+def _declines_state(checkpoint: Checkpoint, config: Config, command: Command | None) -> bool:
+    """--no-load-optim is for the checkpoint that a line begins at, and not for those that its `command` has saved."""
+    saved_by = checkpoint.history.command if checkpoint.history else None
+    return config.checkpoint.no_load_optim and (command is None or saved_by != command)
 
 
 class _Builder:
@@ -104,14 +164,16 @@ class _Builder:
         self._engine_notes: list[str] = []
 
     def build(self, checkpoint: Checkpoint | None) -> Run:
-        resumed = checkpoint.progress if checkpoint and self._origin.resumes else None
-        progress = copy.deepcopy(resumed) or Progress()
-        wants_state = self._origin.own or not self._config.checkpoint.no_load_optim
-        with self._control.agreed():
+        origin, control = self._origin, self._control
+        resumed = checkpoint if checkpoint and checkpoint.progress and origin.resumes else None
+        progress = copy.deepcopy(resumed and resumed.progress) or Progress()
+        wants_state = not (resumed and _declines_state(resumed, self._config, origin.command if origin.own else None))
+        with control.agreed():
             config, tokenizer = settled(self._config, checkpoint)
             schedule, notes = chosen_schedule(config, progress)
-            if checkpoint and resumed:
-                notes += notes_on_resuming(checkpoint, config, wants_state)
+            if resumed:
+                notes += notes_on_resuming(resumed, config, wants_state)
+                tokenizer_change(resumed, tokenizer)  # A wrong one is refused before anything is allocated.
             elif checkpoint:
                 notes += notes_on_starting_from(checkpoint, config)
             streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed)
@@ -120,35 +182,37 @@ class _Builder:
             # A mistake in an extension shows here on every rank, wherever in the pipeline its code will run.
             loss_names(config)
             record_of(config)
+        require_same_on_all_ranks(tokenizer, control)
         if config.user_code.dataset:
             self._require_same_datasets(streams)
         with explained_if_out_of_memory(config):
             engine = self._engine = self._engine or self._new_engine(config)
             with_state = restore(engine, checkpoint, resumes=resumed is not None, with_state=wants_state)
-        if checkpoint and resumed and not with_state:
-            progress.adam_steps = 0
-            why = checkpoint.why_no_state if wants_state else "--no-load-optim"
+        if resumed and not with_state:
+            why = resumed.why_no_state if wants_state else "--no-load-optim"
             notes.append(f"the optimizer state was not restored ({why}); Adam starts afresh, the schedule goes on")
-        source = f"random weights, seed {config.random.seed}"
-        if checkpoint:
-            source = f"{'resuming' if resumed else 'weights of'} {checkpoint.path} ({checkpoint.format})"
-        config = config.replace(
-            fp8_weight_cache_layers=engine.config.precision.fp8_weight_cache_layers,
-            notes=(*config.notes, *self._engine_notes, *notes),
-        )
-        return Run(
-            config=config,
+        batches = BatchSchedule.of(config, progress.iteration, progress.consumed_samples)
+        run = Run(
+            config=config.replace(
+                fp8_weight_cache_layers=engine.config.precision.fp8_weight_cache_layers,
+                notes=(*config.notes, *self._engine_notes, *notes),
+            ),
             engine=engine,
             tokenizer=tokenizer,
             streams=streams,
-            batches=BatchSchedule.of(config, progress.iteration, progress.consumed_samples),
+            batches=batches,
             schedule=schedule,
             loss_scale=LossScale.restored(config.precision, progress.extras.get("loss_scale")),
             progress=progress,
-            source=source,
-            pretrained=bool(checkpoint and not resumed),
-            launch=self._origin.launch,
+            line=Line(origin.command, resumed.history if resumed else None),
+            flags=flag_values(config.replace(rate=schedule.config)) | {"global_batch_size": batches.final_size},
+            origin=origin,
+            start=Start.of(checkpoint, resumed=resumed is not None) if checkpoint else None,
         )
+        if resumed:
+            with control.agreed():
+                run.changes = run.take_up(resumed, with_state)
+        return run
 
     def _require_same_datasets(self, streams: Streams) -> None:
         everyone = self._control.gather(streams.users_splits())

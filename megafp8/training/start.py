@@ -1,87 +1,45 @@
-"""Decide what a run starts from, and settle its configuration against that."""
+"""Find what a run starts from, and settle its configuration against that."""
 
 import dataclasses
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from megafp8.checkpoint.architecture import reconciled
-from megafp8.checkpoint.folder import saved_steps
 from megafp8.checkpoint.interface import Checkpoint, Progress
-from megafp8.config import CheckpointConfig, Config
+from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import spelling
 from megafp8.errors import UserError
-from megafp8.formats.detect import chosen_tokenizer, locate, no_checkpoint, no_tokenizer
-from megafp8.hub import is_hub_name
+from megafp8.formats.detect import Place, chosen_tokenizer, no_tokenizer
 from megafp8.optim import Schedule
 from megafp8.parallel.grid import Control
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 from megafp8.training.downloads import fetch_checkpoint
-from megafp8.training.lineage import launch_identity, stored_progress
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where the weights come from: the first whole checkpoint in `paths`, or the seed if there is none."""
-
-    paths: tuple[Path, ...] = ()
-    resumes: bool = False  # Whether to take the checkpoint's progress and moments too, if it has any.
-    launch: str = ""  # This job's identity, which its checkpoints record.
-    own: bool = False  # Whether an earlier attempt of this job saved them, so that --no-load-optim does not apply.
+from megafp8.training.origin import Origin, Places, command_of, decide
 
 
 def find_origin(config: Config, control: Control) -> Origin:
-    """A mistyped path never means a fresh start, and a fresh start never overwrites another run."""
-    restarted = control.any(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0)
-    launch, save = control.gather(launch_identity(config))[0], config.checkpoint.save
+    """All ranks call this together. Rank 0 looks at the folders and decides. A model on the Hub is then fetched."""
+    flags, origin, present = config.checkpoint, Origin(), []
     with control.agreed():
-        # torchrun also restarts a job that was refused for its --save folder, so a restart alone proves nothing.
-        saved = locate(save) if restarted and save and saved_steps(Path(save).expanduser()) else []
-        newest = next(filter(None, map(stored_progress, saved)), None)
-        own = bool(newest and newest.extras.get("launch") == launch)
-        origin = Origin(tuple(saved), resumes=True) if own else _origin(config.checkpoint)
-    if len({(origin.resumes, *(path.name for path in origin.paths)) for origin in control.gather(origin)}) > 1:
-        raise UserError("The ranks see different checkpoints under --load. Use storage that all nodes share.")
-    if origin.paths and control.from_first(is_hub_name(str(origin.paths[0]))):
-        origin = dataclasses.replace(origin, paths=(fetch_checkpoint(str(origin.paths[0]), control),))
-    return dataclasses.replace(origin, launch=launch, own=own)
-
-
-def _located(name: str, step: int | None, hub: bool = True) -> list[Path]:
-    """As `locate`, but a model on the Hub stays a name, for the ranks to fetch together."""
-    return [Path(name)] if hub and step is None and is_hub_name(name) else locate(name, step, hub)
-
-
-def _origin(config: CheckpointConfig) -> Origin:
-    saved = saved_steps(Path(config.save).expanduser()) if config.save else []
-    continues = bool(config.load and config.save and _resolved(config.load) == _resolved(config.save))
-    may_be_empty = (continues and not config.finetune) or bool(config.pretrained_checkpoint)
-    origin = Origin()
-    if config.load:
-        paths = _located(config.load, config.ckpt_step, hub=not (continues or may_be_empty))
-        if not paths and (config.exit_on_missing_checkpoint or not may_be_empty):
-            raise no_checkpoint(config.load, "--load")
-        if not paths and config.ckpt_step is not None and not config.pretrained_checkpoint:
-            raise UserError(f"--ckpt-step {config.ckpt_step} is not in {config.load}, which holds no checkpoint.")
-        origin = Origin(tuple(paths), resumes=not config.finetune or bool(continues and config.pretrained_checkpoint))
-    if not origin.paths and config.pretrained_checkpoint:
-        origin = Origin(tuple(_located(config.pretrained_checkpoint, config.ckpt_step)))
-        if not origin.paths:
-            raise no_checkpoint(config.pretrained_checkpoint, "--pretrained-checkpoint")
-    inside = bool(config.save and origin.paths and _resolved(origin.paths[0]).parent == _resolved(config.save))
-    if saved and not (inside and origin.resumes):
-        raise UserError(
-            f"--save {config.save} holds checkpoints up to step {saved[-1]}, which this run would overwrite. "
-            f"To go on from them, give --load {config.save} without --finetune (name the first weights with "
-            "--pretrained-checkpoint). To start anew, choose another folder."
-        )
-    return origin if origin.resumes else Origin(origin.paths[:1])
-
-
-def _resolved(path: str | Path) -> Path:
-    return Path(path).expanduser().resolve()
+        if control.rank == 0:
+            places = Places(
+                save=Place.of(flags.save) if flags.save else None,
+                load=Place.of(flags.load) if flags.load else None,
+                pretrained=Place.of(flags.pretrained_checkpoint, histories=False)
+                if flags.pretrained_checkpoint
+                else None,
+            )
+            origin = decide(flags, command_of(config, places), places)
+            present = [path for path in origin.paths[:1] if isinstance(path, Path) and os.path.exists(path)]
+    origin, present = control.from_first((origin, present))
+    with control.agreed():
+        for path in present:
+            if not os.path.exists(path):
+                raise UserError(f"Rank {control.rank} does not see {path}. Use storage that all nodes share.")
+    paths = [path if isinstance(path, Path) else fetch_checkpoint(path, control) for path in origin.paths]
+    return dataclasses.replace(origin, paths=tuple(paths))
 
 
 def settled(config: Config, checkpoint: Checkpoint | None) -> tuple[Config, Tokenizer]:

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import NamedTuple
 
 from megafp8.checkpoint.interface import PartStates
@@ -20,6 +19,7 @@ from megafp8.training.guards.spikes import SpikeGuard
 from megafp8.training.guards.stopping import Requests
 from megafp8.training.guards.stragglers import Stragglers, extremes
 from megafp8.training.guards.weight_checks import require_equal_replicas, require_finite_weights
+from megafp8.training.lineage import Lineage
 from megafp8.training.logs.fp8_statistics import Fp8StatisticsLog
 from megafp8.training.logs.profiling import Profiler
 from megafp8.training.logs.reporter import Reporter, StepFacts
@@ -54,14 +54,17 @@ class Trainer:
         self._profiler = Profiler(config, run.control.rank, device)
         own_callbacks = [Fp8StatisticsLog(run, reporter.metrics), self._profiler]
         self._callbacks = Callbacks(own_callbacks, config.user_code.callbacks, run, requests, reporter.metrics)
-        self._rollbacks = Rollbacks(run)
+        self._lineage = Lineage(run)
+        self._rollbacks = Rollbacks(run, self._lineage)
         self._rolls_back = config.control.spike_action == "rollback"
         self._listed_steps = frozenset(config.control.iterations_to_skip)
         self._memory_measured = False
         self._saver = None
-        if folder := config.checkpoint.save:
-            self._saver = Saver(Path(folder).expanduser(), config, run.engine.grid, run.tokenizer.files())
-        self._saved_at = run.progress.iteration or None  # The step whose state is on disk, or on its way there.
+        if folder := self._lineage.root:
+            self._saver = Saver(folder, config, run.engine.grid, run.tokenizer.files(), run.flags)
+        # The step whose state is in the folder, or on its way there. That may be another program's checkpoint.
+        is_saved = (run.resumed and run.origin.goes_on) or run.progress.iteration in self._lineage.saved_steps()
+        self._saved_at = run.progress.iteration if is_saved else None
         self._open_save: _OpenSave | None = None
         self._exit_due = False
         self.load_state_dict(run.progress.extras)
@@ -92,10 +95,17 @@ class Trainer:
     def run_to_end(self) -> None:
         run, requests = self._run, self._requests
         trains = not self._config.eval.skip_train
-        if trains and run.progress.iteration >= run.batches.iterations and requests.present("DONE"):
+        if (
+            trains
+            and self._saved_at is not None
+            and self._saved_at >= run.batches.iterations
+            and requests.present("DONE")
+        ):
             say(run.control, "megafp8: this run is done. Raise --train-iters or --train-samples to extend it.")
             return
         requests.remove("DONE")
+        self._rollbacks.settle_folder()
+        self._reporter.launch()
         self._callbacks.call("on_start")
         try:
             with contextlib.closing(self._profiler):
@@ -189,6 +199,7 @@ class Trainer:
         samples = self._run.batches.size_at(progress.consumed_samples)
         progress.iteration += 1
         progress.consumed_samples += samples
+        progress.consumed_tokens += samples * self._config.data.seq_length
         return samples
 
     def _vote(self) -> dict[str, bool]:
@@ -317,7 +328,8 @@ class Trainer:
             return
         require_finite_weights(run.engine, run.progress.iteration)
         protected = self._rollbacks.protected(self._spikes.last_update) if self._rolls_back and protect else []
-        self._saver.begin(run.engine.model, run.engine.optimizer, run.snapshot(self.state_dict()), background)
+        progress, history = run.snapshot(self.state_dict()), run.line.extend(run.progress.iteration)
+        self._saver.begin(run.engine.model, run.engine.optimizer, progress, history, background)
         self._saved_at = run.progress.iteration
         self._open_save = _OpenSave(reason, protected)
         if not background:
@@ -326,7 +338,9 @@ class Trainer:
     def _finish_save(self) -> None:
         save, self._open_save = self._open_save, None
         if self._saver and save:
-            self._reporter.event("save", save.reason, self._saver.finish(save.protected))
+            step = self._saver.finish()
+            self._lineage.prune(save.protected)
+            self._reporter.event("save", save.reason, step)
 
     def _not_finite(self) -> RunFailed:
         return RunFailed(

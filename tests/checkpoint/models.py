@@ -58,8 +58,14 @@ def assert_same_logits(path, theirs, tokens=TOKENS):
 def save(run, folder):
     run.progress.trained_samples, run.progress.adam_steps = run.progress.consumed_samples, run.progress.iteration
     folder.mkdir(exist_ok=True)
-    saver = Saver(folder, run.config, run.engine.grid, {})
-    saver.begin(run.engine.model, run.engine.optimizer, run.snapshot(), background=False)
+    saver = Saver(folder, run.config, run.engine.grid, {}, run.flags)
+    saver.begin(
+        run.engine.model,
+        run.engine.optimizer,
+        run.snapshot(),
+        run.line.extend(run.progress.iteration),
+        background=False,
+    )
     saver.finish()
 
 

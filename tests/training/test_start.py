@@ -177,5 +177,5 @@ def test_a_tracker_that_names_no_step_is_not_guessed_at(flags, saved):
 
 def test_a_newer_format_stops_the_run_instead_of_falling_back(flags, saved):
     edit_json(saved / "iter_0000004" / manifest.NAME, version=manifest.VERSION + 1)
-    with pytest.raises(UserError, match=r"format version 2, .* Upgrade"):
+    with pytest.raises(UserError, match=r"format version 3, .* Upgrade"):
         resumed_step(flags, "--load", saved)

@@ -1,19 +1,17 @@
 """Go back to the checkpoint before a spike, in the same process, and pass over the samples around it."""
 
-import shutil
-from pathlib import Path
 from typing import Any
 
-from megafp8.checkpoint import manifest
-from megafp8.checkpoint.folder import TRACKER, saved_steps, step_folder
+from megafp8.checkpoint.folder import step_folder
+from megafp8.checkpoint.interface import Checkpoint
 from megafp8.console import warn
+from megafp8.data.loader import build_streams
 from megafp8.errors import DamagedCheckpoint, RunFailed, UserError
-from megafp8.files import SCRATCH, replace_synced
 from megafp8.formats.detect import open_folder
 from megafp8.training.guards import skips
 from megafp8.training.guards.skips import Rollback
 from megafp8.training.guards.spikes import WINDOW
-from megafp8.training.lineage import earliest_replayable, samples_after
+from megafp8.training.lineage import Lineage
 from megafp8.training.run import Run
 
 STREAK = 3  # Spikes in a row that call for a rollback.
@@ -23,20 +21,14 @@ STEPS_AHEAD = 4  # Skipped after the last spike. Each retry doubles them, and re
 class Rollbacks:
     """All ranks call each method together. What the folder holds is read by rank 0 alone."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._control, save = run, run.control, run.config.checkpoint.save
-        trains = not run.config.eval.skip_train  # A job that only evaluates leaves the folder to the one that trains.
-        self._root = Path(save).expanduser() if save and trains else None
+    def __init__(self, run: Run, lineage: Lineage) -> None:
+        self._run, self._control, self._lineage = run, run.control, lineage
         self.history = [Rollback(**each) for each in run.progress.extras.get("rollbacks", ())]
-        recorded, self._earliest = [], 0
+        recorded = []
         with self._control.agreed():
-            if self._root and self._control.rank == 0 and saved_steps(self._root):
-                recorded = skips.read_rollbacks(self._root)  # It is ahead of the checkpoints until the next save.
-                if run.config.control.spike_action == "rollback":
-                    self._earliest = earliest_replayable(self._root, run.progress, run.batches)
-            elif self._root and self._control.rank == 0:
-                (self._root / skips.FILE).unlink(missing_ok=True)  # Another run's, whose checkpoints are gone.
-        self.history = max(self.history, self._control.gather(recorded)[0], key=len)
+            if lineage.root and self._control.rank == 0 and run.origin.goes_on:  # Otherwise it is another line's.
+                recorded = skips.read_rollbacks(lineage.root)  # It is ahead of the checkpoints until the next save.
+        self.history = max(self.history, self._control.from_first(recorded), key=len)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [each._asdict() for each in self.history]
@@ -45,11 +37,9 @@ class Rollbacks:
         return any(each.first_step <= step <= each.last_step for each in self.history)
 
     def targets(self) -> list[int]:
-        """The folder's own checkpoints up to the present step, oldest first."""
-        root, now, steps = self._root, self._run.progress.iteration, []
-        if root and self._control.rank == 0:
-            steps = [step for step in manifest.native_steps(root) if self._earliest <= step <= now]
-        return self._control.gather(steps)[0]
+        """The line's checkpoints since the last resume that changed the training, oldest first."""
+        boundary = self._run.line.boundary or 0
+        return [step for step in self._lineage.saved_steps() if step >= boundary]
 
     def protected(self, last_update: int) -> list[int]:
         """The checkpoints that a rollback may yet need. The last update is untried, and may prove the bad one."""
@@ -71,10 +61,27 @@ class Rollbacks:
         preferred = [step for step in reversed(targets) if step < first]
         target = self._load(preferred + [step for step in targets if first <= step <= now - STREAK])
         first = max(first, target + 1)
-        start, stop = (samples_after(step, run.progress, run.batches) for step in (first - 1, last))
+        start, stop = (
+            run.batches.samples_after(step - target, run.progress.consumed_samples) for step in (first - 1, last)
+        )
         self.history.append(Rollback(now, target, retry, first, last, start, stop - start))
-        self._record(target, [step for step in targets if step > target])
+        self.settle_folder()
         return self.history[-1]
+
+    def settle_folder(self) -> None:
+        """Make the folder hold the run's line alone, and its rollbacks.
+
+        A kill can cut this anywhere. The next launch then meets the spike again, or skips it.
+        """
+        self._lineage.set_aside_others()
+        with self._control.agreed():
+            if (root := self._lineage.root) and self._control.rank == 0:
+                try:
+                    skips.write_rollbacks(root, self.history)
+                except OSError as error:
+                    raise UserError(
+                        f"Cannot record the rollbacks in {root}: {error.strerror}. Mend that, then launch again."
+                    ) from None
 
     def _unsettled(self) -> Rollback | None:
         """The last rollback, until the run is well past it."""
@@ -83,28 +90,32 @@ class Rollbacks:
 
     def _load(self, steps: list[int]) -> int:
         """Restore the first of these checkpoints that is whole."""
-        assert self._root
+        root, boundary, now = self._lineage.root, self._run.line.boundary, self._run.progress
+        assert root
         for step in steps:
             try:
                 with self._control.agreed():
-                    checkpoint = open_folder(step_folder(self._root, step))
-                self._run.rewind(checkpoint)
-                return step
+                    checkpoint = open_folder(step_folder(root, step), self._control)
+                    fits = step == boundary or self._replays(checkpoint, now.iteration, now.consumed_samples)
+                if fits:
+                    self._run.rewind(checkpoint)
+                    return step
             except DamagedCheckpoint as error:
                 warn(self._control, f"{error} Trying another checkpoint.")
-        raise RunFailed(f"The loss spiked, and {self._root} has no whole checkpoint from before. Restore one there.")
+        since = f" and since step {boundary}, where a resume changed the training" if boundary else ""
+        raise RunFailed(
+            f"The loss spiked, and {root} has no whole checkpoint from before{since}. "
+            "Restore one there, or name an earlier one with --ckpt-step."
+        )
 
-    def _record(self, target: int, abandoned: list[int]) -> None:
-        """In an order that a kill can cut anywhere: the next launch then meets the spike again, or skips it."""
-        root = self._root
-        with self._control.agreed():
-            if root and self._control.rank == 0:
-                try:
-                    replace_synced(root / TRACKER, str(target).encode())
-                    for step in abandoned:  # They hold the updates that were just undone.
-                        shutil.rmtree(step_folder(root, step).rename(root / f"{SCRATCH}{step}.abandoned"))
-                    replace_synced(root / skips.FILE, skips.encode_rollbacks(self.history))
-                except OSError as error:
-                    raise UserError(
-                        f"Cannot record a rollback in {root}: {error.strerror}. Mend that, then launch again."
-                    ) from None
+    def _replays(self, checkpoint: Checkpoint, step: int, consumed: int) -> bool:
+        """Whether today's batch sizes and data lead from it to `step`. Format version 1 recorded no boundaries."""
+        run, then = self._run, checkpoint.progress
+        assert then
+        if run.batches.samples_after(step - then.iteration, then.consumed_samples) != consumed:
+            return False
+        if checkpoint.flags is not None:
+            return True
+        streams = build_streams(run.config, run.tokenizer, then.extras.get("data"), then.consumed)
+        streams.close()
+        return not streams.train_changed

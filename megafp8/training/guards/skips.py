@@ -8,6 +8,7 @@ from typing import NamedTuple
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.errors import UserError
+from megafp8.files import replace_synced
 
 FILE, VERSION = "rollbacks.json", 1
 
@@ -24,8 +25,11 @@ class Rollback(NamedTuple):
     samples: int
 
 
-def encode_rollbacks(rollbacks: Sequence[Rollback]) -> bytes:
-    return json.dumps({"version": VERSION, "rollbacks": [each._asdict() for each in rollbacks]}, indent=1).encode()
+def write_rollbacks(folder: Path, rollbacks: Sequence[Rollback]) -> None:
+    """A folder has no such file until it has had a rollback."""
+    if rollbacks or (folder / FILE).exists():
+        content = {"version": VERSION, "rollbacks": [each._asdict() for each in rollbacks]}
+        replace_synced(folder / FILE, json.dumps(content, indent=1).encode())
 
 
 def read_rollbacks(folder: Path) -> list[Rollback]:
@@ -37,7 +41,7 @@ def read_rollbacks(folder: Path) -> list[Rollback]:
             return [Rollback(**{name: int(value) for name, value in each.items()}) for each in content["rollbacks"]]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise UserError(f"Cannot read {path}. Remove it; checkpoints hold the rollbacks before them.") from None
     raise UserError(f"{path} has version {version}, and this megafp8 reads up to {VERSION}. Upgrade it.")
 
@@ -45,7 +49,7 @@ def read_rollbacks(folder: Path) -> list[Rollback]:
 def skipped_samples(config: Config) -> list[range]:
     """Positions in the training stream that `--iterations-to-skip` and the rollbacks so far pass over."""
     batches = BatchSchedule.of(config)
-    rollbacks = read_rollbacks(Path(config.checkpoint.save).expanduser()) if config.checkpoint.save else []
+    rollbacks = read_rollbacks(Path(config.checkpoint.save)) if config.checkpoint.save else []
     return [
         *(range(batches.samples_after(i - 1), batches.samples_after(i)) for i in config.control.iterations_to_skip),
         *(range(each.first_sample, each.first_sample + each.samples) for each in rollbacks),

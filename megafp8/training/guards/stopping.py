@@ -25,7 +25,7 @@ class Requests:
     def __init__(self, config: Config, signals: Signals, control: Control) -> None:
         self._signals, self._control, self._minutes = signals, control, config.control.exit_duration_in_mins
         save = None if config.eval.skip_train else config.checkpoint.save  # The files speak to the job that trains.
-        self._folder = Path(save).expanduser() if save else None
+        self._folder = Path(save) if save else None
         self._reason: str | None = None  # Kept, so that a vote is never taken back.
         self._asked = Asked()  # By this rank's callbacks.
 

@@ -47,8 +47,11 @@ class Reporter:
 
     def __init__(self, run: Run, keep_rows: bool = False) -> None:
         self._run, self._config, self._control = run, run.config.log, run.control
+        # Two jobs must not write to one W&B run, so an evaluation or a branch gets its own.
+        same_run = run.origin.goes_on and not run.config.eval.skip_train
+        wandb_id = run.progress.extras.get("wandb_id") if same_run else None
         with run.control.agreed():
-            self.metrics = Metrics(run.config, run.control.rank == 0, run.progress.extras.get("wandb_id"), keep_rows)
+            self.metrics = Metrics(run.config, run.control.rank == 0, wandb_id, keep_rows)
         self._pace = Pace(run, shows_bar=run.control.rank == run.control.size - 1 and not run.config.eval.skip_train)
         self._interval, self._first = _Interval(), True
 
@@ -59,6 +62,15 @@ class Reporter:
         self._pace.close()
         self.metrics.close(failed=kind is not None)
 
+    def launch(self) -> None:
+        """For the metrics alone. The console has the summary."""
+        run, iteration = self._run, self._run.progress.iteration
+        self.metrics.row("config", iteration, flags=run.flags)
+        if run.resumed:
+            self.metrics.row("event", iteration, event="resume", reason=run.source)
+        if changes := [change.text for change in run.changes]:
+            self.metrics.row("event", iteration, event="change", reason="; ".join(changes), changes=changes)
+
     def train_row(self, facts: StepFacts) -> dict[str, Any]:
         """All of it that is known before the update."""
         return {
@@ -68,6 +80,7 @@ class Reporter:
             "grad_norm": facts.outcome.grad_norm,
             "learning_rate": facts.rates.lr,
             "consumed_samples": self._run.progress.consumed_samples,
+            "consumed_tokens": self._run.progress.consumed_tokens,
         }
 
     def step(self, facts: StepFacts, seconds: float, applied: bool) -> dict[str, Any]:

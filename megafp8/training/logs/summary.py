@@ -8,6 +8,7 @@ from megafp8.config.flags import spelling
 from megafp8.fp8.state import fp8_layers
 from megafp8.model.outline import outline
 from megafp8.optim.layout import fp8_gather_obstacle
+from megafp8.training.changes import Reach
 from megafp8.training.run import Run
 
 ADAMS_FLAGS = ("adam_beta1", "adam_beta2", "adam_eps", "exp_avg_dtype", "exp_avg_sq_dtype")
@@ -26,7 +27,8 @@ def summary(run: Run) -> str:
         ("kernels", f"{runtime.kernels.summary}; attention: {runtime.attention.name}"),
         *(("data", line) for line in run.streams.summary()),
         ("run", f"{'evaluation only' if config.eval.skip_train else length}; {run.source}"),
-        *(("note", note) for note in (*_notes(run), *config.notes)),
+        *(("changed", change.text) for change in run.changes),
+        *(("note", note) for note in (*_notes_on_start(run), *_notes(run), *config.notes)),
     ]
     return "\n".join(["megafp8", *(f"  {label:10} {text}" for label, text in rows)])
 
@@ -94,6 +96,18 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
     return "; ".join(parts)
 
 
+def _notes_on_start(run: Run) -> list[str]:
+    notes = list(run.origin.notes)
+    if run.resumed and run.start and run.start.hides_flags and not run.config.eval.skip_train:
+        notes.append(
+            "the checkpoint is of format version 1, which has no record of flags, so no change to them is listed"
+        )
+    reach = max((change.reach for change in run.changes), default=Reach.OPERATION)
+    if reach >= Reach.UPDATES and run.config.control.spike_action == "rollback":
+        notes.append(f"after these changes, no rollback goes back past step {run.progress.iteration}")
+    return notes
+
+
 def _notes(run: Run) -> list[str]:
     config, precision, model = run.config, run.config.precision, run.config.model
     notes = []
@@ -105,7 +119,7 @@ def _notes(run: Run) -> list[str]:
         tokens = config.batch.micro_batch_size * config.data.seq_length // config.parallel.cp
         if min(tokens, model.hidden_size, model.ffn_size // config.parallel.tp) < SMALL_GEMM:
             notes.append(f"GEMMs this small (a side under {SMALL_GEMM}) gain no speed from FP8")
-        if run.pretrained and precision.recipe != "blockwise":
+        if run.start and not run.resumed and precision.recipe != "blockwise":
             notes.append("for pretrained weights, --fp8-recipe blockwise is the more accurate")
     if precision.fp8_param_gather and (obstacle := fp8_gather_obstacle(config)):
         notes.append(f"--fp8-param-gather has no effect here: {obstacle}")

@@ -1,0 +1,51 @@
+"""Turn the JSON objects of a manifest into dataclasses, and name whatever does not fit."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megafp8.errors import UserError
+
+T = TypeVar("T")
+
+
+def record(kind: type[T], values: dict[str, Any], path: Path) -> T:
+    """A field that is left out has its default. Call it where `parsing` blames the file for a `ValueError`."""
+    hints = _hints(kind)
+    require_known(values, hints, path)
+    for name, value in values.items():
+        if not _fits(value, hints[name]):
+            raise ValueError(f"its {name} is {str(value)[:40]!r}")
+    return kind(**values)
+
+
+def require_known(values: dict[str, Any], known: Collection[str], path: Path) -> None:
+    """What a later release adds may change the meaning of the rest, so it cannot be passed over."""
+    if unknown := [name for name in values.keys() if name not in known]:  # noqa: SIM118 (a list must fail here)
+        raise UserError(
+            f"{path} has the field {unknown[0][:80]!r}, which this megafp8 does not know. "
+            "Upgrade it to the release that wrote the checkpoint."
+        )
+
+
+def _hints(kind: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return True
+    if origin in (types.UnionType, typing.Union):
+        return any(_fits(value, part) for part in parts)
+    if origin is list:
+        return isinstance(value, list) and all(_fits(each, parts[0]) for each in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_fits(each, parts[1]) for each in value.values())
+    if typing.is_typeddict(hint):
+        return isinstance(value, dict)
+    return isinstance(value, (int, float) if hint is float else hint)
