@@ -10,6 +10,10 @@ from rich.filesize import pick_unit_and_suffix
 from rich.table import Table
 from rich.text import Text
 
+from megafp8.printable import short_lines, short_message
+from megafp8.stdio import Results, write_log
+
+MAX_LOG_LINE_CHARS = 8000  # The summary names all the flags without effect on one line.
 _SIZE_UNITS = ["B", "kB", "MB", "GB"]  # Terabytes stay in GB, to be compared with a card's memory.
 _UNLIMITED_WIDTH = 1_000_000
 
@@ -28,8 +32,7 @@ def say(control: Ranks, text: str, last_rank: bool = False) -> None:
     """Megatron's log lines come from the last rank, and its users' scripts look for them on the last node."""
     speaker = control.size - 1 if last_rank else 0
     if control.rank == speaker:
-        sys.stdout.write(f"{text}\n")  # In one piece, so that two ranks' lines cannot mix.
-        sys.stdout.flush()
+        write_log(sys.stdout, f"{short_lines(text, MAX_LOG_LINE_CHARS)}\n")
 
 
 def warn(control: Ranks, text: str) -> None:
@@ -39,8 +42,20 @@ def warn(control: Ranks, text: str) -> None:
 
 def warn_alone(text: str) -> None:
     """For what only this rank knows."""
-    sys.stderr.write(f"megafp8: warning: {text}\n")
-    sys.stderr.flush()
+    write_log(sys.stderr, f"megafp8: warning: {short_message(text)}\n")
+
+
+def remark(text: str) -> None:
+    """A line beside a command's results, on standard error."""
+    write_log(sys.stderr, f"{short_lines(text)}\n")
+
+
+def print_verbatim(text: str) -> None:
+    """For text that is itself the result. A file or a pipe gets it as it is, and only a terminal gets it escaped."""
+    if isinstance(sys.stdout, Results) and not sys.stdout.isatty():
+        sys.stdout.write_unescaped(f"{text}\n")
+    else:
+        print(text)
 
 
 def size_text(count: float) -> str:
@@ -61,7 +76,7 @@ def table_lines(rows: Sequence[Sequence[str]], justify: Literal["left", "right"]
     for _ in rows[0][1:]:
         table.add_column(justify=justify)
     for row in rows:
-        table.add_row(*(Text(cell) for cell in row))  # A plain string would be read as markup.
+        table.add_row(*(Text(short_lines(cell)) for cell in row))  # A plain string would be read as markup.
     output = io.StringIO()
     Console(file=output, width=_UNLIMITED_WIDTH, force_terminal=False, force_jupyter=False).print(table)
     return [line.rstrip() for line in output.getvalue().splitlines()]

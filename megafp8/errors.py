@@ -1,7 +1,16 @@
 """The exceptions that reach the user as one plain message."""
 
+from megafp8.printable import short_message
 
-class UserError(ValueError):
+
+class _Message(Exception):
+    """It may quote a file, so wherever it is shown, it is escaped and short."""
+
+    def __str__(self) -> str:
+        return short_message(super().__str__())
+
+
+class UserError(_Message, ValueError):
     """Bad flags or files. The message names the cause and the fix, and is shown without a traceback."""
 
 
@@ -13,5 +22,5 @@ class DamagedCheckpoint(UserError):
     """A checkpoint's file is missing, cut short or altered. An older checkpoint may still be whole."""
 
 
-class RunFailed(RuntimeError):
-    """Training cannot go on, through no mistake in the flags. Shown without a traceback, with exit status 1."""
+class RunFailed(_Message, RuntimeError):
+    """The work cannot go on, through no mistake in the flags. Shown without a traceback, with exit status 1."""

@@ -6,7 +6,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from megafp8.errors import OwnError, RunFailed, UserError
+from megafp8.cli.failures import explained, report_failure
+from megafp8.errors import UserError
+from megafp8.stdio import Log, Output, Results, Summary, guarded_streams
 from megafp8.version import VERSION
 
 COMMANDS = {
@@ -22,33 +24,43 @@ COMMANDS = {
     "report": "turn metrics files into one HTML page",
     "doctor": "check the installation, the kernels and the network",
 }
+# These make files, and so go on if what they print cannot be written. What the others print is their result.
+_OUTPUTS: dict[str, Output] = {
+    "pretrain": Log,
+    "preprocess": Summary,
+    "merge": Summary,
+    "train-tokenizer": Summary,
+    "convert": Summary,
+    "report": Summary,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    run(_dispatch, argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    run(_dispatch, words, _OUTPUTS.get(words[0], Results) if words else Results)
 
 
-def run(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> None:
+def run(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None, output: Output = Log) -> None:
     """Call a command. A mistake of the user's becomes one message and exit status 2."""
-    try:
-        command(sys.argv[1:] if argv is None else argv)
-    except (UserError, RunFailed) as error:
-        # Ranks agree on an error before they raise it, so one of them speaks for each node.
-        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, OwnError):
-            print(f"megafp8: error: {error}", file=sys.stderr, flush=True)
-        _exit_after_error(2 if isinstance(error, UserError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # The reader, such as `head`, has what it wanted.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    with guarded_streams(output):
+        try:
+            try:
+                command(sys.argv[1:] if argv is None else argv)
+            finally:
+                sys.stdout.flush()  # A short output fails only here.
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except Exception as error:
+            if (failure := explained(error, trains=output is Log)) is None:
+                raise
+            report_failure(failure)
+            _exit_after_error(failure.status)
 
 
 def _exit_after_error(status: int) -> None:
     """The process groups stay open after an error, and torch 2.11 aborts if Python shuts down around them."""
     dist = sys.modules.get("torch.distributed")
     if "TORCHELASTIC_RUN_ID" in os.environ and dist and dist.is_initialized():
-        sys.stdout.flush()
         time.sleep(0.5)  # For the other ranks to finish the exchange in which all agreed on the error.
         os._exit(status)
     sys.exit(status)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from megafp8.config import TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
 from megafp8.config.flags import Parser, build, flag
+from megafp8.console import print_verbatim
 
 
 @dataclass(frozen=True)
@@ -47,4 +48,4 @@ def main(argv: Sequence[str]) -> None:
         prompt or [tokenizer.eod], options.temperature, options.top_k, tokenizer.vocab_size, options.seed
     )
     new = itertools.takewhile(lambda token: token != tokenizer.eod, itertools.islice(tokens, options.max_new_tokens))
-    print(tokenizer.decode([token for token in (*prompt, *new) if token != tokenizer.bos]))
+    print_verbatim(tokenizer.decode([token for token in (*prompt, *new) if token != tokenizer.bos]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from megafp8.config.flags import Parser, build, flag
 from megafp8.console import table_lines
 from megafp8.data import indexed
+from megafp8.printable import short_field
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _dataset_prefix(path: str) -> str | None:
 
 def _text(value: object) -> str:
     if isinstance(value, dict):
-        return "\n".join(f"{key}: {each}" for key, each in value.items())
+        return "\n".join(short_field(f"{key}: {each}") for key, each in value.items())
     if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return f"{value:,}" if isinstance(value, int) else str(value)
+        return short_field(", ".join(map(str, value)))
+    return f"{value:,}" if isinstance(value, int) else short_field(str(value))

@@ -71,6 +71,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
         layout = functools.partial(argparse.HelpFormatter, max_help_position=42)
         super().__init__(prog, "%(prog)s FLAGS", description, formatter_class=layout, allow_abbrev=False)
+        self.color = False  # Python 3.14 colours the help, and standard output would show the codes escaped.
         self._names: dict[str, str] = {}  # What a message calls each of our arguments, by its key in the values.
         self._may_be_empty: set[str] = set()
 

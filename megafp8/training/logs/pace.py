@@ -3,12 +3,13 @@
 import sys
 from collections import deque
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO, cast
 
 import torch
 
 from megafp8.hardware import peak_bf16_tflops
 from megafp8.model.outline import flops_per_token
+from megafp8.stdio import Log
 from megafp8.training.run import Run
 
 RECENT_STEPS = 200  # Enough to spread the cost of evaluating and saving.
@@ -20,7 +21,7 @@ class Pace:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
         self._peak = run.config.log.peak_tflops or peak_bf16_tflops(name)
         self._marks: deque[tuple[float, int]] = deque(maxlen=RECENT_STEPS)  # The clock, and the samples run by then.
-        self._bar = _bar(run.batches.iterations) if shows_bar and sys.stdout.isatty() else None
+        self._bar = _bar(run.batches.iterations) if shows_bar and sys.stdout and sys.stdout.isatty() else None
 
     def step(self, now: float, seconds: float, samples: int, loss: float) -> None:
         if not self._marks:
@@ -67,7 +68,7 @@ def _bar(steps: int) -> Any:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
     # Log lines pass through the console, above the bar, and must not be broken at the terminal's width.
-    console = Console(soft_wrap=True)
+    console = Console(file=cast(TextIO, Log(sys.stdout)), soft_wrap=True)
     columns = BarColumn(), MofNCompleteColumn(), "{task.description}"
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stderr=sys.stderr.isatty())
     bar.add_task("starting", total=steps)
