@@ -1,5 +1,6 @@
 """What the casts did to each layer's weights, activations and gradients during one step."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -36,8 +37,7 @@ class Statistics:
         sums = self._sums.setdefault((layer, role), cast.scales.new_zeros(len(Sums._fields), dtype=torch.float64))
         scale = cast.scales.max()
         columns = slice(0, cast.data.shape[1])
-        # A value saturates if it would have rounded past the format's largest value: from half a step beyond that.
-        ceiling = scale * torch.finfo(cast.data.dtype).max * (1 + 1 / 28)
+        ceiling = scale * _saturation_point(cast.data.dtype)
         for rows in row_slices(len(cast.data), columns.stop, multiple=GROUP):
             rounded = decoded(cast, rows, columns)
             magnitude = (rounded if original is None else original[rows].float()).abs()
@@ -56,6 +56,13 @@ class Statistics:
                 joined.setdefault(site, []).append(Sums(*sums))
         self._sums = {}
         return [_row(layer, role, by_rank) for (layer, role), by_rank in joined.items()]
+
+
+def _saturation_point(format: torch.dtype) -> float:
+    """A value saturates if it would have rounded past the format's largest value: from half a step beyond that."""
+    numbers = torch.finfo(format)
+    last_step = numbers.eps * 2 ** math.floor(math.log2(numbers.max))
+    return numbers.max + last_step / 2
 
 
 def _row(layer: str, role: str, by_rank: list[Sums]) -> dict[str, Any]:

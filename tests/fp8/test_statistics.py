@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from megafp8.fp8.statistics import Statistics
-from megafp8.kernels import E4M3, Fp8Tensor
+from megafp8.kernels import E4M3, E5M2, Fp8Tensor
 from megafp8.parallel.grid import Control
 
 
@@ -15,3 +15,12 @@ def test_shares_count_the_values_lost_at_either_end():
         layer="layer", tensor="input", amax=300, scale=pytest.approx(2), underflow=3 / 8, saturated=1 / 8
     )
     assert statistics.collect(Control()) == []
+
+
+@pytest.mark.parametrize(("format", "largest", "next_step"), [(E4M3, 448, 480), (E5M2, 57344, 65536)])
+def test_a_value_saturates_from_half_of_its_own_formats_last_step(format, largest, next_step):
+    middle = (largest + next_step) / 2
+    x = torch.tensor([[largest, middle - 1, middle + 1, -middle - 1]])
+    statistics = Statistics()
+    statistics.record("layer", "gradient", x, Fp8Tensor(x.clamp(-largest, largest).to(format), torch.ones(1)))
+    assert statistics.collect(Control())[0]["saturated"] == 2 / 4
