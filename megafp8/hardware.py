@@ -96,7 +96,7 @@ GPUS = {
     ),
     "a6000": Gpu(
         name="RTX A6000",
-        memory_bytes=49_140 * MIB,
+        memory_bytes=46_068 * MIB,  # With error correction on, as servers have it.
         fp32_tflops=38.7,
         bf16_tflops=155,
         fp8_tflops=0,
@@ -160,7 +160,7 @@ def peak_bf16_tflops(device_name: str) -> float | None:
 
 
 def memory_bytes(text: str) -> int:
-    match = re.fullmatch(r"(?P<number>\d+\.?\d*|\.\d+) *(?P<unit>[gm]i?b|)", text.strip().lower())
+    match = re.fullmatch(r"(?P<number>\d{1,15}(\.\d*)?|\.\d+) *(?P<unit>[gm]i?b|)", text.strip().lower())
     count = int(float(match["number"]) * _UNITS[match["unit"]]) if match else 0
     if not count:
         raise UserError(f"--gpu-memory {text} is not a size. Give gigabytes, as in 48, or a unit, as in 24GiB.")

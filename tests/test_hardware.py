@@ -2,7 +2,7 @@
 
 import pytest
 
-from megafp8.hardware import peak_bf16_tflops
+from megafp8.hardware import gpu_like, peak_bf16_tflops
 
 
 @pytest.mark.parametrize(
@@ -24,3 +24,7 @@ from megafp8.hardware import peak_bf16_tflops
 )
 def test_a_card_has_its_data_sheets_peak_and_an_unknown_one_has_none(device_name, peak):
     assert peak_bf16_tflops(device_name) == peak
+
+
+def test_an_a6000_is_planned_at_the_size_that_error_correction_leaves():
+    assert gpu_like("NVIDIA RTX A6000").memory_bytes == 46_068 * 2**20

@@ -39,7 +39,7 @@ def test_7b_finds_a_layout_on_four_a6000s():
     plan = planned(flags, "--gpus 4 --gpu a6000 --search")
     seconds = [option["estimated_step_seconds"] for option in plan["layouts"]]
     assert not plan["fits"] and len(seconds) > 1 and seconds == sorted(seconds)
-    assert all(option["fits"] and needed(option) <= 49_140 << 20 for option in plan["layouts"])
+    assert all(option["fits"] and needed(option) <= 46_068 << 20 for option in plan["layouts"])
     assert_holds(plan["layouts"][0], flags, "--gpu a6000")
 
 
