@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from megafp8.config import TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
 from megafp8.config.flags import Parser, build, flag
+from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
 from megafp8.console import print_verbatim
 
 
@@ -30,6 +31,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_section(ExtensionConfig)
     given = parser.read(argv)
     options = build(Sampling, given)
+    greedy = (options.temperature == 0, "with --temperature 0", "top_k seed")
+    name_idle_flags(idle_among(given, [greedy, *cases_without_training(given)]))
 
     import torch
 

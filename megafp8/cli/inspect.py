@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from megafp8.config.flags import Parser, build, flag
+from megafp8.config.idle import idle_among, name_idle_flags
 from megafp8.console import table_lines
 from megafp8.data import indexed
 from megafp8.printable import short_field
@@ -29,6 +30,7 @@ def main(argv: Sequence[str]) -> None:
     given = parser.read(argv)
     options = build(Inspection, given)
     if prefix := _dataset_prefix(given["path"]):
+        name_idle_flags(idle_among(given, [(True, "for a dataset", "tensors ckpt_step")]))
         facts = {"format": "Megatron dataset", "path": prefix, **indexed.describe(prefix, options.verify)}
         if options.verify:
             facts["verified"] = "every offset and document boundary"

@@ -11,7 +11,10 @@ from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import build, flag, flag_fields
+from megafp8.config.idle import name_idle_flags
+from megafp8.config.limits import MAX_RANKS
 from megafp8.config.presets import PRESETS
+from megafp8.console import MAX_LOG_LINE_CHARS
 from megafp8.errors import UserError
 from megafp8.hardware import GPUS, Gpu, gpu_named, memory_bytes
 from megafp8.planner.assumptions import completed, typed_config, without_launcher
@@ -23,6 +26,7 @@ from megafp8.planner.report import Budget, Findings
 from megafp8.planner.search.advice import advice
 from megafp8.planner.search.faster import faster_ways, fp8_warning
 from megafp8.planner.search.layouts import search
+from megafp8.printable import short_lines
 
 SEARCH_SAMPLES = 16  # For each GPU, in the global batch of a search that is given none.
 
@@ -32,11 +36,11 @@ class PlanFlags:
     """Planning."""
 
     gpus: int | None = flag(
-        None, "GPUs in the job; torchrun's, or those of one copy of the model, if unset.", at_least=1
+        None, "GPUs in the job; torchrun's, or those of one copy of the model, if unset.", at_least=1, at_most=MAX_RANKS
     )
     gpu: str | None = flag(None, f"The card: {', '.join(GPUS)}; h100 if unset.")
     gpu_memory: str | None = flag(None, "The card's memory instead, in GB or with a unit, as in 24GiB.")
-    gpus_per_node: int = flag(8, "GPUs that share the fast links.", at_least=1)
+    gpus_per_node: int = flag(8, "GPUs that share the fast links.", at_least=1, at_most=MAX_RANKS)
     model: str | None = flag(None, f"A Hugging Face name or folder, or one of {', '.join(PRESETS)}.", path=True)
     search: bool = flag(False, "Rank the layouts, micro-batch sizes, recomputation and precisions that fit.")
     keep_precision: bool = flag(False, "Let the search change no precision flag.")
@@ -58,7 +62,8 @@ def main(argv: Sequence[str]) -> None:
     if not (own.model or values.keys() - {"idle"}):
         raise UserError("Give a run's training flags, or a model, as in --model llama2-7b. See `megafp8 plan --help`.")
     findings = _findings(own, values)
-    print(json.dumps(findings.fields()) if own.json else findings.text())
+    name_idle_flags(dict(values["idle"]))
+    print(json.dumps(findings.fields()) if own.json else short_lines(findings.text(), MAX_LOG_LINE_CHARS))
 
 
 def _findings(own: PlanFlags, values: dict[str, Any]) -> Findings:
@@ -104,7 +109,7 @@ def _tokens(own: PlanFlags, config: Config) -> int | None:
         if own.price and not (config.batch.train_iters or config.batch.train_samples):
             raise UserError("--price needs the run's length. Give --tokens, --train-iters or --train-samples.")
         return None
-    match = re.fullmatch(r"(\d+\.?\d*(?:E\d\d?)?)([KMBT]?)", own.tokens.upper())
+    match = re.fullmatch(r"(\d{1,38}(?:\.\d*)?(?:E\d\d?)?)([KMBT]?)", own.tokens.upper())
     if not match or not (tokens := round(float(match[1]) * 1000 ** " KMBT".index(match[2] or " "))):
         raise UserError(f"--tokens {own.tokens} is not a count of tokens. Write it as in 300B, 1.5T or 2e12.")
     return int(tokens)

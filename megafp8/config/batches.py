@@ -1,12 +1,14 @@
 """The global batch size as a function of the samples consumed, and the run length that follows."""
 
 import bisect
+import itertools
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from megafp8.arithmetic import ceil_div
 from megafp8.config.config import Config
+from megafp8.config.limits import MAX_BATCH, MAX_BATCH_SIZES, MAX_SAMPLES
 from megafp8.errors import UserError
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
@@ -44,7 +46,13 @@ class BatchSchedule:
         thresholds, sizes = zip(*steps, strict=True)
         if batch.train_samples is None:
             iterations = batch.train_iters or 0
-            return cls(thresholds, sizes, iterations, samples=_walk(steps, consumed=0, iterations=iterations).consumed)
+            samples = _walk(steps, consumed=0, iterations=iterations).consumed
+            if samples > MAX_SAMPLES:
+                raise UserError(
+                    f"--train-iters {iterations} takes {samples:,} samples, over the limit of {MAX_SAMPLES:,}. "
+                    "Shorten the run."
+                )
+            return cls(thresholds, sizes, iterations, samples)
         left, consumed = _walk(steps, consumed, samples=batch.train_samples)
         # Only under a step schedule does Megatron take a last batch that runs past the end.
         if batch.step_batch_size_schedule and consumed < batch.train_samples:
@@ -98,6 +106,10 @@ def _ramp(config: Config, unit: int) -> list[tuple[int, int]]:
         )
     start, increment, samples = ramp
     count = (final - start) // increment
+    if count > MAX_BATCH_SIZES:
+        raise UserError(
+            f"--rampup-batch-size makes {count:,} increments, over the limit of {MAX_BATCH_SIZES:,}. Make them larger."
+        )
     return [(ceil_div(index * samples, max(count, 1)), start + index * increment) for index in range(count + 1)]
 
 
@@ -107,15 +119,23 @@ def _named_steps(config: Config) -> list[tuple[int, int]]:
         raise UserError("Give --rampup-batch-size or --step-batch-size-schedule, not both.")
     steps = []
     for entry in re.findall(r"[^\s,'\"]+", " ".join(batch.step_batch_size_schedule)):
-        match = re.fullmatch(r"(\d+(?:\.\d*)?)([KMBT]?):([1-9]\d*)", entry.upper())
+        match = re.fullmatch(r"(\d{1,38}(?:\.\d*)?)([KMBT]?):([1-9]\d{0,38})", entry.upper())
         if not match:
             raise UserError(f"--step-batch-size-schedule has {entry!r}. Write each entry as TOKENS:BATCH, as 2.4B:320.")
         number, suffix, size = match.groups()
+        if int(size) > MAX_BATCH:
+            raise UserError(f"--step-batch-size-schedule has {entry}, over the limit of {MAX_BATCH:,} samples a step.")
         tokens = round(float(number) * _SUFFIXES[suffix])
         steps.append((tokens // config.data.seq_length, int(size)))
     steps.sort(key=lambda step: step[0])
     if not steps or steps[0][0] != 0:
         raise UserError("--step-batch-size-schedule must start at 0 tokens, as in 0:16.")
+    for (threshold, size), (next_threshold, next_size) in itertools.pairwise(steps):
+        if threshold == next_threshold and size != next_size:
+            raise UserError(
+                f"--step-batch-size-schedule starts batches of both {size} and {next_size} at sample {threshold:,}. "
+                "Its thresholds count tokens; keep one entry, or move them apart."
+            )
     if batch.global_batch_size not in (None, steps[-1][1]):
         raise UserError(
             f"--step-batch-size-schedule ends at {steps[-1][1]}, but --global-batch-size is "

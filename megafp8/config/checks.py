@@ -1,12 +1,14 @@
 """Check the flags together, before anything is allocated. One message lists every problem."""
 
+import re
 from collections.abc import Iterator
 
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.config import Config
-from megafp8.config.flags import spelling
+from megafp8.config.flags import require_within_limits, spelling
 from megafp8.config.idle import with_idle_note
 from megafp8.config.layout_checks import layout_problems
+from megafp8.config.limits import MAX_PASSES, MAX_POSITIONS, MAX_TOKENS
 from megafp8.errors import UserError
 
 
@@ -14,9 +16,10 @@ def checked(config: Config) -> Config:
     """`config` with its defaults filled in and its idle flags noted. The world size must be known."""
     if not config.model.max_position_embeddings:
         config = config.replace(max_position_embeddings=config.data.seq_length)
+    require_within_limits(config.model)  # It may be a checkpoint's.
     _refuse([*_missing(config)])
     _refuse([*_model(config), *_precision(config), *_schedule(config), *_run(config), *layout_problems(config)])
-    BatchSchedule.of(config)
+    _refuse([*_step_size(config, BatchSchedule.of(config))])
     return with_idle_note(config)
 
 
@@ -65,12 +68,19 @@ def _model(config: Config) -> Iterator[str]:
             f"--seq-length {config.data.seq_length} exceeds --max-position-embeddings "
             f"{model.max_position_embeddings}. Lower the first or raise the second."
         )
+    if model.position_embedding_type == "learned_absolute" and model.max_position_embeddings > MAX_POSITIONS:
+        yield (
+            f"--max-position-embeddings {model.max_position_embeddings} is over the limit of {MAX_POSITIONS:,} "
+            "learned positions. Give a smaller value."
+        )
     if "--no-position-embedding" in dict(config.idle) and model.position_embedding_type == "learned_absolute":
         yield "--no-position-embedding needs --position-embedding-type rope or none. Give one, or drop the flag."
     if model.window_size:
         sides = [side.strip() for side in model.window_size.strip("()[] ").split(",")]
-        if len(sides) != 2 or not sides[0].removeprefix("-").isdecimal() or sides[1] != "0":
+        if len(sides) != 2 or not re.fullmatch(r"-?\d{1,38}", sides[0]) or sides[1] != "0":
             yield f"--window-size {model.window_size} must be LEFT,0, as in 4095,0, since attention is causal."
+        elif not -1 <= int(sides[0]) <= MAX_POSITIONS:
+            yield f"--window-size {model.window_size} must have a LEFT from 0 to {MAX_POSITIONS:,}, or -1 for none."
 
 
 def _precision(config: Config) -> Iterator[str]:
@@ -118,6 +128,27 @@ def _schedule(config: Config) -> Iterator[str]:
             "A weight-decay ramp needs all of --start-weight-decay, --end-weight-decay and "
             "--weight-decay-incr-style linear or cosine. For a constant one, give only --weight-decay."
         )
+
+
+def _step_size(config: Config, batches: BatchSchedule) -> Iterator[str]:
+    parallel, micro = config.parallel, config.batch.micro_batch_size
+    if micro * config.data.seq_length > MAX_TOKENS:
+        yield (
+            f"--micro-batch-size {micro} times --seq-length {config.data.seq_length} is over the limit of "
+            f"{MAX_TOKENS:,} tokens in a microbatch. Lower one of them."
+        )
+    stages = parallel.pp * parallel.virtual_stages(config.model.num_layers)
+    sizes = {
+        "A global batch of": max(batches.sizes),
+        "--eval-global-batch-size": config.eval.eval_global_batch_size or 0,
+    }
+    for name, size in sizes.items():
+        passes = size // (micro * parallel.dp) * stages
+        if passes > MAX_PASSES:
+            yield (
+                f"{name} {size} takes {passes:,} passes of a microbatch through a stage, and the limit for a step is "
+                f"{MAX_PASSES:,}. Lower it, or raise --micro-batch-size."
+            )
 
 
 def _lengths_given(config: Config, unit: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megafp8.config import limits
 from megafp8.config.flags import flag
 
 TOKENIZER_TYPES = [
@@ -31,20 +32,30 @@ class TokenizerConfig:
     )
     vocab_file: str | None = flag(None, "GPT-2's vocab.json.", path=True, may_be_empty=True)
     merge_file: str | None = flag(None, "GPT-2's merges.txt.", path=True, may_be_empty=True)
-    vocab_size: int | None = flag(None, "Vocabulary of NullTokenizer and TikTokenizer.", at_least=1)
-    padded_vocab_size: int | None = flag(None, "Train this many rows, though the tokenizer has fewer.", at_least=1)
+    vocab_size: int | None = flag(
+        None, "Vocabulary of NullTokenizer and TikTokenizer.", at_least=1, at_most=limits.MAX_VOCABULARY
+    )
+    padded_vocab_size: int | None = flag(
+        None, "Train this many rows, though the tokenizer has fewer.", at_least=1, at_most=limits.MAX_VOCABULARY
+    )
     tiktoken_pattern: str = flag("v2", "How TikTokenizer splits text before it merges.", choices=["v1", "v2"])
     tiktoken_num_special_tokens: int = flag(1000, "Ids that TikTokenizer reserves, from 0.", at_least=7)
     tokenizer_hf_no_include_special_tokens: bool = flag(False, "Leave out a Hugging Face template's BOS and EOS.")
-    null_tokenizer_eod_id: int | None = flag(None, "NullTokenizer's end of document; its last id if unset.", at_least=0)
-    null_tokenizer_pad_id: int = flag(-1, "NullTokenizer's padding id; -1 for none.", at_least=-1)
+    null_tokenizer_eod_id: int | None = flag(
+        None, "NullTokenizer's end of document; its last id if unset.", at_least=0, at_most=limits.MAX_VOCABULARY
+    )
+    null_tokenizer_pad_id: int = flag(
+        -1, "NullTokenizer's padding id; -1 for none.", at_least=-1, at_most=limits.MAX_VOCABULARY
+    )
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """Data."""
 
-    seq_length: int = flag(0, "Input tokens in a sample. Required.", also=["--encoder-seq-length"], at_least=1)
+    seq_length: int = flag(
+        0, "Input tokens in a sample. Required.", also=["--encoder-seq-length"], at_least=1, at_most=limits.MAX_TOKENS
+    )
     data_path: tuple[str, ...] = flag((), "Dataset prefixes, or WEIGHT PREFIX pairs.", path=True, may_be_empty=True)
     split: str | None = flag(None, "Shares for training, validation and test; 969,30,1 if unset.")
     data_args_path: str | None = flag(None, "File that holds the words of --data-path.", path=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import difflib
 import functools
 import math
 import types
@@ -10,10 +9,15 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
+from megafp8.config.limits import MAX_NUMBER
 from megafp8.config.paths import expanded_path
+from megafp8.config.suggestions import unknown_words
+from megafp8.console import remark
 from megafp8.errors import UserError
 
 T = TypeVar("T")
+IDLE = "idle"  # The key, among the parsed values, of the flags that have no effect and the reasons.
+SHOWN_WORDS = 4
 
 
 def flag(
@@ -24,6 +28,7 @@ def flag(
     choices: Sequence[Any] | None = None,
     at_least: float | None = None,
     below: float | None = None,
+    at_most: int | None = None,
     negatable: bool = False,
     path: bool = False,
     may_be_empty: bool = False,
@@ -32,6 +37,7 @@ def flag(
 
     The annotation picks the syntax: `bool` is a switch, a tuple takes several words, anything else one.
     A `negatable` switch also has a `--no-` form. Each word of a `path` goes through `expanded_path`.
+    `at_most` is one of the project's limits, which holds too for a value that comes from a file.
     An empty value, which is what an unset shell variable gives, is refused. `may_be_empty` is for a flag where
     that loses nothing, or where what needs the value asks for it. A list may then have no words, but no blank one.
     """
@@ -41,6 +47,7 @@ def flag(
         choices=choices,
         at_least=at_least,
         below=below,
+        at_most=at_most,
         negatable=negatable,
         path=path,
         may_be_empty=may_be_empty,
@@ -63,6 +70,22 @@ def title(section: type) -> str:
 def shown_default(field: dataclasses.Field[Any]) -> str:
     """Nothing for a default that is unset, off or 0."""
     return str(field.default or "").removesuffix(".0")
+
+
+class _StoreLast(argparse.Action):
+    """The last value counts, as with any flag. But a second list or path may be meant to add to the first.
+
+    So the values that it replaces are noted, to be named to the user.
+    """
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        kept = set(_words(values))
+        lost = [str(word) for word in _words(getattr(namespace, self.dest, None) or []) if word not in kept]
+        if lost:
+            shown = " ".join(lost if len(lost) <= SHOWN_WORDS else [*lost[:SHOWN_WORDS], "..."])
+            idle = getattr(namespace, IDLE)
+            idle[f"{self.option_strings[0]} {shown}"] = "the flag is given again, and only the last counts"
+        setattr(namespace, self.dest, values)
 
 
 class Parser(argparse.ArgumentParser):
@@ -91,7 +114,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_path(self, *names: str, **options: Any) -> None:
         """Add a path that belongs to no section, such as a positional one. The options are `add_argument`'s."""
-        action = self.add_argument(*names, type=_path, **options)
+        action = self.add_argument(*names, action=_StoreLast, type=_path, **options)
         self._names[action.dest] = names[0] if action.option_strings else str(action.metavar or names[0].upper())
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
@@ -99,13 +122,15 @@ class Parser(argparse.ArgumentParser):
         values, problems = self.read_known(argv)
         if problems:
             raise UserError("\n".join(problems))
+        for name, reason in values.pop(IDLE).items():
+            remark(f"No effect here: {name} ({reason}).")
         return values
 
     def read_known(self, argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-        """The values of the known flags, and a line on each flag that is unknown or wrongly empty."""
-        namespace, unknown = self.parse_known_args(argv)
+        """The values of the known flags, with `IDLE`, and a line on each flag that is unknown or wrongly empty."""
+        namespace, unknown = self.parse_known_args(argv, argparse.Namespace(**{IDLE: {}}))
         values = vars(namespace)
-        problems = _unknown(unknown, self.suggestible()) if unknown else []
+        problems = unknown_words(unknown, self.suggestible(), self.refused()) if unknown else []
         # Only now, since a later flag may have replaced an empty value.
         for dest, name in self._names.items():
             value = values.get(dest)
@@ -117,6 +142,9 @@ class Parser(argparse.ArgumentParser):
     def suggestible(self) -> list[str]:
         return list(self._option_string_actions)
 
+    def refused(self) -> list[str]:
+        return []
+
 
 def is_empty(value: object) -> bool:
     """Whether a parsed value is a blank word, or a list of no words."""
@@ -126,7 +154,21 @@ def is_empty(value: object) -> bool:
 def build(section: type[T], given: dict[str, Any]) -> T:
     """Make a section from the parsed values that belong to it."""
     values = {field.name: given[field.name] for field in flag_fields(section) if field.name in given}
-    return section(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+    built = section(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+    require_within_limits(built)
+    return built
+
+
+def require_within_limits(section: Any) -> None:
+    """Call this before anything walks or allocates by a section's sizes."""
+    for field in flag_fields(type(section)):
+        value, limit = getattr(section, field.name), field.metadata["at_most"]
+        if limit is not None and value is not None and value > limit:
+            raise UserError(f"{spelling(field.name)} {value} is over the limit of {limit:,}. Give a smaller value.")
+
+
+def _words(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _syntax(field: dataclasses.Field[Any], hint: Any) -> dict[str, Any]:
@@ -141,6 +183,8 @@ def _syntax(field: dataclasses.Field[Any], hint: Any) -> dict[str, Any]:
     kind = typing.get_args(hint)[0] if several else hint
     choices = field.metadata["choices"]
     syntax = dict(nargs="*" if several else None, choices=choices, help=help)
+    if several or field.metadata["path"]:
+        syntax["action"] = _StoreLast
     if field.metadata["path"]:
         return dict(syntax, type=_path, metavar="PATH")
     if kind is str:
@@ -171,8 +215,10 @@ def _number(kind: type, at_least: float | None, below: float | None) -> Callable
             value: float = kind(word)
         except ValueError:
             raise argparse.ArgumentTypeError(f"{word!r} is not a {'whole ' * (kind is int)}number") from None
-        if not math.isfinite(value):
+        if kind is float and not math.isfinite(value):
             raise argparse.ArgumentTypeError(f"{word} is not a finite number")
+        if abs(value) > MAX_NUMBER:
+            raise argparse.ArgumentTypeError(f"{word} is over the limit of {MAX_NUMBER:g} for any number")
         if at_least is not None and value < at_least:
             raise argparse.ArgumentTypeError(f"must be at least {at_least}, not {word}")
         if below is not None and value >= below:
@@ -180,14 +226,3 @@ def _number(kind: type, at_least: float | None, below: float | None) -> Callable
         return value
 
     return convert
-
-
-def _unknown(words: Sequence[str], known: Sequence[str]) -> list[str]:
-    names = [word.partition("=")[0] for word in words if word.startswith("--")]
-    if not names:
-        return [f"No flag takes the words {' '.join(words)!r}. Check the flag before them, and any quoting."]
-    nearest = {name: difflib.get_close_matches(name, known, n=1) for name in names}
-    return [
-        f"Unknown flag {name}. " + (f"Did you mean {near[0]}?" if near else "See --help for the flags.")
-        for name, near in nearest.items()
-    ]

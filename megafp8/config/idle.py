@@ -1,11 +1,14 @@
 """Tell the user which of the given flags do nothing, among them ours that the other flags leave without work."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
 
 from megafp8.config.config import Config
-from megafp8.config.flags import spelling
+from megafp8.config.data import TokenizerConfig
+from megafp8.config.flags import build, spelling
 from megafp8.config.megatron import idle_line
+from megafp8.console import remark
 
 _IDLE = "no effect here: "
 _MASK = "--reset-attention-mask holds; Megatron drops it under --no-create-attention-mask-in-dataloader"
@@ -35,6 +38,12 @@ def idle_among(given: Container[str], cases: Iterable[Case]) -> dict[str, str]:
             if applies and name in given:
                 idle.setdefault(spelling(name), reason)
     return idle
+
+
+def name_idle_flags(idle: Mapping[str, str]) -> None:
+    """For a command that has no start-up summary."""
+    if idle:
+        remark(f"No effect here: {idle_line(idle.items())}.")
 
 
 def cases(config: Config) -> Iterator[Case]:
@@ -75,6 +84,7 @@ def _layout(config: Config) -> Iterator[Case]:
     stages = """num_virtual_stages_per_pipeline_rank num_layers_per_virtual_pipeline_stage
         decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
         account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split"""
+    yield compute.device == "cpu" and parallel.distributed_backend == "nccl", "without a GPU", "distributed_backend"
     yield parallel.tp == 1, "without tensor parallelism", "sequence_parallel tp_comm_overlap"
     yield not parallel.sequence_parallel, "without --sequence-parallel", "tp_comm_overlap"
     yield parallel.pp == 1, "without pipeline parallelism", stages
@@ -128,13 +138,19 @@ def tokenizer_cases(kind: str) -> Iterator[Case]:
     yield kind not in hugging_face, reason, "tokenizer_hf_no_include_special_tokens"
 
 
+def cases_without_training(given: dict[str, Any]) -> Iterator[Case]:
+    """For a command that takes the tokenizer's flags and a finished model."""
+    yield True, "the model has its rows already", "padded_vocab_size"
+    yield from tokenizer_cases(build(TokenizerConfig, given).tokenizer_type)
+
+
 def _run(config: Config) -> Iterator[Case]:
     checkpoint = config.checkpoint
     resuming = "no_load_optim override_opt_param_scheduler use_checkpoint_opt_param_scheduler"
     saving = "save_interval keep_checkpoints save_retain_interval async_save no_save_optim"
     yield not checkpoint.save, "without --save", saving
     yield config.eval.skip_train, "with --skip-train", f"save {saving}"
-    yield not checkpoint.load, "without --load", resuming
+    yield not checkpoint.load, "without --load", f"{resuming} exit_on_missing_checkpoint"
     yield not (checkpoint.load or checkpoint.pretrained_checkpoint), "without --load", "use_checkpoint_args"
     yield config.control.spike_action != "rollback", "without --spike-action rollback", "max_rollbacks"
     yield config.parallel.world_size == 1, "with one rank", "log_straggler"

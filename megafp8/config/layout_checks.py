@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 
 from megafp8.arithmetic import round_up
 from megafp8.config.config import Config
+from megafp8.config.limits import MAX_STAGES
 
 TP, CP, PP = "--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size"
+FIRST, LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
 
 
 def layout_problems(config: Config) -> Iterator[str]:
@@ -67,9 +69,11 @@ def _pipeline_problems(config: Config) -> Iterator[str]:
         yield "Give the first and last ranks' layer counts or the --account-for-*-in-pipeline-split flags, not both."
     elif sum(ends) > layers or (len(ends) == parallel.pp and sum(ends) != layers):
         yield (
-            f"--decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers place {sum(ends)} layers on "
+            f"{FIRST} and {LAST} place {sum(ends)} layers on "
             f"{len(ends)} of {parallel.pp} ranks, but --num-layers is {layers}. Make the ranks' counts add up to that."
         )
+    elif (stages := parallel.pp * parallel.virtual_stages(layers)) > MAX_STAGES:
+        yield f"The pipeline has {stages:,} stages, over the limit of {MAX_STAGES:,}. Use fewer virtual stages."
     else:
         counts = [len(stage) for stage in parallel.stage_layers(layers)]
         # An end stage may hold only the embedding or the loss, if the flags ask for that.
@@ -78,12 +82,34 @@ def _pipeline_problems(config: Config) -> Iterator[str]:
         start = 1 if first_may_be_bare else 0
         stop = len(counts) - 1 if last_may_be_bare else len(counts)
         if sum(counts) != layers or 0 in counts[start:stop]:
-            virtual = parallel.virtual_stages(layers)
-            fitting = max(1, min(parallel.pp - 1, layers // virtual))
-            yield (
-                f"--num-layers {layers} leaves some of the {len(counts)} stages empty ({PP} {parallel.pp}, with "
-                f"{virtual} on each rank). Use at most {layers} stages in all, such as {PP} {fitting}."
-            )
+            yield _empty_stages(config)
+
+
+def _empty_stages(config: Config) -> str:
+    """Blames the flag that starves a rank, which is not always the number of layers."""
+    parallel, layers = config.parallel, config.model.num_layers
+    virtual = parallel.virtual_stages(layers)
+    ends = {FIRST: parallel.decoder_first_pipeline_num_layers, LAST: parallel.decoder_last_pipeline_num_layers}
+    given = {name: count for name, count in ends.items() if count is not None}
+    if given and layers >= parallel.pp * virtual:
+        fewer = ", or use fewer virtual stages" if virtual > 1 else ""
+        for name, count in given.items():
+            if count < virtual and virtual > 1:
+                return (
+                    f"{name} {count} leaves some of that rank's {virtual} stages empty. "
+                    f"Give the rank at least {virtual} layers{fewer}."
+                )
+        placed = " and ".join(f"{name} {count}" for name, count in given.items())
+        others = (parallel.pp - len(given)) * virtual
+        return (
+            f"With {placed}, the other ranks have {layers - sum(given.values())} layers, which leaves some of their "
+            f"{others} stages empty. Place at most {layers - others} of the {layers} that way{fewer}."
+        )
+    fitting = max(1, min(parallel.pp - 1, layers // virtual))
+    return (
+        f"--num-layers {layers} leaves some of the {parallel.pp * virtual} stages empty ({PP} {parallel.pp}, with "
+        f"{virtual} on each rank). Use at most {layers} stages in all, such as {PP} {fitting}."
+    )
 
 
 def _sizes(largest: int, works: Callable[[int], bool]) -> str:

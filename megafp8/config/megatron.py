@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from megafp8.config.flags import Parser, is_empty, spelling
+from megafp8.config.flags import IDLE, Parser, is_empty, spelling
 from megafp8.errors import UserError
 
 _ROPE = "--use-rotary-position-embeddings"
@@ -87,7 +87,7 @@ class MegatronParser(Parser):
             if name not in self._option_string_actions:
                 self.add_argument(name, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **rule.syntax)
         values, problems = self.read_known(words)
-        idle, refused = {}, {}
+        idle, refused = values.pop(IDLE), {}
         for name, rule in rules.items():
             if name not in values:
                 continue
@@ -100,14 +100,18 @@ class MegatronParser(Parser):
         problems += [f"Cannot honour {names}: {reason}." for reason, names in _by_reason(refused.items()).items()]
         if problems:
             raise UserError("\n".join(problems))
-        return {**values, "idle": tuple(idle.items())}
+        return {**values, IDLE: tuple(idle.items())}
 
     @property
     def defined(self) -> list[str]:
         return [name for name, action in self._option_string_actions.items() if action.dest != name]
 
     def suggestible(self) -> list[str]:
-        return [*self.defined, *self._table.renamed, *(name for name in self._table.rules if "*" not in name)]
+        idle = [name for name, rule in self._table.rules.items() if not rule.refused]
+        return [*self.defined, *self._table.renamed, *idle]
+
+    def refused(self) -> list[str]:
+        return [name for name, rule in self._table.rules.items() if rule.refused and "*" not in name]
 
     def _renamed(self, argv: Sequence[str]) -> list[str]:
         if _ROPE in argv:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megafp8.config import limits
 from megafp8.config.flags import flag
 
 
@@ -12,13 +13,19 @@ class ModelConfig:
     Everything needed to give stored weights their meaning, so a checkpoint records this section.
     """
 
-    num_layers: int = flag(0, "Transformer blocks. Required.", also=["--encoder-num-layers"], at_least=1)
-    hidden_size: int = flag(0, "Width of the residual stream. Required.", at_least=1)
-    num_attention_heads: int = flag(0, "Query heads. Required.", at_least=1)
+    num_layers: int = flag(
+        0, "Transformer blocks. Required.", also=["--encoder-num-layers"], at_least=1, at_most=limits.MAX_LAYERS
+    )
+    hidden_size: int = flag(0, "Width of the residual stream. Required.", at_least=1, at_most=limits.MAX_WIDTH)
+    num_attention_heads: int = flag(0, "Query heads. Required.", at_least=1, at_most=limits.MAX_HEADS)
     group_query_attention: bool = flag(False, "Share K and V heads, as many as --num-query-groups.")
     num_query_groups: int = flag(1, "K and V heads under --group-query-attention.", at_least=1)
-    kv_channels: int | None = flag(None, "Width of a head; hidden size / heads if unset.", at_least=1)
-    ffn_hidden_size: int | None = flag(None, "MLP width; 4h if unset, or about 8h/3 with --swiglu.", at_least=1)
+    kv_channels: int | None = flag(
+        None, "Width of a head; hidden size / heads if unset.", at_least=1, at_most=limits.MAX_WIDTH
+    )
+    ffn_hidden_size: int | None = flag(
+        None, "MLP width; 4h if unset, or about 8h/3 with --swiglu.", at_least=1, at_most=limits.MAX_WIDTH
+    )
     normalization: str = flag("LayerNorm", "Kind of norm.", choices=["LayerNorm", "RMSNorm"])
     norm_epsilon: float = flag(1e-5, "Added to the variance in norms.", also=["--layernorm-epsilon"], at_least=0)
     apply_layernorm_1p: bool = flag(False, "Norms multiply by 1 + gain, and the gain starts at 0.")
@@ -110,7 +117,9 @@ class PrecisionConfig:
         "How scales are chosen; tensorwise if unset, or delayed with --fp8-margin or an --fp8-amax-* flag.",
         choices=["tensorwise", "delayed", "blockwise"],
     )
-    fp8_amax_history_len: int | None = flag(None, "Steps that delayed scaling remembers; 1 if unset.", at_least=1)
+    fp8_amax_history_len: int | None = flag(
+        None, "Steps that delayed scaling remembers; 1 if unset.", at_least=1, at_most=limits.MAX_AMAX_HISTORY
+    )
     fp8_amax_compute_algo: str | None = flag(
         None, "Which remembered maximum it uses; most_recent if unset.", choices=["most_recent", "max"]
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megafp8.config import limits
 from megafp8.config.flags import flag
 
 STATE_TYPES = ["fp32", "bf16", "fp8"]
@@ -27,8 +28,12 @@ class OptimizerConfig:
 class BatchConfig:
     """Batch size and run length."""
 
-    micro_batch_size: int = flag(0, "Samples in one forward pass on one rank. Required.", at_least=1)
-    global_batch_size: int | None = flag(None, "Samples in a step; one microbatch a rank if unset.", at_least=1)
+    micro_batch_size: int = flag(
+        0, "Samples in one forward pass on one rank. Required.", at_least=1, at_most=limits.MAX_BATCH
+    )
+    global_batch_size: int | None = flag(
+        None, "Samples in a step; one microbatch a rank if unset.", at_least=1, at_most=limits.MAX_BATCH
+    )
     rampup_batch_size: tuple[int, ...] = flag(
         (), "START INCREMENT SAMPLES: grow to the global batch.", at_least=0, may_be_empty=True
     )
@@ -36,8 +41,8 @@ class BatchConfig:
         (), "TOKENS:BATCH entries, such as 0:16 2.4B:320.", may_be_empty=True
     )
     decrease_batch_size_if_needed: bool = flag(False, "Round a batch down to whole microbatches on every rank.")
-    train_iters: int | None = flag(None, "Length of the run in steps.", at_least=0)
-    train_samples: int | None = flag(None, "Length of the run in samples.", at_least=0)
+    train_iters: int | None = flag(None, "Length of the run in steps.", at_least=0, at_most=limits.MAX_STEPS)
+    train_samples: int | None = flag(None, "Length of the run in samples.", at_least=0, at_most=limits.MAX_SAMPLES)
 
 
 @dataclass(frozen=True)

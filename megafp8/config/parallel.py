@@ -1,8 +1,10 @@
 """How the model and the batch are laid out over ranks."""
 
+import itertools
 from dataclasses import dataclass
 
 from megafp8.arithmetic import ceil_div
+from megafp8.config import limits
 from megafp8.config.flags import flag
 
 
@@ -10,12 +12,14 @@ from megafp8.config.flags import flag
 class ParallelConfig:
     """Parallelism."""
 
-    tensor_model_parallel_size: int = flag(1, "Ranks that share each matrix.", at_least=1)
+    tensor_model_parallel_size: int = flag(1, "Ranks that share each matrix.", at_least=1, at_most=limits.MAX_RANKS)
     sequence_parallel: bool = flag(False, "Split the tokens over those ranks between the matrices.")
     tp_comm_overlap: bool = flag(False, "Hide sequence parallelism's traffic behind the products, in chunks.")
-    context_parallel_size: int = flag(1, "Ranks that share each sequence.", at_least=1)
-    pipeline_model_parallel_size: int = flag(1, "Ranks that share the layers.", at_least=1)
-    num_virtual_stages_per_pipeline_rank: int | None = flag(None, "Interleave N stages on each rank.", at_least=1)
+    context_parallel_size: int = flag(1, "Ranks that share each sequence.", at_least=1, at_most=limits.MAX_RANKS)
+    pipeline_model_parallel_size: int = flag(1, "Ranks that share the layers.", at_least=1, at_most=limits.MAX_STAGES)
+    num_virtual_stages_per_pipeline_rank: int | None = flag(
+        None, "Interleave N stages on each rank.", at_least=1, at_most=limits.MAX_STAGES
+    )
     num_layers_per_virtual_pipeline_stage: int | None = flag(None, "Interleave stages of N layers.", at_least=1)
     decoder_first_pipeline_num_layers: int | None = flag(None, "Layers on the first pipeline rank.", at_least=0)
     decoder_last_pipeline_num_layers: int | None = flag(None, "Layers on the last pipeline rank.", at_least=0)
@@ -29,11 +33,15 @@ class ParallelConfig:
         choices=["all-to-all", "reduce-scatter"],
     )
     ddp_bucket_size: int = flag(40_000_000, "Parameters in a gradient bucket.", at_least=1)
-    make_vocab_size_divisible_by: int = flag(128, "Pad each rank's embedding rows to a multiple of N.", at_least=1)
+    make_vocab_size_divisible_by: int = flag(
+        128, "Pad each rank's embedding rows to a multiple of N.", at_least=1, at_most=limits.MAX_VOCABULARY
+    )
     distributed_backend: str | None = flag(
         None, "Collective library; NCCL on GPUs and gloo on the CPU if unset.", choices=["nccl", "gloo"]
     )
-    distributed_timeout_minutes: float = flag(10.0, "Give up on a collective after this long.", at_least=0.001)
+    distributed_timeout_minutes: float = flag(
+        10.0, "Give up on a collective after this long.", at_least=0.001, at_most=limits.MAX_TIMEOUT_MINUTES
+    )
     world_size: int = 1  # Set by the launcher.
 
     @property
@@ -85,7 +93,7 @@ class ParallelConfig:
             middle = _share(num_layers - sum(head + tail), self.pp - len(head + tail))
             per_rank = [_share(count, virtual) for count in head + middle + tail]
             counts = [per_rank[rank][chunk] for chunk in range(virtual) for rank in range(self.pp)]
-        return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(counts))]
+        return [range(start, end) for start, end in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
 
 def _share(total: int, parts: int) -> list[int]:

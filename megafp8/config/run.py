@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megafp8.config import limits
 from megafp8.config.flags import flag
 
 
@@ -9,9 +10,11 @@ from megafp8.config.flags import flag
 class EvalConfig:
     """Evaluation."""
 
-    eval_iters: int = flag(100, "Batches in an evaluation; 0 for none.", at_least=0)
+    eval_iters: int = flag(100, "Batches in an evaluation; 0 for none.", at_least=0, at_most=limits.MAX_STEPS)
     eval_interval: int = flag(1000, "Steps between evaluations.", at_least=1)
-    eval_global_batch_size: int | None = flag(None, "Samples in such a batch; as in training if unset.", at_least=1)
+    eval_global_batch_size: int | None = flag(
+        None, "Samples in such a batch; as in training if unset.", at_least=1, at_most=limits.MAX_BATCH
+    )
     start_eval_at_iter: int = flag(0, "Skip the periodic evaluations before this step.", at_least=0)
     full_validation: bool = flag(False, "Validate on one whole pass of the validation split.")
     skip_train: bool = flag(False, "Only evaluate.")
@@ -60,7 +63,9 @@ class ControlConfig:
     """Stopping and guards."""
 
     exit_interval: int | None = flag(None, "Save and stop at the next multiple of this step.", at_least=1)
-    exit_duration_in_mins: float | None = flag(None, "Save and stop this long after the launch.", at_least=0)
+    exit_duration_in_mins: float | None = flag(
+        None, "Save and stop this long after the launch; 0 for never.", at_least=0
+    )
     exit_signal_handler: bool = flag(False, "Save and stop on SIGTERM, SIGINT and SIGUSR1. This is always on.")
     exit_signal: str = flag(
         "SIGTERM",

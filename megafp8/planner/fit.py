@@ -13,6 +13,7 @@ from megafp8.console import warn_alone
 from megafp8.errors import RunFailed
 from megafp8.hardware import Gpu, gpu_like
 from megafp8.planner.estimate import estimate
+from megafp8.planner.host import require_host_memory
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
 from megafp8.planner.report import advice_lines, faster_line, memory_lines
@@ -47,6 +48,8 @@ def explained_if_out_of_memory(config: Config) -> Iterator[None]:
 
 def tuned_for_card(config: Config) -> Tuning:
     """Size the weight cache, name faster flags, and warn. It plans every stage, so only rank 0 does the work."""
+    if config.compute.device == "cpu" and _rank() == 0:
+        require_host_memory(config)
     if config.compute.device != "cuda" or _rank() != 0 or config.eval.skip_train:
         return Tuning(config.precision.fp8_weight_cache_layers)
     plan = plan_with_cache_fitted(config, this_card())

@@ -35,6 +35,8 @@ def layers(*flags, ranks):
         ("--no-position-embedding", "needs --position-embedding-type", "--use-rotary-position-embeddings"),
         ("--window-size 8", "must be LEFT,0", "--window-size 8,0"),
         ("--window-size 8,8", "must be LEFT,0", "--window-size=-1,0"),
+        ("--window-size=-8,0", "or -1 for none", "--window-size 8,0"),
+        ("--step-batch-size-schedule 0:2 8:4", "both 2 and 4 at sample 0", "--step-batch-size-schedule 0:2 16:4"),
         ("--window-size a,0", "must be LEFT,0", "--window-size (8,0)"),
         ("--bf16 --fp16", "not both", None),
         ("--loss-scale 8", "needs --fp16", "--fp16"),
@@ -105,6 +107,9 @@ def test_one_message_lists_every_problem():
         (f"{PP} 2 {FIRST} 1 {LAST} 2 --num-layers 4", 2, "place 3 layers on 2 of 2", "--num-layers 3"),
         (f"{PP} 4", 4, f"stages empty .* such as {PP} 2", f"{PP} 2"),
         (f"{PP} 2 {VIRTUAL} 2", 2, "at most 2 stages", "--num-layers 4"),
+        (f"{PP} 2 {VIRTUAL} 2 {LAST} 0 --num-layers 10", 2, f"^{LAST} 0 leaves .* at least 2 layers", f"{LAST} 2"),
+        (f"{PP} 2 {VIRTUAL} 3 {FIRST} 2 --num-layers 10", 2, f"^{FIRST} 2 leaves .* at least 3 layers", f"{FIRST} 3"),
+        (f"{PP} 4 {FIRST} 8 --num-layers 10", 4, f"^With {FIRST} 8, .* at most 7 of the 10", f"{FIRST} 7"),
     ],
 )
 def test_a_bad_layout_names_sizes_that_work(flags, ranks, message, fix):

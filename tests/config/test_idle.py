@@ -1,7 +1,10 @@
 """Flags that do nothing in a run are listed, once."""
 
+import contextlib
+
 import pytest
 
+from megafp8.cli import main
 from megafp8.config.checks import checked
 from megafp8.config.config import sections
 from megafp8.config.flags import flag_fields
@@ -49,6 +52,8 @@ def test_one_note_names_each_flag_once_with_the_reasons_that_matter():
         ("--no-data-sharding", "--dataloader-type cyclic"),
         ("--tiktoken-pattern v1", "--tokenizer-type TikTokenizer"),
         ("--save-interval 5", "--save folder"),
+        ("--exit-on-missing-checkpoint", "--load folder"),
+        ("--distributed-backend nccl", "--device cuda"),
         ("--eval-interval 5", "--eval-iters 1"),
         ("--wandb-exp-name run", "--wandb-project project"),
         ("--profile-step-end 20", "--profile"),
@@ -78,6 +83,32 @@ def test_a_flag_is_listed_until_the_one_it_needs_is_given(flag, wakes_it):
 def test_a_flag_is_listed_once_another_voids_it(flag, voids_it):
     assert notes(flag) == ()
     assert f"no effect here: {flag.split()[0]} " in notes(flag, voids_it)[0]
+
+
+def test_the_words_that_a_repeated_list_or_path_drops_are_named():
+    (note,) = notes("--data-path a b c --load x --data-path b --load y --lr 1")
+    assert note == "no effect here: --data-path a c, --load x (the flag is given again, and only the last counts)"
+    assert notes("--data-path a --data-path a b --load x --load x") == ()
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("merge --input a --input b --output-prefix c", "--input a (the flag is given again"),
+        ("train-tokenizer --input a --input b --output c", "--input a (the flag is given again"),
+        ("preprocess --input a --json-keys b --json-keys c --output-prefix d", "--json-keys b (the flag is given"),
+        ("generate ./a --temperature 0 --top-k 3", "--top-k (with --temperature 0)"),
+        ("generate ./a --tokenizer-model b", "--tokenizer-model (with GPT2BPETokenizer)"),
+        ("inspect d.idx --tensors --ckpt-step 1", "--tensors, --ckpt-step (for a dataset)"),
+        ("plan --model gpt2 --num-layers 1 --use-megatron-fsdp", "--use-megatron-fsdp (weights and gradients are not"),
+    ],
+)
+def test_the_other_commands_name_their_idle_flags(command, named, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "d.idx").touch()
+    with contextlib.suppress(SystemExit):  # The note comes before the files are read.
+        main(command.split())
+    assert f"No effect here: {named}" in capsys.readouterr().err
 
 
 def test_the_document_mask_holds_where_megatron_would_drop_it():
