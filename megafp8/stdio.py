@@ -101,6 +101,12 @@ def write_log(stream: TextIO | None, text: str) -> None:
         log.flush()
 
 
+def write_unbuffered(text: str) -> None:
+    """To standard error, past Python's buffers, whose lock a stuck or interrupted thread may hold."""
+    with contextlib.suppress(OSError):
+        os.write(2, escaped(text).encode())
+
+
 @contextlib.contextmanager
 def guarded_streams(output: Output) -> Iterator[None]:
     """Within the block, standard output is an `output` and standard error a `Log`, whoever prints."""

@@ -1,5 +1,6 @@
 """Turn what ended a command into one error line, and see that a node prints each distinct line once."""
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -91,7 +92,8 @@ def _speaks(failure: Failure) -> bool:
     After an error the ranks cannot count on talking to each other. But torchrun gives a node's ranks one folder for
     each attempt, so whoever first makes a file there that is named after the message prints it.
     """
-    first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    local_rank = os.environ.get("LOCAL_RANK", "0")
+    first_on_node = local_rank == "0"
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # ATTEMPT/LOCAL_RANK/error.json
     if error_file.name != "error.json":
         return first_on_node or failure.own
@@ -104,9 +106,8 @@ def _speaks(failure: Failure) -> bool:
             time.sleep(0.02)
         if failure.consequence and any(folder.glob(f"{_MARK}*")):
             return False
-        mark.touch(exist_ok=False)
-    except FileExistsError:
-        return False
+        with contextlib.suppress(FileExistsError), open(mark, "x") as file:
+            file.write(local_rank)
+        return mark.read_text() == local_rank  # Also if a worker's script has met the error before.
     except OSError:  # Better a line twice than not at all.
         return True
-    return True

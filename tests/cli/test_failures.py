@@ -52,13 +52,14 @@ def test_each_distinct_error_of_a_node_is_printed_once(tmp_path, monkeypatch, ca
     monkeypatch.setattr(failures, "HEAD_START_SECONDS", 0)
 
     def printed(rank, error, attempt=0):
-        (folder := tmp_path / f"attempt_{attempt}" / str(rank)).mkdir(parents=True)
+        (folder := tmp_path / f"attempt_{attempt}" / str(rank)).mkdir(parents=True, exist_ok=True)
         for name, value in dict(RANK=rank, LOCAL_RANK=rank, TORCHELASTIC_ERROR_FILE=folder / "error.json").items():
             monkeypatch.setenv(name, str(value))
         return ended(raising(error), capsys)[1]
 
     assert printed(1, UserError("Mine.")) == "megafp8: error: Mine.\n"
     assert printed(0, UserError("Mine.")) == ""
+    assert printed(1, UserError("Mine.")) == "megafp8: error: Mine.\n"  # Its script's next command.
     assert "Rank 2 ran out of host memory" in printed(2, MemoryError())
     assert printed(3, MemoryError()) == ""
     assert printed(4, RuntimeError("Connection closed by peer")) == ""
