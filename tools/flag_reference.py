@@ -15,7 +15,24 @@ PAGE = Path(__file__).resolve().parents[1] / "docs/flags.md"
 INTRODUCTION = """# Flags
 
 `python -m tools.flag_reference` writes this page from the flags' definitions. `--help` gives the same for each command,
-and [Coming from Megatron](megatron.md) lists the differences. If a flag is given twice, the last one counts.
+and [Coming from Megatron](megatron.md) lists the differences.
+
+## In every command
+
+- **A flag given twice.** The last counts. If that drops a path, or words of a list, a note names them.
+- **An empty value**, as from an unset shell variable, is refused. Where nothing is lost, as with `--wandb-project ""`,
+  it counts as no value, and a note says so.
+- **Paths.** A leading `~` or `~USER` is the home folder, also in quotes and after `=`. A path that is a URL, names an
+  unknown user or ends in a carriage return is refused, unless a file of that very name exists.
+- **Numbers.** NaN, infinity and anything beyond 1e38 are refused. The tables below give the limits of sizes.
+- **Errors** start with `megafp8: error:`. Under torchrun a node prints each distinct one once, whichever rank met it.
+- **Text from a file** is shown with control characters escaped, as in `\\u001b`. A message loses the middle of any line
+  over 1,000 characters. `generate` writes its text whole, and escapes it only on a terminal.
+
+| with a full disk or a closed pipe under its output | the command |
+|---|---|
+| `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `report` | Warns once, and finishes its work. |
+| `samples`, `plan`, `inspect`, `generate`, `doctor` | Exits with status 1 and a message, or 141 for the pipe. |
 
 ## Training
 
@@ -39,8 +56,9 @@ def _section(heading: str, section: type) -> str:
     for field in flag_fields(section):
         negated = [spelling(f"no_{field.name}")] * field.metadata["negatable"]
         choices = f" One of {_code(field.metadata['choices'])}." if field.metadata["choices"] else ""
+        limit = f" At most {field.metadata['at_most']:,}." if field.metadata["at_most"] else ""
         names = _code([spelling(field.name), *negated, *field.metadata["also"]])
-        rows.append((names, shown_default(field), field.metadata["help"].replace("*", r"\*") + choices))
+        rows.append((names, shown_default(field), field.metadata["help"].replace("*", r"\*") + choices + limit))
     return _table(heading, ("flag", "default", "meaning"), rows)
 
 
