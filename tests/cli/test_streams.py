@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from megafp8.checkpoint.folder import saved_steps
 from megafp8.cli import main
 from megafp8.console import print_verbatim, say, warn_alone
 from megafp8.parallel.grid import Control
+from tests.ranks import start_ranks
 from tests.runs import GPT, ROOT, train, words
+from tests.training.faults import train_with
 
 TOKENIZER = "--tokenizer-type NullTokenizer --vocab-size 67"
 
@@ -58,6 +61,23 @@ def test_a_run_whose_own_code_prints_ends_with_status_0(redirection, corpus, tmp
     command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, ROOT / "pretrain_gpt.py", *flags]
     assert subprocess.run(command, cwd=tmp_path, timeout=300).returncode == 0
     assert saved_steps(tmp_path / "run") == [4]
+
+
+def stalling_on_a_full_disk(*flags):
+    os.dup2(os.open("/dev/full", os.O_WRONLY), 2)
+    train_with({2: lambda *_: threading.Event().wait()}, *flags)
+
+
+@pytest.mark.slow
+def test_a_stalled_run_exits_though_it_cannot_say_why(corpus, tmp_path):
+    ranks = start_ranks(2, tmp_path, stalling_on_a_full_disk, GPT, corpus, "--stall-timeout-seconds 2")
+    try:
+        for rank in ranks:
+            rank.join(60)
+        assert [rank.exitcode for rank in ranks] == [1, 1]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 @pytest.mark.parametrize(("kind", "status", "lines"), [("full", 1, 1), ("pipe", 141, 0)])

@@ -24,6 +24,7 @@ import torch.distributed as dist
 
 from megafp8.config import Config
 from megafp8.parallel import Grid, Group
+from megafp8.stdio import write_unbuffered
 
 PACKAGE = str(Path(__file__).parents[2]) + os.sep
 # On a GPU the host runs ahead of its collectives, and waits for them where `Totals` reads the step's sums.
@@ -147,7 +148,7 @@ class _Watchdog:
             reports = {rank: Report(*json.loads(store.get(key))) for rank, key in keys.items()}
             text = f"no progress for {self._seconds:g} s: {verdict(reports, control.size)}"
             advice = "If the job was only slow, raise --stall-timeout-seconds."
-            os.write(2, f"megafp8: error: Stalled at step {self._step()}, {text}. {advice}\n".encode())
+            write_unbuffered(f"megafp8: error: Stalled at step {self._step()}, {text}. {advice}\n")
             store.set("verdict", text)
         self._on_stall(store.get("verdict").decode())
         time.sleep(0.5)  # For the others to read it.
@@ -195,4 +196,4 @@ class _Watchdog:
             for name, stack in self._stacks().items():
                 summary = traceback.StackSummary.extract(reversed(stack))
                 lines += [f"stack of thread {name}:", *"".join(summary.format()).splitlines()]
-            os.write(2, "".join(f"[rank {self._grid.control.rank}] {line}\n" for line in lines).encode())
+            write_unbuffered("".join(f"[rank {self._grid.control.rank}] {line}\n" for line in lines))
