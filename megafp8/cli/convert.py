@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megafp8.config import TokenizerConfig
-from megafp8.config.flags import Parser, build, flag
+from megafp8.config.flags import Parser, build, flag, flag_fields
+from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_section(TokenizerConfig)
     given = parser.read(argv)
     options = build(Conversion, given)
+    tokenizer_fields = " ".join(field.name for field in flag_fields(TokenizerConfig))
+    left_out = (options.no_tokenizer, "with --no-tokenizer", tokenizer_fields)
+    name_idle_flags(idle_among(given, [left_out, *cases_without_training(given)]))
 
     from megafp8.formats.detect import chosen_tokenizer, open_checkpoint
     from megafp8.formats.huggingface.export import export

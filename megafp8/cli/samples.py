@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 from megafp8.config import CheckpointConfig, Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag
+from megafp8.config.idle import name_idle_flags
+from megafp8.console import remark
 from megafp8.data.loader import build_streams
 from megafp8.data.splits import SPLITS
 from megafp8.errors import UserError
@@ -50,9 +52,10 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = _tokenizer(config, checkpoint)
     consumed = progress.consumed if progress else {}
     streams = build_streams(config, tokenizer, progress.extras.get("data") if progress else None, consumed)
-    print(*streams.summary(), sep="\n", file=sys.stderr)
+    name_idle_flags(dict(config.idle))
+    remark("\n".join(streams.summary()))
     if checkpoint and progress:
-        print(f"The order is that of the run in {checkpoint.path}.", file=sys.stderr)
+        remark(f"The order is that of the run in {checkpoint.path}.")
     stream = getattr(streams, selection.which)
     if stream is None:
         raise UserError(f"This run reads no {selection.which} split. Check --split, the data paths and --eval-iters.")
@@ -85,7 +88,7 @@ def _history(config: CheckpointConfig) -> "tuple[Checkpoint | None, Progress | N
                 checkpoint = open_folder(paths[0])
                 return checkpoint, checkpoint.progress if resumes else None
     if config.load and config.load != config.save and not (config.finetune or config.pretrained_checkpoint):
-        print(f"--load {config.load} holds no checkpoint, so the order is that of a new run.", file=sys.stderr)
+        remark(f"--load {config.load} holds no checkpoint, so the order is that of a new run.")
     return None, None
 
 

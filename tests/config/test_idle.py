@@ -99,6 +99,8 @@ def test_the_words_that_a_repeated_list_or_path_drops_are_named():
         ("preprocess --input a --json-keys b --json-keys c --output-prefix d", "--json-keys b (the flag is given"),
         ("generate ./a --temperature 0 --top-k 3", "--top-k (with --temperature 0)"),
         ("generate ./a --tokenizer-model b", "--tokenizer-model (with GPT2BPETokenizer)"),
+        ("convert ./a b --no-tokenizer --vocab-file c", "--vocab-file (with --no-tokenizer)"),
+        ("samples --mock-data --seq-length 4 --tokenizer-type NullTokenizer --vocab-size 9 --manual-gc", "--manual-gc"),
         ("inspect d.idx --tensors --ckpt-step 1", "--tensors, --ckpt-step (for a dataset)"),
         ("plan --model gpt2 --num-layers 1 --use-megatron-fsdp", "--use-megatron-fsdp (weights and gradients are not"),
     ],
