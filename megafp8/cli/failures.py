@@ -23,7 +23,7 @@ _NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocat
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|remote process exited|gloo.*Broken pipe")
 
 # What the system may say about any file, wherever a command touches one. With the exit status, and the fix.
-_SYSTEM_ADVICE: dict[int | None, tuple[int, str]] = {
+_SYSTEM_ADVICE: dict[int, tuple[int, str]] = {
     errno.ENAMETOOLONG: (2, "Check the path, and its quoting."),
     errno.ELOOP: (2, "Mend the link that leads back to itself."),
     errno.ENOTDIR: (2, "A part of the path is a file."),
@@ -60,7 +60,7 @@ def explained(error: Exception, trains: bool) -> Failure | None:
     if isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)):
         advice = "Look for its error line on the other nodes. If there is none, it was killed, perhaps for its memory."
         return Failure(f"Another rank has ended, so this one cannot go on. {advice}", status=1, consequence=True)
-    if isinstance(error, OSError) and error.errno in _SYSTEM_ADVICE:
+    if isinstance(error, OSError) and error.errno is not None and error.errno in _SYSTEM_ADVICE:
         place = f"{error.filename}: " if error.filename else ""
         status, advice = _SYSTEM_ADVICE[error.errno]
         return Failure(f"{place}{os.strerror(error.errno)}. {advice}", status, own=True)

@@ -12,7 +12,9 @@ class ExtensionConfig:
     """Your own code."""
 
     extension: str | None = flag(
-        None, "MODULE:NAME of a megafp8.Extension. MODULE is a .py file, or a module here or on Python's path."
+        None,
+        "MODULE:NAME of a megafp8.Extension. MODULE is a .py file, or a module here or on Python's path.",
+        may_be_empty=True,  # Loading it refuses that, and shows the form.
     )
 
     def loaded(self) -> Extension:

@@ -53,7 +53,7 @@ def test_the_data_commands_read_and_write_at_home(home):
             (f"pretrain {flag} EMPTY", flag)
             for flag in words(
                 """--save --load --pretrained-checkpoint --metrics-file --tensorboard-dir --data-cache-path
-                --data-args-path --per-split-data-args-path --valid-data-path --window-size --split --extension"""
+                --data-args-path --per-split-data-args-path --valid-data-path --window-size --split"""
             )
         ),
         ("pretrain --valid-data-path --test-data-path a", "--valid-data-path"),
