@@ -12,6 +12,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from megafp8 import hub
 from megafp8.errors import UserError
+from megafp8.tokenizer.prefix_space import apply_prefix_space
+from megafp8.tokenizer.reading import decoded, read_file
 
 _ROLES = ("bos", "eos", "unk", "pad")
 _MODEL = "tokenizer.json"
@@ -66,7 +68,7 @@ def _gather(source: str, find: Find, model_name: str) -> dict[str, bytes]:
         vocabulary = _read(find("vocab.json"))
         merges = _read(find("merges.txt"))
         # Other families ship the same two files, but split text by rules that only their code holds.
-        gpt2 = settings.get("tokenizer_class", "GPT2").startswith("GPT2") and not settings.get("add_prefix_space")
+        gpt2 = (settings.get("tokenizer_class") or "GPT2").startswith("GPT2")
         if vocabulary is None or merges is None or not gpt2:
             raise UserError(
                 f"--tokenizer-model {source} has no tokenizer.json. Write one with transformers' save_pretrained, "
@@ -75,6 +77,8 @@ def _gather(source: str, find: Find, model_name: str) -> dict[str, bytes]:
         model = byte_level_bpe(vocabulary, merges).to_str().encode()
     if "added_tokens_decoder" not in settings:  # Only older folders keep their special tokens apart.
         settings |= _read_json(find("special_tokens_map.json"))
+        if added := _added_tokens(find("added_tokens.json"), model, settings):
+            settings["added_tokens_decoder"] = added
     if not settings.get("eos_token"):  # GPT-2 and its kin name them only in the model's configuration.
         described = _read_json(find("config.json"))
         tokenizer = Tokenizer.from_buffer(model)
@@ -84,12 +88,32 @@ def _gather(source: str, find: Find, model_name: str) -> dict[str, bytes]:
     return {_MODEL: model, _SETTINGS: json.dumps(settings, indent=2).encode()}
 
 
+def _added_tokens(path: Path | None, model: bytes, settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of an older folder's added_tokens.json that the model lacks, in the form of `added_tokens_decoder`."""
+    if path is None:
+        return {}
+    known = {token.content for token in Tokenizer.from_buffer(model).get_added_tokens_decoder().values()}
+    special = _special_tokens(settings)
+    return {
+        str(token_id): {"content": token, "special": token in special, "normalized": token not in special}
+        for token, token_id in _read_json(path).items()
+        if token not in known
+    }
+
+
 def _read(path: Path | None) -> bytes | None:
-    return path.read_bytes() if path else None
+    """In UTF-8."""
+    return decoded(read_file(path)).encode() if path else None
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:
-    return json.loads(_read(path) or "{}")
+    try:
+        content = json.loads(_read(path) or "{}")
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Repair it, or fetch it again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no JSON object. Repair it, or fetch it again.")
+    return content
 
 
 def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
@@ -98,6 +122,8 @@ def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
     settings = json.loads(files["tokenizer_config.json"])
     model.no_truncation()  # A saved tokenizer remembers these two, and would cut or pad every document.
     model.no_padding()
+    apply_prefix_space(model, settings)
+    model.encode_special_tokens = bool(settings.get("split_special_tokens"))
     known = {token.content for token in model.get_added_tokens_decoder().values()}
     added = settings.get("added_tokens_decoder", {})
     for token_id in sorted(added, key=int):  # Each new token takes the next id, so the order matters.
@@ -106,8 +132,7 @@ def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
             known.add(entry["content"])
             model.add_tokens([AddedToken(**entry)])
     named = {role: _content(settings[f"{role}_token"]) for role in _ROLES if settings.get(f"{role}_token")}
-    extra = map(_content, settings.get("additional_special_tokens") or [])
-    model.add_special_tokens([token for token in (*named.values(), *extra) if token not in known])
+    model.add_special_tokens([token for token in _special_tokens(settings) if token not in known])
     if "eos" not in named:
         raise UserError(
             "The Hugging Face tokenizer has no token to end a document with. Set eos_token in its "
@@ -117,13 +142,21 @@ def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
     return model, {role: ids[token] for role, token in named.items()}
 
 
+def _special_tokens(settings: dict[str, Any]) -> list[str]:
+    """All that the settings name, in the order in which transformers gives new ones their ids."""
+    named = [settings.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    extra = settings.get("extra_special_tokens") or []  # Its name in transformers 5, where it may also be a map.
+    extra = list(extra.values() if isinstance(extra, dict) else extra)
+    return [_content(token) for token in (*named, *extra, *(settings.get("additional_special_tokens") or [])) if token]
+
+
 def _content(token: Any) -> str:
     return token["content"] if isinstance(token, dict) else token
 
 
 def byte_level_bpe(vocabulary: bytes, merges: bytes) -> Tokenizer:
     """GPT-2's tokenizer, from the contents of vocab.json and merges.txt."""
-    lines = [line.strip("\r") for line in merges.decode("utf-8-sig").split("\n")]
+    lines = [line.strip("\r") for line in decoded(merges).split("\n")]
     pairs = []
     for line in lines:
         if line and not line.startswith("#version"):

@@ -12,6 +12,9 @@ import tokenizers
 from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
 from megafp8.tokenizer import huggingface
+from megafp8.tokenizer.reading import read_file
+
+MAX_TIKTOKEN_SPECIALS = 100_000
 
 
 class Tokenizer(abc.ABC):
@@ -153,6 +156,8 @@ class _Tiktoken(Tokenizer):
         except ImportError:
             raise UserError("TikTokenizer needs the tiktoken package: pip install tiktoken") from None
         reserved = config.tiktoken_num_special_tokens
+        if reserved > MAX_TIKTOKEN_SPECIALS:
+            raise UserError(f"--tiktoken-num-special-tokens {reserved} must be at most {MAX_TIKTOKEN_SPECIALS:,}.")
         self.vocab_size = config.vocab_size or 2**17
         entries = json.loads(files["tiktoken.json"])
         if not isinstance(entries, list) or [entry["rank"] for entry in entries] != list(range(len(entries))):
@@ -237,13 +242,15 @@ def _make(config: TokenizerConfig, paths: dict[str, str], origin: str, fetch: bo
         if fetch:
             files = huggingface.gather(paths["tokenizer.json"])
         else:
-            files = {name: Path(path).read_bytes() for name, path in paths.items()}
+            files = {name: read_file(Path(path)) for name, path in paths.items()}
         return _TYPES[config.tokenizer_type](config, files)
     except UserError:
         raise
     except OSError as error:
         raise UserError(f"Cannot read the tokenizer file {error.filename}: {error.strerror}. Check {origin}.") from None
-    except Exception as error:  # The tokenizers library reports a malformed file as a bare Exception.
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The tokenizers library meets a malformed file with a bare Exception, or a panic.
         raise UserError(
             f"{origin} does not hold a {config.tokenizer_type}: {error}. Check the file and --tokenizer-type."
         ) from None

@@ -1,13 +1,17 @@
 import base64
 import json
+import os
 import pydoc_data.topics
 import shutil
+from pathlib import Path
 
 import pytest
 import tokenizers
 
 from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
+from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
+from megafp8.tokenizer.huggingface import byte_level_bpe
 from megafp8.tokenizer.tokenizers import build_tokenizer, stored_tokenizer
 from megafp8.tokenizer.train import sample_text, train_sentencepiece
 
@@ -93,6 +97,83 @@ def test_a_folder_matches_transformers_despite_saved_truncation_and_padding(conf
     assert_matches_transformers(configs["hf"]["tokenizer_model"])
 
 
+def folder_of(folder, model, **settings):
+    model.add_special_tokens(["<unk>", "<s>", "</s>"])
+    model.save(str(folder / "tokenizer.json"))
+    named = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    return str(folder)
+
+
+def assert_splits_as_transformers(folder, texts=("The object", " the  object</s>class")):
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    ours = build_tokenizer(TokenizerConfig("HuggingFaceTokenizer", folder))
+    assert ours.vocab_size == len(oracle)
+    for text in texts:
+        ids = oracle(text).input_ids
+        assert ours.encode(text) == ids and ours.decode(ids) == oracle.decode(ids)
+
+
+def byte_level(configs):
+    return byte_level_bpe(*(Path(configs["gpt2"][name]).read_bytes() for name in ("vocab_file", "merge_file")))
+
+
+@pytest.mark.parametrize("setting", [{}, {"add_prefix_space": False}, {"add_prefix_space": True}], ids=str)
+@pytest.mark.parametrize("in_model", [False, True])
+@pytest.mark.parametrize("family", ["GPT2", "GPTNeoX", "PreTrained"])
+def test_a_byte_level_prefix_space_is_that_of_transformers(family, in_model, setting, configs, tmp_path):
+    model = byte_level(configs)
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([tokenizers.pre_tokenizers.ByteLevel(in_model)])
+    assert_splits_as_transformers(folder_of(tmp_path, model, tokenizer_class=f"{family}TokenizerFast", **setting))
+
+
+@pytest.mark.parametrize("setting", [{"add_prefix_space": False}, {}, {"legacy": True}], ids=str)
+def test_llama_s_prefix_space_is_that_of_transformers(setting, configs, tmp_path):
+    """The file says the opposite of the settings."""
+    model = tokenizers.Tokenizer.from_buffer(tokenizer_files(make(configs, "sentencepiece"))["tokenizer.json"])
+    steps = [tokenizers.normalizers.Prepend("▁")] if "add_prefix_space" in setting else []
+    model.normalizer = tokenizers.normalizers.Sequence([*steps, tokenizers.normalizers.Replace(" ", "▁")])
+    assert_splits_as_transformers(folder_of(tmp_path, model, tokenizer_class="LlamaTokenizer", **setting))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"mask_token": "<m>", "sep_token": "<x>"}, {"extra_special_tokens": ["<m>"]}, {"split_special_tokens": True}],
+    ids=str,
+)
+def test_tokens_that_only_the_other_files_name_are_kept(settings, configs, tmp_path):
+    model = byte_level(configs)
+    folder = folder_of(tmp_path, model, tokenizer_class="GPT2Tokenizer", **settings)
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<new>": model.get_vocab_size()}))
+    assert_splits_as_transformers(folder, ["a<new>b<m><x></s>"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_an_editor_saved_again(encoding, configs, tmp_path):
+    for path in Path(configs["hf"]["tokenizer_model"]).glob("*.[jt][sx]*"):
+        (tmp_path / path.name).write_text(path.read_text(), encoding, newline="\r\n")
+    paths = dict(vocab_file=str(tmp_path / "vocab.json"), merge_file=str(tmp_path / "merges.txt"))
+    for family in "hf", "gpt2":
+        again = make(configs, family, tokenizer_model=str(tmp_path), **paths)
+        assert again.encode(PROSE) == make(configs, family).encode(PROSE)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_text("[" * 100_000), "is not valid JSON"),
+        (lambda path: path.write_text("[]"), "holds no JSON object"),
+        (lambda path: (path.unlink(), path.symlink_to("gone")), ": No such file"),
+        (lambda path: os.truncate(path, 10**11), "at most 500,000,000 bytes"),
+    ],
+)
+def test_bad_settings_are_named_and_never_passed_over(spoil, message, configs, tmp_path):
+    shutil.copytree(configs["hf"]["tokenizer_model"], tmp_path, dirs_exist_ok=True)
+    spoil(tmp_path / "tokenizer_config.json")
+    with pytest.raises(UserError, match=f"tokenizer_config.json.*{message}"):
+        make(configs, "hf", tokenizer_model=str(tmp_path))
+
+
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_hub_name_matches_transformers(name):
     assert_matches_transformers(name)
@@ -126,6 +207,7 @@ def test_tiktoken_shifts_its_ranks_and_splits_by_its_pattern(configs):
         ("hf", {"tokenizer_model": "./missing"}, "does not exist"),
         ("hf", {"tokenizer_model": __file__}, "does not hold a HuggingFaceTokenizer"),
         ("tiktoken", {"vocab_size": None}, "between 1256 and 1262"),
+        ("tiktoken", {"vocab_size": 10**12 + 256, "tiktoken_num_special_tokens": 10**12}, "at most 100,000"),
         ("null", {"vocab_size": None}, "needs --vocab-size"),
         ("null", {"null_tokenizer_eod_id": 50}, "must be below"),
     ],
