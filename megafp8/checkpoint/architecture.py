@@ -3,7 +3,7 @@
 import dataclasses
 
 from megafp8.checkpoint.extensions import require_extension
-from megafp8.checkpoint.interface import Checkpoint
+from megafp8.checkpoint.interface import Checkpoint, Dropouts
 from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import spelling
 from megafp8.errors import UserError
@@ -54,7 +54,30 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
             notes.append(f"{spelling(name)} {ours} replaces the checkpoint's {theirs}")
         elif ours != theirs and not config.checkpoint.use_checkpoint_args:
             notes.append(f"{spelling(name)} is {theirs}, as in the checkpoint")
-    return dataclasses.replace(config, model=dataclasses.replace(stored, **chosen), notes=(*config.notes, *notes))
+    config = dataclasses.replace(config, model=dataclasses.replace(stored, **chosen), notes=(*config.notes, *notes))
+    return _with_dropouts(config, checkpoint.dropouts) if checkpoint.dropouts else config
+
+
+def _with_dropouts(config: Config, stored: Dropouts) -> Config:
+    """Without `--use-checkpoint-args` the flags hold, but a default that is not the checkpoint's gets a note."""
+    takes = config.checkpoint.use_checkpoint_args
+    taken = {}
+    notes = list(config.notes)
+    for name in ("hidden_dropout", "attention_dropout"):
+        ours, theirs = getattr(config.random, name), getattr(stored, name)
+        if ours == theirs:
+            continue
+        if name not in config.given and takes:
+            taken[name] = theirs
+            notes.append(f"{spelling(name)} is {theirs}, as in the checkpoint")
+        elif name not in config.given:
+            notes.append(f"{spelling(name)} is {ours} by default, but {theirs} in the checkpoint")
+        elif takes and stored.overrule_flags:
+            taken[name] = theirs
+            notes.append(f"{spelling(name)} {ours} gives way to the checkpoint's {theirs}")
+        elif takes:
+            notes.append(f"{spelling(name)} {ours} replaces the checkpoint's {theirs}")
+    return config.replace(**taken, notes=tuple(notes))
 
 
 def _free(model: ModelConfig) -> tuple[str, ...]:

@@ -35,6 +35,8 @@ class Extent:
         def element(index: Sequence[int]) -> int:
             return first + sum(at * step for at, step in zip(index, steps, strict=True))
 
+        if min(first, *shape, *steps, 0) < 0:
+            raise ValueError("a tensor has a negative size or offset")
         last = element([length - 1 for length in shape])
         if math.prod(shape) and (last + 1) * dtype.itemsize > self.size:
             raise ValueError("a tensor is larger than its storage")

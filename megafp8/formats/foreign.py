@@ -48,11 +48,14 @@ class Stock:
         return key in self._tensors
 
     def take(self, key: str, shape: tuple[int, ...] | None = None) -> Lazy:
+        """Without `shape`, any matrix will do."""
         if key not in self._tensors:
             raise UserError(
                 f"{self._path} lacks {key} as a plain tensor. Check that its settings and files are one set."
             )
         tensor = self._tensors[key]
+        if shape is None and (len(tensor.shape) != 2 or 0 in tensor.shape):
+            raise UserError(f"{key} in {self._path} has shape {list(tensor.shape)}, but should be a matrix.")
         if shape is not None and tensor.shape != shape:
             raise UserError(
                 f"{key} in {self._path} has shape {list(tensor.shape)}, but the checkpoint's settings imply "
@@ -70,6 +73,12 @@ class Stock:
                 f"{self._path} has {model.num_attention_heads} heads of width {model.head_size} in {model.kv_heads} "
                 "groups, which is no model. Check its settings."
             )
+        # Absurd sizes must fail here, against the files, and not while a model of those sizes is built.
+        width = model.hidden_size
+        find("embedding.weight", (model.vocabulary, width))
+        find("layers.0.q.weight", (model.num_attention_heads * model.head_size, width))
+        first_of_mlp = "gate" if model.swiglu else "up"
+        find(f"layers.{model.num_layers - 1}.{first_of_mlp}.weight", (model.ffn_size, width))
         tensors = {name: find(name, shape) for name, shape in logical_shapes(model).items()}
         if self._left:
             unused, *others = self._left
@@ -80,6 +89,20 @@ class Stock:
                 "megafp8 reads only dense GPT and Llama models."
             )
         return tensors
+
+
+def largest_difference(one: Lazy, other: Lazy) -> float:
+    """Between the elements of two tensors that should be the same. It is infinite if their shapes or NaNs differ."""
+    if one.shape != other.shape:
+        return math.inf
+    largest = 0.0
+    for box in row_chunks(one.shape):
+        first, second = one.read(box), other.read(box)
+        if not torch.equal(first, second):
+            differs = (first != second) & ~(first.isnan() & second.isnan())
+            gaps = (first.double() - second.double()).abs().nan_to_num(nan=math.inf, posinf=math.inf)
+            largest = max(largest, float(gaps.where(differs, 0).max()))
+    return largest
 
 
 class NameParts(NamedTuple):
@@ -99,51 +122,3 @@ def stored_name(name: str, parts: Mapping[str, str], block: str) -> str:
     """Another program's name for a logical tensor, from its names for the parts and for the list of blocks."""
     layer, part, kind = split_name(name)
     return f"{parts[part]}.{kind}" if layer is None else f"{block}.{layer}.{parts[part]}.{kind}"
-
-
-class Settings:
-    """The values in a model's description, each checked as it is read. A null counts as absent."""
-
-    def __init__(self, source: object, values: Mapping[str, Any]) -> None:
-        self.source = source
-        self.values = {key: value for key, value in values.items() if value is not None}
-
-    def count(self, key: str, default: int | None = None) -> int:
-        value = self.number(key, default)
-        if value != int(value):
-            raise self._malformed(key, "a whole number")
-        return int(value)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.values.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise self._malformed(key, "a number above 0")
-        return float(value)
-
-    def switch(self, key: str, default: bool = False) -> bool:
-        value = self.values.get(key, default)
-        if value not in (True, False):
-            raise self._malformed(key, "true or false")
-        return bool(value)
-
-    def section(self, key: str) -> dict[str, Any]:
-        value = self.values.get(key, {})
-        if not isinstance(value, dict):
-            raise self._malformed(key, "an object")
-        return value
-
-    def choice(self, key: str, *allowed: Any) -> Any:
-        """One of the `allowed` values, or the first of them if the key is absent."""
-        value = self.values.get(key, allowed[0])
-        if value not in allowed:
-            known = " or ".join(repr(each) for each in allowed if each is not None)
-            raise self.unsupported(key, f"It needs {known}." if known else "")
-        return value
-
-    def unsupported(self, key: str, why: str = "") -> UserError:
-        value = f"{self.values[key]!r:.80}"
-        return UserError(f"{self.source} sets {key} to {value}, which megafp8 cannot reproduce. {why}".strip())
-
-    def _malformed(self, key: str, wanted: str) -> UserError:
-        found = f"{self.values[key]!r:.80}" if key in self.values else "missing"
-        return UserError(f"In {self.source}, {key} should be {wanted}, but is {found}. Repair the file.")

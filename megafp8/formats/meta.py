@@ -4,11 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from megafp8.checkpoint.interface import Dropouts
 from megafp8.checkpoint.lazy import Lazy, concatenated
-from megafp8.checkpoint.reading import parsing, read_json
+from megafp8.checkpoint.reading import parsing
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import UserError
-from megafp8.formats.foreign import ForeignCheckpoint, Settings, Stock, split_name, stored_name
+from megafp8.formats.foreign import ForeignCheckpoint, Stock, split_name, stored_name
+from megafp8.formats.settings import Settings, read_values
 from megafp8.formats.torch_file import load_saved
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
@@ -37,6 +39,7 @@ class MetaCheckpoint(ForeignCheckpoint):
     """Each file is one tensor-parallel rank's share."""
 
     format = "Meta"
+    dropouts = Dropouts(hidden_dropout=0.0, attention_dropout=0.0)  # Meta's code has none.
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -50,7 +53,7 @@ class MetaCheckpoint(ForeignCheckpoint):
                 described = path / "config.json"
         elif any(path.glob("consolidated.*.model-diff.pth")):
             raise UserError(f"{path} holds only differences from another model. Add them to that model first.")
-        settings = Settings(described, read_json(described))
+        settings = Settings(described, read_values(described))
         for key, value in settings.values.items():
             if key not in _KNOWN and value:
                 raise settings.unsupported(key)
@@ -65,25 +68,28 @@ class MetaCheckpoint(ForeignCheckpoint):
                 f"{described.name} gives no --rope-scaling-factor; Meta's models of this size use {factor:g}",
             )
         self.tensors = self._ranks[0].logical(self.model, self._find)
+        read = {_file_name(rank, ending) for rank in range(len(self._ranks))}
+        if unread := sorted(file.name for file in path.glob("consolidated.*.pth") if file.name not in read):
+            self.notes += (f"the model is whole without {', '.join(unread)}, which was not read",)
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
         """Llama 3's file of the same name is a list of bytes in Base64, starting with "!", and not SentencePiece's."""
         for path in (self.path / "tokenizer.model", self.path.parent / "tokenizer.model"):
             with parsing(path):
-                if path.is_file() and not path.read_bytes().startswith(b"IQ== 0"):
+                if path.is_file() and not _starts_with(path, b"IQ== 0"):
                     config = TokenizerConfig("Llama2Tokenizer", str(path))
                     return config, build_tokenizer(config)
         return None
 
     def _load(self, rank: int, ending: str) -> Stock:
-        path = self.path / f"consolidated.{rank:02d}{ending}"
+        path = self.path / _file_name(rank, ending)
         with parsing(path):
             content: dict[str, Any] = load_saved(path)
             return Stock(path, {key.removeprefix("llma."): t for key, t in content.get("model", content).items()})
 
     def _architecture(self, settings: Settings) -> ModelConfig:
         hidden = settings.count("dim")
-        layers = settings.count("n_layers")
+        layers = settings.layers("n_layers")
         heads = settings.count("n_heads")
         kv_heads = settings.count("n_kv_heads", default=heads)
         scaled = settings.switch("use_scaled_rope")
@@ -134,3 +140,12 @@ class MetaCheckpoint(ForeignCheckpoint):
         if by_columns:
             return concatenated([rank.take(key, (rows, columns // count)) for rank in self._ranks], axis=1)
         return concatenated([rank.take(key, (rows // count, columns)) for rank in self._ranks], axis=0)
+
+
+def _file_name(rank: int, ending: str) -> str:
+    return f"consolidated.{rank:02d}{ending}"
+
+
+def _starts_with(path: Path, start: bytes) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(start)) == start

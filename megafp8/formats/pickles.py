@@ -13,6 +13,9 @@ from typing import IO, Any, ClassVar
 import torch
 
 from megafp8.checkpoint.reading import parsing
+from megafp8.errors import UserError
+
+MAX_PICKLE_BYTES = 2_000_000_000  # Without the tensors' data.
 
 
 class Inert:
@@ -31,11 +34,16 @@ class Inert:
     def __setitem__(self, key: Any, value: Any) -> None:
         """For subclasses of `dict`."""
 
+    def append(self, item: Any) -> None:
+        """For subclasses of `list`."""
+
     def extend(self, items: Any) -> None:
         """For subclasses of `list`."""
 
 
-class InertUnpickler(pickle.Unpickler):
+class InertUnpickler(pickle._Unpickler):
+    """Python's, since the one in C sizes a table by an index in the file, and one flipped bit takes 32 GB."""
+
     builders: ClassVar[dict[tuple[str, str], Callable[..., Any]]] = {
         ("collections", "OrderedDict"): collections.OrderedDict,
         ("collections", "defaultdict"): lambda *factory: {},
@@ -44,6 +52,12 @@ class InertUnpickler(pickle.Unpickler):
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="utf-8")
+
+    def load(self) -> Any:
+        try:
+            return super().load()
+        except MemoryError:  # No pickle here holds a tensor's data.
+            raise ValueError("a length in it is absurd") from None
 
     def find_class(self, module: str, name: str) -> Any:
         """A new function or class each time, since a pickle can also set attributes on what it is given."""
@@ -54,6 +68,15 @@ class InertUnpickler(pickle.Unpickler):
         return type(name, (Inert,), {})
 
 
+def check_pickle_size(path: Path, size: int) -> None:
+    if size > MAX_PICKLE_BYTES:
+        raise UserError(
+            f"{path} has a pickle of {size:,} bytes, and the most that is read is {MAX_PICKLE_BYTES:,}. "
+            "Check that it is the right file."
+        )
+
+
 def load_pickle(path: Path) -> Any:
     with parsing(path), open(path, "rb") as file:
+        check_pickle_size(path, path.stat().st_size)
         return InertUnpickler(file).load()

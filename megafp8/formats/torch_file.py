@@ -20,7 +20,7 @@ import torch
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.checkpoint.reading import parsing
 from megafp8.formats.extent import Extent
-from megafp8.formats.pickles import Inert, InertUnpickler
+from megafp8.formats.pickles import Inert, InertUnpickler, check_pickle_size
 
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER  # Starts the files of torch before 1.6, which are not zip archives.
 _OLD_COUNT_BYTES = 8  # There, each storage starts with its count of elements.
@@ -102,6 +102,8 @@ def _load_archive(path: Path, file: IO[bytes], end: int) -> Any:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         for entry in entries.values():
             entry.CRC = entry.CRC or None  # type: ignore[assignment]  # Torch can be told to write none.
+        # These two are read whole, and may be compressed.
+        check_pickle_size(path, sum(entries[name].file_size for name in ("data.pkl", "byteorder") if name in entries))
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         pickled = archive.read(entries["data.pkl"])

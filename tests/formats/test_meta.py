@@ -7,6 +7,7 @@ import torch
 
 import megafp8
 from megafp8.errors import DamagedCheckpoint, UserError
+from megafp8.formats.detect import open_checkpoint
 from tests import engines
 from tests.checkpoint.models import (
     NULL,
@@ -108,4 +109,21 @@ def test_a_missing_or_altered_file_and_an_unknown_setting_are_named(tmp_path):
         megafp8.load_model(tmp_path)
     edit_json(tmp_path / "params.json", moe={"num_experts": 8})
     with pytest.raises(UserError, match="sets moe"):
+        megafp8.load_model(tmp_path)
+
+
+def test_a_file_that_is_no_part_of_the_model_is_named(tmp_path):
+    write_meta(tmp_path, files=2)
+    write_meta(tmp_path, files=1)
+    (note,) = open_checkpoint(str(tmp_path)).notes
+    assert "consolidated.01.pth" in note
+
+
+@pytest.mark.parametrize("shape", [(), (32,), (0, 32), (2, 4, 32)])
+@pytest.mark.parametrize("key", ["tok_embeddings.weight", "layers.0.attention.wq.weight"])
+def test_a_tensor_that_gives_the_sizes_must_be_a_matrix(key, shape, tmp_path):
+    write_meta(tmp_path, files=1)
+    path = tmp_path / "consolidated.00.pth"
+    torch.save(torch.load(path) | {key: torch.ones(shape)}, path)
+    with pytest.raises(UserError, match=f"{key} .* should be a matrix"):
         megafp8.load_model(tmp_path)

@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -144,3 +145,24 @@ def test_a_large_pickled_tensor_is_read_in_bounded_memory(zipped, tmp_path):
 
     assert extra_bytes(read) < BOUND
     (tmp_path / "file").unlink()
+
+
+def test_a_pickle_past_the_limit_is_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("megafp8.formats.pickles.MAX_PICKLE_BYTES", 1000)
+    torch.save("x" * 1000, tmp_path / "file")
+    for load in load_saved, load_pickle:
+        with pytest.raises(ValueError, match="the most that is read is 1,000"):
+            load(tmp_path / "file")
+
+
+def test_a_flipped_bit_in_a_pickle_takes_no_memory(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(pickle.EMPTY_LIST + pickle.LONG_BINPUT + (1 << 25).to_bytes(4, "little") + pickle.STOP)
+    tracemalloc.start()
+    try:
+        assert load_pickle(path) == [] and tracemalloc.get_traced_memory()[1] < 1e6
+    finally:
+        tracemalloc.stop()
+    path.write_bytes(pickle.BINBYTES8 + (1 << 60).to_bytes(8, "little"))
+    with pytest.raises(DamagedCheckpoint, match="a length in it is absurd"):
+        load_pickle(path)

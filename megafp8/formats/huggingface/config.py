@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
-from megafp8.formats.foreign import Settings, stored_name
+from megafp8.formats.foreign import stored_name
+from megafp8.formats.settings import Settings
 
 _LLAMA_PARTS = {
     "embedding": "model.embed_tokens",
@@ -67,6 +69,17 @@ def from_config(source: object, values: dict[str, Any]) -> ModelConfig:
     return _gpt2(settings) if family == "gpt2" else _llama(settings, family)
 
 
+def dropouts(settings: Settings, model: ModelConfig) -> tuple[Dropouts, list[str]]:
+    """And notes on them. The Llama families drop out only in attention."""
+    if not is_gpt2(model):
+        return Dropouts(hidden_dropout=0.0, attention_dropout=settings.rate("attention_dropout", default=0)), []
+    hidden, embedding, attention = (settings.rate(f"{part}_pdrop", default=0.1) for part in ("resid", "embd", "attn"))
+    notes = []
+    if embedding != hidden:
+        notes.append(f"embd_pdrop {embedding} is not used: the embedding has --hidden-dropout, as the blocks do")
+    return Dropouts(hidden_dropout=hidden, attention_dropout=attention), notes
+
+
 def _gpt2(settings: Settings) -> ModelConfig:
     settings.choice("scale_attn_weights", True)
     settings.choice("scale_attn_by_inverse_layer_idx", False)
@@ -74,7 +87,7 @@ def _gpt2(settings: Settings) -> ModelConfig:
     activation = _GPT2_ACTIVATIONS[settings.choice("activation_function", *_GPT2_ACTIVATIONS)]
     hidden = settings.count("n_embd", default=768)
     return ModelConfig(
-        num_layers=settings.count("n_layer", default=12),
+        num_layers=settings.layers("n_layer", default=12),
         hidden_size=hidden,
         num_attention_heads=settings.count("n_head", default=12),
         ffn_hidden_size=settings.count("n_inner", default=4 * hidden),
@@ -98,7 +111,7 @@ def _llama(settings: Settings, family: str) -> ModelConfig:
     hidden = settings.count("hidden_size")
     heads = settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", default=heads)
-    layers = settings.count("num_hidden_layers")
+    layers = settings.layers("num_hidden_layers")
     slides = family == "mistral" or (family != "llama" and _qwen_slides(settings, layers))
     window_size = None
     if slides and "sliding_window" in settings.values:
@@ -142,6 +155,9 @@ def _qwen_slides(settings: Settings, layers: int) -> bool:
 def _with_rope(model: ModelConfig, settings: Settings) -> ModelConfig:
     """Transformers 4 has `rope_theta` beside `rope_scaling`; version 5 has both in `rope_parameters`."""
     inner = settings.section("rope_scaling") or settings.section("rope_parameters")
+    if any(isinstance(value, dict) for value in inner.values()):
+        key = "rope_scaling" if settings.section("rope_scaling") else "rope_parameters"
+        raise settings.unsupported(key, "All its layers have the same RoPE.")
     rope = Settings(settings.source, {**settings.values, "rope_type": inner.get("type"), **inner})
     rope.choice("partial_rotary_factor", 1)
     kind = rope.choice("rope_type", "default", "linear", "llama3")

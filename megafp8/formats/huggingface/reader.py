@@ -1,18 +1,18 @@
 """Read a Hugging Face model, from a folder or by its name on the Hub."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megafp8 import hub
-from megafp8.checkpoint.lazy import Lazy, row_chunks, stripes, transposed
-from megafp8.checkpoint.reading import parsing, read_json
+from megafp8.checkpoint.lazy import Lazy, stripes, transposed
+from megafp8.checkpoint.reading import parsing
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import DamagedCheckpoint, UserError
-from megafp8.formats.foreign import ForeignCheckpoint, Settings, Stock, split_name
-from megafp8.formats.huggingface.config import from_config, is_gpt2, tensor_name
+from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference, split_name
+from megafp8.formats.huggingface.config import dropouts, from_config, is_gpt2, tensor_name
 from megafp8.formats.safetensors_file import read_tensors
+from megafp8.formats.settings import Settings, read_values
 from megafp8.formats.torch_file import load_saved
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
@@ -25,24 +25,36 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model = read_architecture(str(path))
+        values = read_values(path / CONFIG)
+        settings = Settings(path / CONFIG, values)
+        self.model = from_config(path / CONFIG, values)
+        self.dropouts, notes = dropouts(settings, self.model)
+        entry = _entry(path)
+        settings.choice("transformers_weights", entry.name)  # With this key, transformers reads the file it names.
+        self.notes = (*notes, *_unread(settings, entry))
         # A model saved without its head, as GPT-2 was, has no prefix on its names.
         prefix = "transformer." if is_gpt2(self.model) else "model."
+        stored = _stored(entry)
         named = {}
-        for key, tensor in _stored(path).items():
-            name = key if key.startswith((prefix, "lm_head.")) else prefix + key
-            named[name] = tensor
+        for key, tensor in stored.items():
+            # Where both spellings are there, the bare one keeps its name, and will be left over.
+            is_complete = key.startswith((prefix, "lm_head.")) or prefix + key in stored
+            named[key if is_complete else prefix + key] = tensor
         if self.model.tied and "lm_head.weight" in named:
-            head = named.pop("lm_head.weight")
-            embedding = named.setdefault(tensor_name(self.model, "embedding.weight"), head)  # Either may be left out.
-            self._check_tie(head, embedding)
+            head = Stock(path, named).take("lm_head.weight")
+            del named["lm_head.weight"]
+            key = tensor_name(self.model, "embedding.weight")
+            if key in named:
+                self._check_tie(head, Stock(path, named).take(key))
+            else:
+                named[key] = head  # Either may be left out.
         self._stock = Stock(path, named)
         self.tensors = self._stock.logical(self.model, self._find)
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
-        if (self.path / "tokenizer.json").exists() or (self.path / "vocab.json").exists():
+        if os.path.lexists(self.path / "tokenizer.json") or os.path.lexists(self.path / "vocab.json"):
             config = TokenizerConfig("HuggingFaceTokenizer", str(self.path))
-        elif (self.path / "tokenizer.model").exists():
+        elif os.path.lexists(self.path / "tokenizer.model"):
             config = TokenizerConfig("Llama2Tokenizer", str(self.path / "tokenizer.model"))
         else:
             return None
@@ -62,8 +74,7 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
 
     def _check_tie(self, head: Lazy, embedding: Lazy) -> None:
         """Releases of transformers disagree on what a tied model with two different matrices means."""
-        box = row_chunks(embedding.shape)[0]
-        if head.shape != embedding.shape or not torch.equal(head.read(box), embedding.read(box)):
+        if largest_difference(head, embedding):
             raise UserError(
                 f"{self.path / CONFIG} has tie_word_embeddings, but lm_head.weight differs from the embedding. "
                 "Set it to false."
@@ -74,8 +85,8 @@ def read_architecture(name: str) -> ModelConfig:
     """The architecture of a model's folder or Hub name, from its `config.json` alone."""
     if hub.is_hub_name(name):
         return _architecture_on_hub(hub.Snapshot.latest(name, [CONFIG]))
-    path = Path(name).expanduser() / CONFIG
-    return from_config(path, read_json(path))
+    path = Path(os.path.expanduser(name)) / CONFIG
+    return from_config(path, read_values(path))
 
 
 def download(name: str) -> Path:
@@ -87,7 +98,7 @@ def fetch_model(name: str) -> hub.Snapshot:
     """Fetch the configuration, the tokenizer and one set of weights. An unsupported model fetches no weights."""
     snapshot = hub.Snapshot.latest(name, [CONFIG])
     _architecture_on_hub(snapshot)
-    others = ["tokenizer_config.json", "special_tokens_map.json"]
+    others = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
     if not snapshot.find("tokenizer.json"):
         others += ["vocab.json", "merges.txt", "tokenizer.model"]
     for file in others:
@@ -101,25 +112,54 @@ def fetch_model(name: str) -> hub.Snapshot:
 
 
 def _architecture_on_hub(snapshot: hub.Snapshot) -> ModelConfig:
-    return from_config(f"{snapshot.model}'s {CONFIG}", read_json(snapshot.require([CONFIG]) / CONFIG))
+    return from_config(f"{snapshot.model}'s {CONFIG}", read_values(snapshot.require([CONFIG]) / CONFIG))
 
 
 def _shards(entry: Path) -> list[str]:
     """The files that hold the weights: `entry` itself, or those that it is the index of."""
     if entry.suffix != ".json":
         return [entry.name]
-    weight_map = Settings(entry, read_json(entry)).section("weight_map")
+    weight_map = Settings(entry, read_values(entry)).section("weight_map")
     if not weight_map:
         raise DamagedCheckpoint(f"{entry} has no weight_map, and so names no weights.")
     return sorted({str(file) for file in weight_map.values()})
 
 
-def _stored(folder: Path) -> dict[str, Any]:
-    entry = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
+def _entry(folder: Path) -> Path:
+    """The file of the weights, or their index. A link to nowhere counts, so that it is named and not passed over."""
+    entry = next((folder / name for name in WEIGHTS if os.path.lexists(folder / name)), None)
     if entry is None:
         raise DamagedCheckpoint(f"{folder} has no weights: {', '.join(WEIGHTS)} are all missing.")
+    return entry
+
+
+def _unread(settings: Settings, entry: Path) -> list[str]:
+    """Notes on what else may make the folder's model. The same weights in another format need none."""
+    notes = []
+    if entry.with_name(index := f"{entry.name}.index.json").exists():
+        notes.append(f"{index} and its shards are not read, since {entry.name} comes first")
+    if entry.with_name("adapter_config.json").exists():
+        notes.append("the adapter of adapter_config.json is not read; merge it into the weights to keep it")
+    if settings.values.get("auto_map"):
+        family = settings.values["model_type"]
+        notes.append(f"the code that auto_map names is not run; the model is read as a standard {family}")
+    return notes
+
+
+def _stored(entry: Path) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
-    for path in (folder / name for name in _shards(entry)):
+    owners: dict[str, str] = {}
+    for name in _shards(entry):
+        path = entry.parent / name
         with parsing(path):
-            tensors.update(read_tensors(path) if path.suffix == ".safetensors" else load_saved(path))
+            shard = read_tensors(path) if path.suffix == ".safetensors" else load_saved(path)
+            for key, tensor in shard.items():
+                if not isinstance(key, str):
+                    raise ValueError("its tensors have no names")
+                if key in tensors and largest_difference(tensors[key], tensor):
+                    raise UserError(
+                        f"{path} and {owners[key]} hold different values for {key}. Check that the files are one set."
+                    )
+                tensors[key] = tensor
+                owners[key] = name
     return tensors

@@ -4,9 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import ModelConfig, RateConfig, TokenizerConfig
 from megafp8.config.data import TOKENIZER_TYPES
-from megafp8.formats.foreign import Settings
+from megafp8.formats.settings import Settings
 from megafp8.optim import Schedule
 
 # Each changes what the model computes, unless it is off. The last line's are from forks.
@@ -28,6 +29,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
     args.choice("softmax_type", "vanilla")
     args.choice("rope_type", "rope")
     values = args.values | {new: args.values[old] for old, new in _RENAMED.items() if args.values.get(old)}
+    _check_types(Settings(args.source, values))
     model = ModelConfig(**_same_fields(ModelConfig, values))
     positions = args.choice("position_embedding_type", "learned_absolute", "rope", "none")
     if args.switch("use_rotary_position_embeddings"):
@@ -43,7 +45,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
         tanh = True
     return dataclasses.replace(
         model,
-        num_layers=args.count("num_layers", default=args.values.get("encoder_num_layers")),
+        num_layers=args.layers("num_layers", default=args.values.get("encoder_num_layers")),
         hidden_size=args.count("hidden_size"),
         num_attention_heads=args.count("num_attention_heads"),
         num_query_groups=model.num_query_groups if model.group_query_attention else 1,
@@ -52,8 +54,34 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
         add_qkv_bias=model.add_qkv_bias and not biased,
         position_embedding_type=positions,
         max_position_embeddings=args.count("max_position_embeddings"),
-        window_size=",".join(map(str, values["window_size"])) if "window_size" in values else None,
+        window_size=",".join(str(int(side)) for side in values["window_size"]) if "window_size" in values else None,
         vocabulary=vocabulary,
+    )
+
+
+def _check_types(args: Settings) -> None:
+    """Of those that reach the architecture as they are."""
+    for key in ("kv_channels", "ffn_hidden_size"):
+        args.count(key, default=1)
+    if args.switch("group_query_attention"):
+        args.count("num_query_groups", default=1)
+    for key in ("rotary_base", "rope_scaling_factor", "rotary_seq_len_interpolation_factor"):
+        args.number(key, default=1)
+    for key in ("norm_epsilon", "rotary_percent"):
+        if args.values.get(key) != 0:
+            args.number(key, default=1)
+    args.choice("normalization", "LayerNorm", "RMSNorm")
+    for field in dataclasses.fields(ModelConfig):
+        if field.type is bool:
+            args.switch(field.name)
+
+
+def dropouts(args: Settings) -> Dropouts:
+    """Under `--use-checkpoint-args`, Megatron takes these whatever the flags say."""
+    return Dropouts(
+        hidden_dropout=args.rate("hidden_dropout", default=0.1),
+        attention_dropout=args.rate("attention_dropout", default=0.1),
+        overrule_flags=True,
     )
 
 
@@ -79,6 +107,7 @@ def tokenizer_config(args: Settings, folder: Path) -> TokenizerConfig | None:
         return None
     for key in ("tokenizer_model", "vocab_file", "merge_file"):
         if key in values:
+            values[key] = str(values[key])
             places = folder / "tokenizer" / Path(values[key]).name, Path(values[key])
             values[key] = next((str(place) for place in places if place.exists()), None)
             if values[key] is None:

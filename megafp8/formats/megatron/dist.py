@@ -14,11 +14,11 @@ from torch import Tensor
 
 from megafp8.checkpoint.interface import MASTER
 from megafp8.checkpoint.lazy import Lazy, Read, assemble
-from megafp8.checkpoint.reading import parsing, read_json
+from megafp8.checkpoint.reading import parsing
 from megafp8.errors import DamagedCheckpoint, UserError
-from megafp8.formats.foreign import Settings
 from megafp8.formats.megatron.reader import WEIGHTS, MegatronCheckpoint, State, canonical
 from megafp8.formats.pickles import load_pickle
+from megafp8.formats.settings import MAX_STORED_LAYERS, Settings, read_values
 from megafp8.formats.torch_file import load_saved
 from megafp8.optim.adamw import MOMENTS
 from megafp8.parallel import Box
@@ -29,7 +29,7 @@ _LAYERS = "decoder.layers."
 
 def open_torch_dist(path: Path) -> MegatronCheckpoint:
     if (path / "metadata.json").exists():
-        Settings(path / "metadata.json", read_json(path / "metadata.json")).choice("sharded_backend", "torch_dist")
+        Settings(path / "metadata.json", read_values(path / "metadata.json")).choice("sharded_backend", "torch_dist")
     index = load_pickle(path / ".metadata")
     with parsing(path / ".metadata"):
         blobs = {(item.fqn, getattr(item, "offset", None)): blob for item, blob in index.storage_data.items()}
@@ -50,10 +50,12 @@ def open_torch_dist(path: Path) -> MegatronCheckpoint:
                 ]
                 state[kind] |= _tensors(name, described, chunks)
         packed = next((blob for (key, _), blob in blobs.items() if key.startswith("common_state/")), None)
+        renamed = {kind: canonical(tensors) for kind, tensors in state.items()}
         # Earlier releases keep this dictionary in a file of its own.
-        common = _load(path, packed)[0] if packed else load_saved(path / "common.pt")
-    renamed = {kind: canonical(tensors) for kind, tensors in state.items()}
-    return MegatronCheckpoint(path, "Megatron torch_dist", common, renamed)
+        source = path / (packed.relative_path if packed else "common.pt")
+    with parsing(source):  # It holds the arguments, which may be of any type.
+        common = _load(path, packed)[0] if packed else load_saved(source)
+        return MegatronCheckpoint(path, "Megatron torch_dist", common, renamed)
 
 
 def _check_files(path: Path, blobs: list[Any]) -> None:
@@ -91,8 +93,13 @@ def _tensors(name: str, described: Any, chunks: list[tuple[Box, Read]]) -> dict[
     dtype = properties.state[0] if isinstance(properties.state, tuple) else properties.dtype
     if sum(box.numel for box, _ in chunks) != Box.whole(shape).numel:
         return {}  # The chunks do not tile it, so it is no plain tensor.
+    if len({box.start for box, _ in chunks}) < len(chunks):
+        raise ValueError(f"two chunks of {name} start at one place")
     if not name.startswith(_LAYERS) or name.removeprefix(_LAYERS)[0].isdecimal():
         return {name: Lazy(shape, dtype, lambda box: assemble(box, chunks))}
+
+    if shape[0] > MAX_STORED_LAYERS:
+        raise ValueError(f"{name} has {shape[0]:,} layers, and a model may have at most {MAX_STORED_LAYERS:,}")
 
     def read(layer: int, box: Box) -> Tensor:
         return assemble(Box((layer, *box.start), (1, *box.size)), chunks)[0]

@@ -29,23 +29,32 @@ class _Weight(NamedTuple):
 
 
 def open_legacy(path: Path) -> MegatronCheckpoint:
-    first = min(path.glob("mp_rank_*")) / _FILE
-    with parsing(first):
-        common = load_saved(first)
+    folders = sorted(folder.name for folder in path.glob("mp_rank_*/"))
+    with parsing(path / folders[0] / _FILE):  # It holds the arguments, which may be of any type.
+        common = load_saved(path / folders[0] / _FILE)
         args = saved_args(path, common)
-    args.choice("expert_model_parallel_size", 1)
-    tp = args.count("tensor_model_parallel_size")
-    pp = args.count("pipeline_model_parallel_size", default=1)
-    ranks = []
-    for rank in range(tp):
-        folders = [f"mp_rank_{rank:02d}_{stage:03d}" for stage in range(pp)] if pp > 1 else [f"mp_rank_{rank:02d}"]
-        ranks.append(_all_stages([_chunks(path / folder / _FILE) for folder in folders]))
-    state: State = {}
-    for kind, tensors in ranks[0].items():
-        if all(kind in rank for rank in ranks):
-            state[kind] = {key: _joined(path, key, [rank[kind].get(key) for rank in ranks]) for key in tensors}
-    before_core = "language_model" in common.get("model", common.get("model0"))
-    return MegatronCheckpoint(path, "Megatron legacy", common, state, shards=tp, before_core=before_core)
+        args.choice("expert_model_parallel_size", 1)
+        tp = args.count("tensor_model_parallel_size")
+        pp = args.count("pipeline_model_parallel_size", default=1)
+        unread = set(folders)
+        ranks = []
+        for rank in range(tp):
+            stages = []
+            for stage in range(pp):
+                folder = f"mp_rank_{rank:02d}_{stage:03d}" if pp > 1 else f"mp_rank_{rank:02d}"
+                stages.append(_chunks(path / folder / _FILE))
+                unread.discard(folder)
+            ranks.append(_all_stages(stages))
+        state: State = {}
+        for kind in ranks[0]:
+            if all(kind in rank for rank in ranks):
+                keys = dict.fromkeys(key for rank in ranks for key in rank[kind])
+                state[kind] = {key: _joined(path, key, [rank[kind].get(key) for rank in ranks]) for key in keys}
+        before_core = "language_model" in common.get("model", common.get("model0"))
+        checkpoint = MegatronCheckpoint(path, "Megatron legacy", common, state, shards=tp, before_core=before_core)
+    if unread:
+        checkpoint.notes += (f"it was saved at TP {tp} and PP {pp}, so {', '.join(sorted(unread))} was not read",)
+    return checkpoint
 
 
 def _chunks(path: Path) -> list[State]:
@@ -55,17 +64,23 @@ def _chunks(path: Path) -> list[State]:
         keys: list[str] = []
         while (key := f"model{len(keys)}") in content:
             keys.append(key)
-        chunks = [{WEIGHTS: canonical(dict(_flattened(content[key])))} for key in keys or ["model"]]
+        chunks = [
+            {WEIGHTS: canonical(dict(_flattened(content[key], prefix="", seen=set())))} for key in keys or ["model"]
+        ]
         _add_optimizer_state(chunks, content.get("optimizer") or {})
     return chunks
 
 
-def _flattened(nested: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Lazy]]:
+def _flattened(nested: dict[str, Any], prefix: str, seen: set[int]) -> Iterator[tuple[str, Lazy]]:
+    """A pickle can hold one dictionary in many places, which would multiply the names at each level."""
+    if nested and id(nested) in seen:
+        raise ValueError("a part of its model is in two places")
+    seen.add(id(nested))
     for key, value in nested.items():
         if "_extra_state" in key or key.endswith("inv_freq"):
             continue
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flattened(value, f"{prefix}{key}.", seen)
         elif isinstance(value, Lazy):
             yield prefix + key, value
 

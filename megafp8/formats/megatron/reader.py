@@ -10,8 +10,9 @@ from megafp8.checkpoint.interface import MASTER, Progress
 from megafp8.checkpoint.lazy import Lazy, stripes
 from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
-from megafp8.formats.foreign import ForeignCheckpoint, Settings, Stock, split_name, stored_name
+from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference, split_name, stored_name
 from megafp8.formats.megatron import args as megatron_args
+from megafp8.formats.settings import Settings
 from megafp8.optim.adamw import MOMENTS
 from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel import Box
@@ -97,7 +98,12 @@ class MegatronCheckpoint(ForeignCheckpoint):
         # The padding rows were trained and took part in the softmax, so they are vocabulary.
         rows = Stock(path, state.get(WEIGHTS, {})).take("embedding.word_embeddings.weight").shape[0]
         self.model = megatron_args.architecture(self._args, rows, before_core)
+        self.dropouts = megatron_args.dropouts(self._args)
         self.tensors = self._logical(state[WEIGHTS])
+        # The copies of a tied embedding on the first and last stages can drift apart, so this is no reason to refuse.
+        copy = state[WEIGHTS].get("output_layer.weight") if self.model.tied else None
+        if copy and (difference := largest_difference(copy, self.tensors["embedding.weight"])):
+            self.notes = (f"output_layer.weight is not used, though up to {difference:.3g} from the tied embedding",)
         if path.name == "release" or not isinstance(common.get("iteration"), int):
             return
         self.progress = self._progress(common)
@@ -163,25 +169,30 @@ class MegatronCheckpoint(ForeignCheckpoint):
             consumed_samples=consumed,
             consumed_valid=args.values.get("consumed_valid_samples", 0),
             trained_samples=scheduler.get("num_steps", consumed),
-            adam_steps=round(next(_numbers(optimizer, ("common_step", "step")), iteration)),
+            adam_steps=round(next(_numbers(optimizer, ("common_step", "step"), seen=set()), iteration)),
         )
+        counts = progress.iteration, progress.consumed_samples, progress.consumed_valid, progress.trained_samples
+        if not all(isinstance(count, int) and count >= 0 for count in counts):
+            raise ValueError("its counts of steps and samples are not all whole numbers")
         if schedule := megatron_args.schedule(args, scheduler):
             progress.extras["schedule"] = dataclasses.asdict(schedule)
-        if args.switch("fp16") and (scale := next(_numbers(optimizer, ("scale",)), None)):
+        if args.switch("fp16") and (scale := next(_numbers(optimizer, ("scale",), seen=set()), None)):
             progress.extras["loss_scale"] = dataclasses.asdict(LossScale(scale))
         return progress
 
 
-def _numbers(nested: Any, keys: tuple[str, ...]) -> Iterator[float]:
-    """The numbers under these keys at any depth: each kind of optimizer nests its state in its own way."""
-    if isinstance(nested, list):
-        nested = dict(enumerate(nested))
-    if not isinstance(nested, dict):
+def _numbers(nested: Any, keys: tuple[str, ...], seen: set[int]) -> Iterator[float]:
+    """The numbers under these keys at any depth: each kind of optimizer nests its state in its own way.
+
+    A pickle can hold one container in many places, or inside itself, so each is entered once.
+    """
+    if not isinstance(nested, list | dict) or id(nested) in seen:
         return
-    for key, value in nested.items():
+    seen.add(id(nested))
+    for key, value in nested.items() if isinstance(nested, dict) else enumerate(nested):
         if key in keys and isinstance(value, Lazy):
             yield float(value.read(Box.whole(value.shape)))
         elif key in keys and isinstance(value, int | float):
             yield value
         else:
-            yield from _numbers(value, keys)
+            yield from _numbers(value, keys, seen)

@@ -1,6 +1,7 @@
 """Models that `transformers` saved give its logits, and what cannot is refused by name."""
 
 import json
+import os
 
 import pytest
 import safetensors.torch
@@ -9,9 +10,19 @@ import torch
 import megafp8
 from megafp8 import hub
 from megafp8.checkpoint import lazy
+from megafp8.checkpoint.architecture import reconciled
 from megafp8.errors import DamagedCheckpoint, UserError
+from megafp8.formats.detect import open_checkpoint
 from megafp8.formats.huggingface.reader import read_architecture
-from tests.checkpoint.models import assert_same_logits, command, edit_json, load_with_transformers, random_model
+from tests.checkpoint.models import (
+    assert_same_logits,
+    command,
+    edit_json,
+    load_with_transformers,
+    random_model,
+    refusal,
+)
+from tests.runs import config
 
 LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA_3 |= dict(original_max_position_embeddings=8192)
@@ -90,12 +101,86 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
         (dict(intermediate_size=64), r"gate_proj.weight .* \[48, 32\].* \[64, 32\]"),
         (dict(num_hidden_layers=1), "holds model.layers.1"),
         (dict(num_hidden_layers=3), "lacks model.layers.2"),
+        (dict(num_hidden_layers=10_000), "lacks model.layers.9999"),
+        (dict(num_hidden_layers=10**9), "num_hidden_layers should be at most 10,000"),
+        (dict(hidden_size=10**30), "hidden_size should be at most 1,000,000,000"),
+        (dict(rms_norm_eps=10**400), "rms_norm_eps should be a number"),
+        (dict(num_attention_heads=10**9, head_dim=10**9), r"q_proj.weight .* \[32, 32\]"),
+        (dict(attention_dropout=1), "attention_dropout should be at least 0 and below 1"),
+        (dict(rope_parameters=dict(full_attention=dict(rope_theta=1e6))), "sets rope_parameters"),
+        (dict(transformers_weights="other.safetensors"), "sets transformers_weights"),
     ],
 )
 def test_what_cannot_be_reproduced_is_named(changes, named, llama, tmp_path):
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(UserError, match=named):
         megafp8.load_model(tmp_path)
+
+
+def test_a_tied_head_is_compared_to_its_last_row(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(lazy, "CHUNK", 200)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    head = llama.lm_head.weight.copy_(llama.model.embed_tokens.weight)
+    safetensors.torch.save_file(llama.state_dict(), tmp_path / "model.safetensors")
+    assert_same_logits(tmp_path, llama)
+    head[-1, -1] += 1e-6
+    safetensors.torch.save_file(llama.state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"lm_head.weight differs"):
+        megafp8.load_model(tmp_path)
+
+
+def test_two_values_for_one_tensor_are_refused(llama, tmp_path):
+    safetensors.torch.save_file(llama.state_dict() | {"norm.weight": torch.ones(32)}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"holds norm.weight"):
+        megafp8.load_model(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    safetensors.torch.save_file(llama.state_dict(), tmp_path / "a.safetensors")
+    safetensors.torch.save_file({"model.norm.weight": torch.ones(32)}, tmp_path / "b.safetensors")
+    index = {"weight_map": {"model.norm.weight": "a.safetensors", "other": "b.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UserError, match=r"b.safetensors and a.safetensors hold different values for model.norm"):
+        megafp8.load_model(tmp_path)
+
+
+def test_what_is_not_read_is_named(llama, tmp_path):
+    assert open_checkpoint(str(tmp_path)).notes == ()
+    edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"})
+    for name in ("model.safetensors.index.json", "adapter_config.json"):
+        (tmp_path / name).write_text("{}")
+    shards, adapter, code = open_checkpoint(str(tmp_path)).notes
+    assert "index.json and its shards" in shards and "adapter_config.json" in adapter and "auto_map" in code
+
+
+def test_an_entry_that_does_not_fill_its_bytes_is_refused(llama, tmp_path, capsys):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(b'"F32"', b'"F16"', 1))
+    assert "model.safetensors is cut short or altered" in refusal(capsys, "inspect --verify", tmp_path)
+
+
+def test_a_description_that_is_too_large_or_too_deep_is_refused(llama, tmp_path):
+    (tmp_path / "config.json").write_text('{"a":' * 100_000)
+    with pytest.raises(UserError, match=r"config.json is cut short or altered"):
+        megafp8.load_model(tmp_path)
+    os.truncate(tmp_path / "config.json", 10**11)
+    with pytest.raises(UserError, match="at most 100,000,000"):
+        megafp8.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags", "expected", "note"),
+    [
+        ("Llama", {}, "--use-checkpoint-args", (0, 0), "--hidden-dropout is 0.0, as in the checkpoint"),
+        ("Llama", dict(attention_dropout=0.25), "--use-checkpoint-args --hidden-dropout 0.5", (0.5, 0.25), "replaces"),
+        ("GPT2", dict(resid_pdrop=0.2, attn_pdrop=0.3), "--use-checkpoint-args", (0.2, 0.3), "embd_pdrop 0.1"),
+        ("GPT2", dict(attn_pdrop=0), "--ffn-hidden-size 48", (0.1, 0.1), "0.1 by default, but 0.0 in the checkpoint"),
+    ],
+)
+def test_the_checkpoint_s_arguments_include_its_dropout(family, settings, flags, expected, note, tmp_path):
+    random_model(family, **settings).save_pretrained(tmp_path)
+    given = config("--num-layers 2 --hidden-size 32 --num-attention-heads 4", flags)
+    settled = reconciled(given, open_checkpoint(str(tmp_path)))
+    assert (settled.random.hidden_dropout, settled.random.attention_dropout) == expected
+    assert note in " ".join(settled.notes)
 
 
 def test_quantised_weights_are_refused(llama, tmp_path):

@@ -10,15 +10,17 @@ import pytest
 import torch
 
 import megafp8
+from megafp8.checkpoint.architecture import reconciled
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats import torch_file
+from megafp8.formats.detect import open_checkpoint
 from megafp8.optim.adamw import MOMENTS
 from megafp8.parallel import Box
 from tests import engines
 from tests.checkpoint.models import flip_byte
 from tests.formats.megatron.test_golden import flags, megatron_logits
-from tests.runs import assert_identical, stored_state
+from tests.runs import assert_identical, config, stored_state
 
 STEP, FILE = "iter_0000004", "model_optim_rng.pt"
 BEFORE_CORE = {
@@ -79,6 +81,14 @@ def zero_centred(content):
     content["model"] = {key: t - key.endswith("layernorm.weight") * 1 for key, t in content["model"].items()}
 
 
+def doubling(levels):
+    """A few bytes in a pickle, with 2^levels paths to its innermost value."""
+    nested = {"inner": 1}
+    for _ in range(levels):
+        nested = {"left": nested, "right": nested}
+    return nested
+
+
 def assert_golden_logits(folder, golden, model):
     tokens, logits = megatron_logits(golden, f"{model}/legacy")
     assert (megafp8.load_model(folder)(tokens) - logits).abs().max() < 1e-4
@@ -136,11 +146,41 @@ def test_a_legacy_resume_takes_adam_s_state_and_the_fp32_masters(golden, tmp_pat
         (lambda content: content.update(checkpoint_version=1.0), "checkpoint_version 1.0"),
         (lambda content: content.pop("args"), "without Megatron's arguments"),
         (lambda content: content["model"].update({"decoder.extra.weight": torch.ones(2)}), "decoder.extra.weight"),
+        (lambda content: vars(content["args"]).update(num_layers=10**9), "at most 10,000"),
+        (lambda content: vars(content["args"]).update(pipeline_model_parallel_size=10**9), "mp_rank_00_002"),
+        (lambda content: vars(content["args"]).update(kv_channels="wide"), "kv_channels should be a number"),
+        (lambda content: vars(content["args"]).update(rotary_base=-1), "rotary_base should be a number above 0"),
+        (lambda content: vars(content["args"]).update(consumed_train_samples="all"), "not all whole numbers"),
+        (lambda content: content["model"].update(extra=doubling(60)), "in two places"),
     ],
 )
 def test_what_cannot_be_reproduced_is_named(change, named, golden, tmp_path):
     with pytest.raises(UserError, match=named):
         megafp8.load_model(rewritten(golden, "gpt", tmp_path, change))
+
+
+def test_an_optimizer_s_state_is_searched_once(golden, tmp_path):
+    rewritten(golden, "gpt", tmp_path, lambda content: content.update(optimizer={"a": doubling(60), "step": 3}))
+    assert open_checkpoint(str(tmp_path)).progress.adam_steps == 3
+
+
+def test_what_is_not_read_is_named(golden, tmp_path):
+    def drift(content):
+        if "output_layer.weight" in content["model"]:
+            content["model"]["output_layer.weight"][-1, -1] += 0.5
+
+    assert open_checkpoint(str(golden / "ckpt/gpt/legacy")).notes == ()
+    rewritten(golden, "gpt", tmp_path, drift)
+    (tmp_path / STEP / "mp_rank_07_000").mkdir()
+    copy, folder = open_checkpoint(str(tmp_path)).notes
+    assert "up to 0.5 from the tied embedding" in copy and "mp_rank_07_000 was not read" in folder
+
+
+def test_its_dropout_overrules_the_flags_as_in_megatron(golden, tmp_path):
+    rewritten(golden, "gpt", tmp_path, lambda content: vars(content["args"]).update(hidden_dropout=0.25))
+    settled = reconciled(config("--use-checkpoint-args --hidden-dropout 0.5"), open_checkpoint(str(tmp_path)))
+    assert (settled.random.hidden_dropout, settled.random.attention_dropout) == (0.25, 0)
+    assert "--hidden-dropout 0.5 gives way to the checkpoint's 0.25" in settled.notes
 
 
 def writable_copy(golden, form, folder):
