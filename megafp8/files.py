@@ -1,7 +1,9 @@
 """Write files that survive a power cut, and that appear whole or not at all."""
 
 import contextlib
+import errno
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -9,12 +11,15 @@ from typing import BinaryIO
 from megafp8.errors import UserError
 
 SCRATCH = ".unfinished-"  # Starts the name of anything that a killed job may leave behind.
+_DRAFT_NAME_CHARS = 50  # A name has at most 255 bytes, and a character up to 4.
 
 
 @contextlib.contextmanager
 def made(folder: Path) -> Iterator[None]:
     """Make `folder` and its parents, and afterwards remove those of them that are new and still empty."""
     new = [each for each in (folder, *folder.parents) if not each.exists()]
+    if link := next((each for each in new if each.is_symlink()), None):  # Its storage may not be mounted.
+        raise FileNotFoundError(errno.ENOENT, f"{link} is a link to {link.readlink()}, which is not there", str(folder))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -48,7 +53,7 @@ def sync_folder(path: Path) -> None:
 
 
 def replace_synced(path: Path, data: bytes) -> None:
-    """A kill leaves the old contents or the new."""
+    """A kill leaves the old contents or the new. A link is replaced too, since it may lead to another run's file."""
     with _replacing(path) as file:
         file.write(data)
     sync_folder(path.parent)
@@ -56,11 +61,21 @@ def replace_synced(path: Path, data: bytes) -> None:
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that becomes `path` if the block succeeds. Makes its folder, and explains a failure to the user."""
+    """Yield a file that becomes `path` if the block succeeds. Makes its folder, and explains a failure to the user.
+
+    As with a shell's `>`, a link stays and the file behind it is written, and a pipe or a device is written to.
+    """
     try:
         if path.is_dir():
             raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
-        with made(path.parent), _replacing(path) as file:
+        if path.exists() and not path.is_file():
+            with open(path, "wb") as file:
+                yield file
+            return
+        target = Path(os.path.realpath(path))
+        if target.is_symlink():
+            raise UserError(f"Cannot write {path}: it is a link that leads back to itself. Remove it.")
+        with made(path.parent), _replacing(target) as file:
             yield file
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror or error}. Check the folder and its space.") from None
@@ -69,9 +84,11 @@ def staged(path: Path) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a hidden file that replaces `path` if the block succeeds, and is deleted otherwise."""
-    draft = path.with_name(f"{SCRATCH}{path.name}.{os.urandom(4).hex()}")
+    draft = path.with_name(f"{SCRATCH}{path.name[:_DRAFT_NAME_CHARS]}.{os.urandom(4).hex()}")
     try:
         with open_synced(draft) as file:
+            with contextlib.suppress(OSError):  # There may be no old file, or no modes on this file system.
+                shutil.copymode(path, draft)
             yield file
         os.replace(draft, path)
     finally:

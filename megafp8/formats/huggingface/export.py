@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,8 @@ from megafp8.formats.huggingface.reader import CONFIG
 from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer
+
+_SCRATCH = f"{SCRATCH}export"
 
 
 def export(
@@ -143,15 +146,17 @@ def _chunks(tensors: dict[str, Lazy]) -> Iterator[Tensor]:
 @contextlib.contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
     """A place to write, whose files then move to `folder`. Nothing loads from there until the last has arrived."""
-    scratch = folder / f"{SCRATCH}export"
+    # Each export has a place of its own, so two into one folder can fail, but never mix their files.
+    scratch = folder / f"{_SCRATCH}{os.urandom(4).hex()}"
     try:
-        if folder.exists() and (not folder.is_dir() or any(path != scratch for path in folder.iterdir())):
-            raise UserError(f"{folder} is in use, and is never overwritten. Name a new or empty folder.")
+        _require_unused(folder)
         with made(folder):
             try:
-                shutil.rmtree(scratch, ignore_errors=True)  # From an export that was killed.
+                for leftover in folder.glob(f"{_SCRATCH}*"):  # From an export that was killed.
+                    shutil.rmtree(leftover, ignore_errors=True)
                 scratch.mkdir()
                 yield scratch
+                _require_unused(folder)  # Writing may have taken an hour.
                 config_last = sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG)
                 for path in config_last:
                     path.rename(folder / path.name)
@@ -162,6 +167,14 @@ def _staged(folder: Path) -> Iterator[Path]:
         raise UserError(
             f"Cannot write {folder}: {error.strerror}. Free some space, or choose another folder."
         ) from None
+
+
+def _require_unused(folder: Path) -> None:
+    """The root of a new disk counts as empty."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    in_use = any(name != "lost+found" and not name.startswith(_SCRATCH) for name in names)
+    if in_use or (folder.exists() and not folder.is_dir()):
+        raise UserError(f"{folder} is in use, and is never overwritten. Name a new or empty folder.")
 
 
 def _json(content: dict[str, Any]) -> bytes:

@@ -100,3 +100,20 @@ def test_the_exported_tokenizer_gives_the_same_ids(family, configs, tmp_path):
     for text in (PROSE[:5000], "  two  spaces \n\ttab", "naïve 東京 😀"):
         assert theirs(text)["input_ids"] == ours.encode(text) == again[1].encode(text)
     assert theirs.eos_token_id == ours.eod == json.loads((tmp_path / "out/config.json").read_text())["eos_token_id"]
+
+
+def test_a_linked_folder_on_a_new_disk_takes_an_export(tmp_path):
+    (model := random_model("Llama")).save_pretrained(tmp_path / "source")
+    (tmp_path / "disk/lost+found").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("disk")
+    command("convert", tmp_path / "source", tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "disk/lost+found").is_dir()
+    assert_same_logits(tmp_path / "disk", model)
+
+
+def test_a_file_that_appears_during_an_export_is_not_overwritten(tmp_path, monkeypatch, capsys):
+    random_model("Llama").save_pretrained(tmp_path / "source")
+    theirs = tmp_path / "dest/config.json"
+    monkeypatch.setattr("megafp8.formats.huggingface.export.write_tensors", lambda *_: theirs.write_text("mine"))
+    assert "is in use" in refusal(capsys, "convert", tmp_path / "source", tmp_path / "dest")
+    assert list(theirs.parent.iterdir()) == [theirs] and theirs.read_text() == "mine"
