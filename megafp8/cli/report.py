@@ -1,12 +1,15 @@
 """`megafp8 report`: turn metrics files into one self-contained HTML page."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from megafp8.config.flags import Parser
+from megafp8.console import warn_alone
 from megafp8.errors import UserError
+from megafp8.files import staged
 from megafp8.report.history import read_history
-from megafp8.report.page import page
+from megafp8.report.page import is_page, page
 
 
 def main(argv: Sequence[str]) -> None:
@@ -18,13 +21,28 @@ def main(argv: Sequence[str]) -> None:
     paths = [Path(name) for name in values["files"]]
     stems_differ = len({path.stem for path in paths}) == len(paths)
     runs = [read_history(path, name=path.stem if stems_differ else str(path)) for path in paths]
-    text = page(runs)
-    output = Path(values["output"]) if values["output"] else paths[0].with_suffix(".html")
-    if output.exists() and any(output.samefile(path) for path in paths):
+    output = Path(values["output"]) if values["output"] else _default_output(paths[0])
+    if os.path.exists(output) and any(output.samefile(path) for path in paths):
         raise UserError(f"The page would overwrite the metrics file {output}. Give another --output.")
+    text = page(runs)
+    with staged(output) as file:
+        file.write(text.encode(errors="replace"))
+    for path, run in zip(paths, runs, strict=True):
+        if run.unreadable_lines:
+            warn_alone(f"{path}: passed over {run.unreadable_lines:,} line(s) that are no whole rows.")
+    print(output)
+
+
+def _default_output(metrics: Path) -> Path:
+    """The user did not name it, so only an earlier page may be there."""
+    output = metrics.with_suffix(".html")
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(text, encoding="utf-8", errors="replace")
+        with open(output, "rb") as file:
+            start = file.read(4096)
+    except FileNotFoundError:
+        return output
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Give another --output.") from None
-    print(output)
+    if start and not is_page(start):
+        raise UserError(f"{output} exists, and is no report. Give --output, with that name to overwrite it.")
+    return output

@@ -14,15 +14,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from megafp8.report.history import Event, Point
+from megafp8.report.events import MARKED, Event
+from megafp8.report.series import Point
 
 RUN_COLOURS = ("#2f6fde", "#d9730d", "#1a9b6c", "#a04fd6", "#0e9bb5", "#d1478c", "#8a8a1f", "#7d8590")
-# The events that are marked. The later are drawn on top.
 EVENT_COLOURS = {
     "save": "#7d8590",
     "skip": "#e3c34177",
     "warning": "#a08ccf55",
+    "resume": "#0e9bb588",
     "stop": "#555555dd",
+    "change": "#1a9b6c",
     "rollback": "#e5484d",
 }
 
@@ -70,7 +72,7 @@ class Chart(NamedTuple):
 
 
 class _Note(NamedTuple):
-    """What to add to a line or a mark in the SVG."""
+    """What to add to a line in the SVG."""
 
     artist: Artist
     css_class: str
@@ -95,10 +97,10 @@ def chart(title: str, lines: list[Line], events: list[Event], wide: bool = False
         figure, axes = _empty_figure(wide)
         axes.set_xlim(first_step, last_step)
         steps_per_pixel = (last_step - first_step) / axes.bbox.width
-        notes = _draw_events(axes, events, steps_per_pixel)
-        notes += [_draw_line(axes, line, steps_per_pixel) for line in lines if line.points]
+        notes = [_draw_line(axes, line, steps_per_pixel) for line in lines if line.points]
         _scale_values(axes, min(values), max(values), log=log)
-        return Chart(title, svg=_svg(figure, title, notes), wide=wide)
+        marks = _marks(axes, events, steps_per_pixel)
+        return Chart(title, svg=_svg(figure, title, notes, marks), wide=wide)
 
 
 def run_colour(run: int) -> str:
@@ -146,17 +148,31 @@ def _tick_label(value: float, _position: float) -> str:
     return f"{value:.4g}"
 
 
-def _draw_events(axes: Axes, events: list[Event], steps_per_pixel: float) -> list[_Note]:
-    """One of a kind for each pixel. Saves are short ticks, so that they do not hide the rest."""
-    notes = []
-    for name, colour in EVENT_COLOURS.items():
-        height = 6 / axes.bbox.height if name == "save" else 1
-        by_pixel = {round(event.first / steps_per_pixel): event for event in events if event.name == name}
+def _marks(axes: Axes, events: list[Event], steps_per_pixel: float) -> list[ElementTree.Element]:
+    """One of a kind for each pixel. Saves are short ticks, so that they do not hide the rest.
+
+    They are plain rectangles, since matplotlib would take seconds for a long run's thousands of saves.
+    """
+    box = axes.bbox.frozen()
+    first_step = axes.get_xlim()[0]
+    marks = []
+    for name in MARKED:
+        height = 6 if name == "save" else box.height
+        by_length = sorted((each for each in events if each.name == name), key=lambda each: each.last - each.first)
+        by_pixel = {round(event.first / steps_per_pixel): event for event in by_length}
         for event in by_pixel.values():
-            end = max(event.last, event.first + 1.5 * steps_per_pixel)
-            mark = axes.axvspan(event.first, end, ymax=height, facecolor=colour, linewidth=0)
-            notes.append(_Note(mark, css_class=name, tooltip=f"{name} at step {event.first}: {event.reason[:300]}"))
-    return notes
+            place = {
+                "x": box.x0 + (event.first - first_step) / steps_per_pixel,
+                "y": _TOP_MARGIN + box.height - height,
+                "width": max((event.last - event.first) / steps_per_pixel, 1.5),
+                "height": height,
+            }
+            mark = ElementTree.Element(f"{{{_SVG}}}rect", {key: f"{value:.1f}" for key, value in place.items()})
+            mark.attrib |= {"class": name, "fill": EVENT_COLOURS[name]}
+            tooltip = ElementTree.SubElement(mark, f"{{{_SVG}}}title")
+            tooltip.text = f"{name} at step {event.first}: {event.reason[:300]}"
+            marks.append(mark)
+    return marks
 
 
 def _draw_line(axes: Axes, line: Line, steps_per_pixel: float) -> _Note:
@@ -187,7 +203,7 @@ def _thinned(points: Sequence[Point], steps_per_pixel: float) -> list[Point]:
     return kept
 
 
-def _svg(figure: Figure, title: str, notes: list[_Note]) -> str:
+def _svg(figure: Figure, title: str, notes: list[_Note], marks: list[ElementTree.Element]) -> str:
     """matplotlib has no tooltips, so each noted artist gets an id, by which it is found in the SVG's tree."""
     for artist in figure.findobj():
         artist.set_clip_on(False)  # Everything is within the axes' limits.
@@ -207,5 +223,6 @@ def _svg(figure: Figure, title: str, notes: list[_Note]) -> str:
         if name in notes_by_id:
             group.set("class", notes_by_id[name].css_class)
             ElementTree.SubElement(group, f"{{{_SVG}}}title").text = notes_by_id[name].tooltip
+    root[:0] = marks  # Under the lines.
     root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": title}  # The page sets the size.
     return ElementTree.tostring(root, encoding="unicode")

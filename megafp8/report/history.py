@@ -1,105 +1,152 @@
 """Read a metrics file, which may span kills and rollbacks, as one run's history."""
 
+import io
 import json
-from dataclasses import dataclass, field
+import math
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from megafp8.errors import UserError
+from megafp8.report.events import Events
+from megafp8.report.series import Record, Series
 
 MetricsRow = dict[str, Any]
-Point = tuple[float, float | None]  # None breaks a line.
-KINDS = ("train", "valid", "test", "memory", "fp8")
+
+MAX_ROW_CHARS = 20_000_000  # The longest is a launch's flags, with every path of its blend.
+MOST_TENSORS = 6
+_TRAIN_FIELDS = ("lm_loss", "grad_norm", "learning_rate", "tokens_per_second", "consumed_tokens")
+_LARGEST = 1e100  # Of a number that can still be drawn.
+_KNOWN_KINDS = {"train", "valid", "test", "fp8", "memory", "config", "event", "warning"}
+_parse_start = json.JSONDecoder().raw_decode
 
 
-@dataclass
-class Event:
-    name: str
-    first: int  # Like events at consecutive steps are joined.
-    last: int
-    reason: str  # The first one's.
-
-
-@dataclass
 class History:
-    name: str
-    rows: dict[str, list[MetricsRow]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
-    undone: list[list[MetricsRow]] = field(default_factory=list)  # Stretches of training that the run went back over.
-    events: list[Event] = field(default_factory=list)
-    unreadable_lines: int = 0
+    """It holds no row for long, so a million steps take no more memory than a few thousand."""
 
-    def series(self, kind: str, name: str) -> list[Point]:
-        return points(self.rows[kind], name)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.train = Series(*_TRAIN_FIELDS)
+        self.undone = Series(*_TRAIN_FIELDS)  # Stretches of training that the run went back over, with gaps between.
+        self.valid = Series("lm_loss")
+        self.test = Series("lm_loss")
+        self.fp8 = Series("underflow", "saturated")  # In percent, each of the tensor where it is largest.
+        self.worst_tensors: list[MetricsRow] = []  # Those that lost most, when last measured.
+        self.memory: MetricsRow | None = None
+        self.flags: dict[str, Any] = {}  # Of the latest launch.
+        self.events = Events()
+        self.unreadable_lines = 0
 
     def add(self, row: MetricsRow) -> None:
-        """A training step that comes a second time undoes all that was recorded from that step on."""
         kind = row["kind"]
         step = row["iteration"]
-        train = self.rows["train"]
-        if kind == "train" and train and train[-1]["iteration"] >= step:
-            self.undone.append(self._drop("train", step))
-            for other in ("valid", "test", "fp8"):
-                self._drop(other, step)
-        if kind in KINDS:
-            self.rows[kind].append(row)
-        elif kind in ("event", "warning"):
-            self._add_event(name=str(row.get("event", kind)), step=step, reason=str(row.get("reason", "")))
+        if kind == "train":
+            if self.train.last_step >= step:
+                self._undo_from(step)
+            self.train.push(_record(row, _TRAIN_FIELDS))
+        elif kind in ("valid", "test"):
+            series = self.valid if kind == "valid" else self.test
+            series.push(_record(row, series.names))
+        elif kind == "fp8":
+            self._add_tensor(row)
+        elif kind == "memory":
+            self.memory = row
+        elif kind == "config":
+            self.flags = row["flags"] if isinstance(row.get("flags"), dict) else {}
+        elif row.get("event") == "change" and isinstance(row.get("changes"), list):
+            self.events.add_changes(step, [str(change) for change in row["changes"]])
+        else:
+            self.events.add(name=str(row.get("event", kind)), step=step, reason=str(row.get("reason", "")))
 
-    def _add_event(self, name: str, step: int, reason: str) -> None:
-        if self.events:
-            latest = self.events[-1]
-            is_alike = latest.name == name and _gist(latest.reason) == _gist(reason)
-            if is_alike and latest.last == step - 1:
-                latest.last = step
-                return
-        self.events.append(Event(name, first=step, last=step, reason=reason))
+    def _undo_from(self, step: int) -> None:
+        """A training step that comes a second time undoes all that was recorded from that step on."""
+        gap = (self.train.last_step + 0.5, *(math.nan for _ in _TRAIN_FIELDS))
+        self.undone.push(gap)
+        while self.train.last_step >= step:
+            self.undone.push(self.train.pop())
+        for series in self.valid, self.test, self.fp8:
+            while series.last_step >= step:
+                series.pop()
 
-    def _drop(self, kind: str, step: int) -> list[MetricsRow]:
-        """Remove the rows from `step` on, and return them."""
-        rows = self.rows[kind]
-        dropped = []
-        while rows and rows[-1]["iteration"] >= step:
-            dropped.append(rows.pop())
-        return dropped[::-1]
+    def _add_tensor(self, row: MetricsRow) -> None:
+        step = row["iteration"]
+        shares = [100 * (number(row, name) or 0.0) for name in self.fp8.names]
+        if self.fp8.last_step == step:
+            shares = list(map(max, shares, self.fp8.pop()[1:]))
+        else:
+            self.worst_tensors = []
+        self.fp8.push((step, *shares))
+        worst = self.worst_tensors
+        if len(worst) < MOST_TENSORS or _share_lost(row) > _share_lost(worst[-1]):
+            self.worst_tensors = sorted([*worst, row], key=_share_lost, reverse=True)[:MOST_TENSORS]
 
 
-def _gist(reason: str) -> str:
-    """A reason without its figures, which follow a comma or a bracket."""
-    return reason.partition(",")[0].partition("(")[0]
+def _share_lost(row: MetricsRow) -> float:
+    return (number(row, "underflow") or 0) + (number(row, "saturated") or 0)
 
 
-def points(rows: list[MetricsRow], name: str) -> list[Point]:
-    return [(row["iteration"], number(row, name)) for row in rows]
+def _record(row: MetricsRow, names: tuple[str, ...]) -> Record:
+    """As `number` for each name, but without its call, which would take seconds over a million rows."""
+    record = [row["iteration"]]
+    for value in map(row.get, names):
+        record.append(value if isinstance(value, (float, int)) and -_LARGEST < value < _LARGEST else math.nan)
+    return record
 
 
 def number(row: MetricsRow, name: str) -> float | None:
     value = row.get(name)
-    return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else None
+    return float(value) if isinstance(value, (float, int)) and abs(value) < _LARGEST else None
 
 
 def read_history(path: Path, name: str) -> History:
-    """A line that is no row, as a kill can leave, is counted and passed over."""
+    """A line that is no row, as a kill can leave, is counted and passed over. Later releases may add kinds of rows."""
     history = History(name)
     found = False
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            for line in filter(str.strip, file):
-                if row := _row(line):
-                    history.add(row)
-                    found = True
-                else:
-                    history.unreadable_lines += 1
+        for line in _lines(path):
+            row = _parsed(line)
+            if row is not None and row["kind"] not in _KNOWN_KINDS:
+                continue
+            if row is None or number(row, "iteration") is None:
+                history.unreadable_lines += 1
+            else:
+                history.add(row)
+                found = True
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Name the file that --metrics-file wrote.") from None
+        raise UserError(
+            f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
+        ) from None
     if not found:
         raise UserError(f"{path} holds no metrics rows. Name the file that --metrics-file wrote.")
     return history
 
 
-def _row(line: str) -> MetricsRow | None:
+def _lines(path: Path) -> Iterator[str]:
+    """Those that are not blank. One pass, so the file may be a pipe."""
     try:
-        row = json.loads(line)
+        with open(path, "rb") as raw, _decoding(raw) as file:
+            while line := file.readline(MAX_ROW_CHARS + 1):
+                line = line.strip("\0 \t\r\n\ufeff")  # A crash can leave zeros where rows were lost.
+                if len(line) > MAX_ROW_CHARS:
+                    raise UserError(
+                        f"{path} has a line of more than {MAX_ROW_CHARS:,} characters, which is no metrics row. "
+                        "Name the file that --metrics-file wrote."
+                    )
+                if line:
+                    yield line
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Name the file that --metrics-file wrote.") from None
+
+
+def _decoding(raw: io.BufferedReader) -> IO[str]:
+    encoding = json.detect_encoding(raw.peek(4)[:4].lstrip(b"\0"))
+    return io.TextIOWrapper(raw, encoding, errors="replace")
+
+
+def _parsed(line: str) -> MetricsRow | None:
+    try:
+        row, end = _parse_start(line)
     except (ValueError, RecursionError):
         return None
-    whole = isinstance(row, dict) and isinstance(row.get("kind"), str) and number(row, "iteration") is not None
-    return row if whole else None
+    return row if end == len(line) and isinstance(row, dict) and isinstance(row.get("kind"), str) else None

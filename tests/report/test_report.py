@@ -1,15 +1,20 @@
 """`megafp8 report`."""
 
 import json
+import math
 import os
+import random
 import re
+import statistics
 import subprocess
 import sys
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
 
 from megafp8.cli import main
+from megafp8.report import events, series
 from megafp8.report.history import read_history
 from tests.runs import ROOT, rows, train, words
 from tests.training.faults import TINY
@@ -95,8 +100,82 @@ def test_steps_that_were_taken_again_replace_the_old_ones(tmp_path):
     valid = {"kind": "valid", "iteration": 3, "lm_loss": 9.0}
     path = written(tmp_path / "m", step(1), step(2, 9), step(3, 9), valid, '{"kind": "tr', step(2), step(3))
     history = read_history(path, "")
-    assert history.series("train", "lm_loss") == [(1, 1.0), (2, 1.0), (3, 1.0)] and history.rows["valid"] == []
-    assert history.undone == [[step(2, 9), step(3, 9)]] and history.unreadable_lines == 1
+    assert history.train.points("lm_loss") == [(1, 1.0), (2, 1.0), (3, 1.0)] and not history.valid
+    assert history.undone.points("lm_loss") == [(3.5, None), (3, 9), (2, 9)] and history.unreadable_lines == 1
+
+
+def test_a_long_history_of_rollbacks_is_that_of_plain_lists(tmp_path, monkeypatch):
+    """In chunks of 7 records, so that the rollbacks reach far into the file."""
+    monkeypatch.setattr(series, "CHUNK_RECORDS", 7)
+    chance, lines, kept, undone = random.Random(0), [], [], []
+    for _ in range(3000):
+        length = max(0, len(kept) - chance.randrange(60)) if chance.random() < 0.02 else len(kept)
+        undone += kept[length:]
+        kept[length:] = [(length + 1, chance.lognormvariate(0, 3))]
+        lines.append({**step(*kept[-1]), "tokens_per_second": kept[-1][1]})
+    history = read_history(written(tmp_path / "m", *lines), "")
+    assert history.train.points("lm_loss") == kept and len(kept) > 500
+    assert sorted(point for point in history.undone.points("lm_loss") if point[1]) == sorted(undone)
+    for _ in range(2):  # Of an even count and of an odd one.
+        assert history.train.median("tokens_per_second") == statistics.median(value for _, value in kept)
+        history.train.pop(), kept.pop()
+
+
+def test_a_thinned_line_keeps_its_ends_its_extremes_and_its_gaps(monkeypatch):
+    monkeypatch.setattr(series, "CHUNK_RECORDS", 100)
+    monkeypatch.setattr(series, "COLUMNS", 16)
+    line, values = series.Series("loss"), {333: 9.0, 334: -9.0, **dict.fromkeys(range(600, 700), math.nan)}
+    for at in range(1000):
+        line.push((at, values.get(at, at % 3)))
+    points = line.points("loss")
+    assert len(points) <= 4 * 16 and {(0, 0), (333, 9), (334, -9), (999, 0)} <= set(points)
+    assert {value for at, value in points if 600 <= at < 700} == {None}
+
+
+def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(series, "CHUNK_RECORDS", 64)
+    monkeypatch.setattr(events, "MOST_MARKS", 64)
+
+    def peak_bytes(steps):
+        others = [{"kind": kind, "reason": "why"} for kind in ("valid", "fp8", "memory", "warning")]
+        lines = [row for at in range(0, 2 * steps, 2) for row in ({**step(at), **row} for row in [{}, *others])]
+        path = written(tmp_path / "m", *lines, step(1))
+        tracemalloc.start()
+        try:
+            read_history(path, "")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(3000) < 1.25 * peak_bytes(300)
+
+
+def test_launches_and_their_changes_are_shown_and_unknown_rows_are_not(tmp_path):
+    def launch(seed):
+        return {"kind": "config", "iteration": 0, "flags": {"seed": seed, "hidden_size": 32}}
+
+    changes = ["--adam-beta2: 0.95 -> 0.99", "--lr: 1 -> 2"]
+    lines = [launch(1), step(1), {"kind": "event", "event": "resume", "iteration": 1}, launch(71)]
+    lines += [{"kind": "event", "event": "change", "iteration": 1, "changes": changes}]
+    lines += [{"kind": "future"}, {"kind": "future", "iteration": 1}, {**step(2), "consumed_tokens": 4096}]
+    lines += [{"kind": "warning", "iteration": at, "reason": "noise"} for at in range(2, 1000, 2)]
+    page = Page(written(tmp_path / "a", *lines), written(tmp_path / "b", launch(72), step(1)))
+    assert len(page.of_class("change")) == len(page.of_class("resume")) == 1
+    assert {*changes, f"change at step 1: {'; '.join(changes)}", "4,096", "seed", "71", "72"} <= set(page.texts)
+    assert not re.search("future|unreadable|hidden_size", page.source)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_was_saved_again_or_holds_a_crash_s_zeros(encoding, tmp_path):
+    expected = Page(path := written(tmp_path / "m", step(1), step(2, 3))).source
+    path.write_text(path.read_text().replace("\n", "\n\n\0\0\0", 1), encoding, newline="\r\n")
+    assert Page(path).source == expected
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("megafp8.report.history.MAX_ROW_CHARS", 100)
+    with pytest.raises(ValueError, match="a line of more than 100 characters"):
+        read_history(written(tmp_path / "m", step(1), "x" * 200), "")
 
 
 def test_a_series_of_like_events_is_one_row_and_no_step_counts_twice(tmp_path):
@@ -126,12 +205,14 @@ def test_odd_values_still_give_a_page(loss, iteration, tmp_path):
         ("absent", "Cannot read absent"),
         ("other", "holds no metrics rows"),
         ("m -o m", "would overwrite"),
+        ("m", "m.html exists, and is no report"),
         ("m -o m/page.html", "Cannot write"),
     ],
 )
 def test_a_mistake_gives_status_2_and_changes_no_file(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    before = {path: path.read_text() for path in (written(tmp_path / "m", step(1)), written(tmp_path / "other", [1]))}
+    files = written(tmp_path / "m", step(1)), written(tmp_path / "other", [1]), written(tmp_path / "m.html", "mine")
+    before = {path: path.read_text() for path in files}
     with pytest.raises(SystemExit, match="2"):
         main(words("report", arguments))
     assert message in capsys.readouterr().err and {path: path.read_text() for path in tmp_path.iterdir()} == before
