@@ -1,44 +1,47 @@
 """Where a run's numbers go: the metrics file, TensorBoard and Weights & Biases."""
 
 import dataclasses
+import errno
 import importlib.util
 import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from megafp8.config import Config
 from megafp8.config.config import sections
 from megafp8.console import warn_alone
 from megafp8.errors import UserError
+from megafp8.training.logs.event_file import EventFile
+from megafp8.training.logs.metrics_file import MetricsFile
 
 
 class Metrics:
     """One rank has an `active` one. Rows are written at once, so a killed run loses none.
 
-    An output that cannot be opened is the user's mistake. One that fails later costs a warning, not the run.
+    An output that cannot be opened is the user's mistake, unless the disk is full. That, and any later failure, costs
+    a warning and not the run.
     """
 
     def __init__(self, config: Config, active: bool, wandb_id: str | None = None, keep_rows: bool = False) -> None:
         self.rows: list[dict[str, Any]] = []  # Only with `keep_rows`, and then on every rank.
         self._keeps_rows = keep_rows
-        self._file: IO[bytes] | None = None
-        self._board: Any = None
+        self._file: MetricsFile | None = None
+        self._board: EventFile | None = None
         self._wandb: Any = None
         self._failing: set[str] = set()
         self.wandb_id, log = wandb_id, config.log
-        try:
-            if active and log.metrics_file:
-                self._file = _opened_for_rows(Path(log.metrics_file).expanduser())
-            if active and log.tensorboard_dir:
-                self._board = _tensorboard(Path(log.tensorboard_dir).expanduser())
-            if active and log.wandb_project:
-                self._wandb = _wandb(config, wandb_id)
-                self.wandb_id = self._wandb.id
-        except OSError as error:
-            self.close()
-            raise UserError(f"Cannot write to {error.filename}: {error.strerror}. Choose another path.") from None
+        if active and log.metrics_file:
+            self._file = MetricsFile(Path(log.metrics_file).expanduser())
+            self._open("--metrics-file", self._file.open)
+        if active and log.tensorboard_dir and _has_tensorboard():
+            self._board = EventFile(Path(log.tensorboard_dir).expanduser())
+            self._open("TensorBoard", self._board.open)
+        if active and log.wandb_project:
+            self._wandb = self._open("W&B", lambda: _wandb(config, wandb_id))
+        if self._wandb:
+            self.wandb_id = self._wandb.id
 
     @property
     def draws(self) -> bool:
@@ -52,22 +55,16 @@ class Metrics:
         if self._keeps_rows:
             self.rows.append(row)
         if file := self._file:
-            line = json.dumps(row).encode() + b"\n"
-            if "--metrics-file" in self._failing:  # The last row may have been cut short.
-                line = b"\n" + line
-            self._attempt("--metrics-file", lambda: _write_all(file, line))
+            line = json.dumps(row).encode()
+            self._attempt("--metrics-file", lambda: file.write(line))
 
     def scalars(self, values: dict[str, float], iteration: int, samples: int | None = None) -> None:
         """With `samples`, each is also drawn against those, as in Megatron."""
-
-        def to_board() -> None:
-            for tag, value in values.items():
-                self._board.add_scalar(tag, value, iteration)
-                if samples is not None:
-                    self._board.add_scalar(f"{tag} vs samples", value, samples)
-
-        if self._board:
-            self._attempt("TensorBoard", to_board)
+        if board := self._board:
+            self._attempt("TensorBoard", lambda: board.write(values, iteration))
+            if samples is not None:
+                by_samples = {f"{tag} vs samples": value for tag, value in values.items()}
+                self._attempt("TensorBoard", lambda: board.write(by_samples, samples))
         if self._wandb:
             self._attempt("W&B", lambda: self._wandb.log({**values, "iteration": iteration}))
 
@@ -79,42 +76,34 @@ class Metrics:
         if self._wandb:
             self._attempt("W&B", lambda: self._wandb.finish(exit_code=int(failed)))
 
+    def _open(self, name: str, opening: Callable[[], Any]) -> Any:
+        try:
+            return opening()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._failed(name, error)
+                return None
+            self.close()
+            raise UserError(f"Cannot write to {error.filename}: {error.strerror}. Choose another path.") from None
+
     def _attempt(self, name: str, write: Callable[[], object]) -> None:
         try:
             write()
             self._failing.discard(name)
         except Exception as error:  # Each library has its own kinds.
-            if name not in self._failing:
-                warn_alone(f"Cannot write to {name}: {error}. Training goes on without it until it works again.")
-            self._failing.add(name)
+            self._failed(name, error)
+
+    def _failed(self, name: str, error: Exception) -> None:
+        if name not in self._failing:
+            warn_alone(f"Cannot write to {name}: {error}. Training goes on without it until it works again.")
+        self._failing.add(name)
 
 
-def _opened_for_rows(path: Path) -> IO[bytes]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    torn = False
-    if path.is_file() and path.stat().st_size:
-        with open(path, "rb") as old:
-            old.seek(-1, 2)
-            torn = old.read(1) != b"\n"  # The last run died within a row.
-    file = open(path, "ab", buffering=0)  # noqa: SIM115
-    if torn:
-        file.write(b"\n")
-    return file
-
-
-def _write_all(file: IO[bytes], data: bytes) -> None:
-    while data:
-        data = data[file.write(data) :]
-
-
-def _tensorboard(folder: Path) -> Any:
+def _has_tensorboard() -> bool:
     if importlib.util.find_spec("tensorboard") is None:  # Most Megatron scripts give the flag, and it only warns too.
         warn_alone("--tensorboard-dir has no effect, since TensorBoard is missing. Run: pip install tensorboard")
-        return None
-    from torch.utils.tensorboard import SummaryWriter
-
-    folder.mkdir(parents=True, exist_ok=True)
-    return SummaryWriter(str(folder), flush_secs=30)
+        return False
+    return True
 
 
 def _wandb(config: Config, run_id: str | None) -> Any:

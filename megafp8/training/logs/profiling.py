@@ -1,15 +1,21 @@
 """`--profile`: a Chrome trace of a few steps, and their range marked for Nsight Systems."""
 
 import contextlib
+import errno
 import os
+import shutil
+import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from megafp8.config import Config
 from megafp8.console import warn_alone
+from megafp8.errors import UserError
 from megafp8.extension.callback import Callback, RunView
+from megafp8.files import SCRATCH, staged
 
 
 class Profiler(Callback):
@@ -57,9 +63,23 @@ class Profiler(Callback):
         return stack
 
     def _write(self, trace: profile, path: Path) -> None:
+        """The profiler does not raise when its disk is full, so its file is checked before it takes the name."""
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()  # The profiler itself does not raise.
-            trace.export_chrome_trace(str(path))
-        except OSError as error:
-            warn_alone(f"Cannot write the trace {path}: {error.strerror}. Give another --profile-dir.")
+            with staged(path) as file, tempfile.TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as scratch:
+                draft = Path(scratch, path.name)
+                trace.export_chrome_trace(str(draft))
+                with open(draft, "rb") as written:
+                    if not _ending(written).rstrip().endswith(b"}"):
+                        raise OSError(errno.EIO, "the profiler wrote only a part of it")
+                    shutil.copyfileobj(written, file)
+        except (UserError, RuntimeError) as error:
+            warn_alone(f"There is no trace. {error} --profile-dir names another folder.")
+
+
+def _ending(file: BinaryIO) -> bytes:
+    """Leaves the file at its start."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - 64))
+    ending = file.read()
+    file.seek(0)
+    return ending
