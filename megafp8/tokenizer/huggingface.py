@@ -25,7 +25,7 @@ Find = Callable[[str], Path | None]  # A tokenizer's file by its name, or None i
 
 @contextlib.contextmanager
 def provided(files_by_name: Mapping[str, dict[str, bytes]]) -> Iterator[None]:
-    """In the block, `gather` gives these files for these names."""
+    """In the block, `gather` gives these files for these names, and takes any other for a path."""
     token = _provided.set(files_by_name)
     try:
         yield
@@ -41,9 +41,10 @@ def is_on_hub(source: str) -> bool:
 
 def gather(source: str) -> dict[str, bytes]:
     """Reduce a folder, its tokenizer.json or a Hub name to tokenizer.json and a complete tokenizer_config.json."""
-    if files := _provided.get({}).get(source):
-        return dict(files)
-    if is_on_hub(source):
+    fetched = _provided.get(None)
+    if fetched and source in fetched:
+        return dict(fetched[source])
+    if fetched is None and is_on_hub(source):
         try:
             return _gather(source, hub.Snapshot.latest(source, [_MODEL, _SETTINGS]).find, _MODEL)
         except hub.NotGiven as error:

@@ -153,3 +153,12 @@ def trains_from_the_hub(address):
 def test_in_a_run_only_the_first_rank_of_a_node_asks(llama, mock_hub):
     run_ranks(2, trains_from_the_hub, mock_hub.address)
     assert {request.caller for request in mock_hub.requests} == {"rank0"}
+
+
+def test_a_folder_that_only_the_first_rank_sees_is_not_sought_on_the_hub(llama, mock_hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / NAME).mkdir(parents=True)
+    with downloads.fetched_tokenizer(config(FLAGS), Control()), pytest.raises(UserError, match="does not exist"):
+        (tmp_path / NAME).rmdir()
+        build_tokenizer(BY_NAME)
+    assert not mock_hub.requests
