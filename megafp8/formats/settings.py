@@ -11,7 +11,7 @@ from megafp8.errors import UserError
 
 MAX_SETTINGS_BYTES = 100_000_000  # Of a JSON file. The index of a model with 100,000 tensors has a tenth of this.
 MAX_STORED_LAYERS = 10_000
-MAX_STORED_SIZE = 1_000_000_000  # Any other count, such as a width, a length or a number of ranks.
+MAX_STORED_SIZE = 2**31 - 1  # Any other count, such as a width, a length or a number of ranks.
 
 
 def read_values(path: Path) -> dict[str, Any]:

@@ -22,7 +22,9 @@ def apply_prefix_space(model: Tokenizer, settings: dict[str, Any]) -> None:
     if wanted is None or family in _GENERIC:
         return
     first = model.pre_tokenizer
-    steps = list(first) if isinstance(first, pre_tokenizers.Sequence) else [first]
+    steps = [first]
+    if isinstance(first, pre_tokenizers.Sequence):
+        steps = list(first)  # type: ignore[call-overload]  # It has `__getitem__`, and shares its steps.
     if byte_levels := [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]:
         if family != "LlamaTokenizer":  # Some byte-level tokenizers name this class wrongly, and count as generic.
             for step in byte_levels:

@@ -43,7 +43,7 @@ def fetched_tokenizer(config: Config, control: Control) -> Iterator[None]:
     A tokenizer is small, so rank 0 sends the files themselves.
     """
     files_by_name = _patiently(lambda: fetch_from_hub(config.tokenizer), control, here=control.rank == 0)
-    with huggingface.provided(control.from_first(files_by_name) or {}):
+    with huggingface.provided(control.from_first(files_by_name or {})):
         yield
 
 

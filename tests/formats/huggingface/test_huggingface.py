@@ -103,7 +103,7 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
         (dict(num_hidden_layers=3), "lacks model.layers.2"),
         (dict(num_hidden_layers=10_000), "lacks model.layers.9999"),
         (dict(num_hidden_layers=10**9), "num_hidden_layers should be at most 10,000"),
-        (dict(hidden_size=10**30), "hidden_size should be at most 1,000,000,000"),
+        (dict(hidden_size=10**30), "hidden_size should be at most 2,147,483,647"),
         (dict(rms_norm_eps=10**400), "rms_norm_eps should be a number"),
         (dict(num_attention_heads=10**9, head_dim=10**9), r"q_proj.weight .* \[32, 32\]"),
         (dict(attention_dropout=1), "attention_dropout should be at least 0 and below 1"),
