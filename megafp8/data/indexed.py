@@ -124,8 +124,8 @@ def token_type(vocab_size: int) -> np.dtype:
 class Writer:
     """Appends documents to a dataset. The index's three tables wait in files, so memory stays flat."""
 
-    def __init__(self, dtype: np.dtype, data: BinaryIO, tables: Sequence[BinaryIO]) -> None:
-        self.dtype, self._data, self._tables = dtype, data, tables
+    def __init__(self, dtype: np.dtype, data: BinaryIO, index: BinaryIO, tables: Sequence[BinaryIO]) -> None:
+        self.dtype, self._data, self._index_file, self._tables = dtype, data, index, tables
         self.tokens = self.sequences = self.documents = 0
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray, ends: np.ndarray) -> None:
@@ -149,6 +149,19 @@ class Writer:
         self.sequences += len(lengths)
         self.documents += len(ends)
 
+    def finish(self) -> None:
+        """Write the index, once, and put both drafts on the disk: a full one must show before anything is replaced."""
+        if self._index_file.tell():
+            return
+        code = next(code for code, known in _TYPES.items() if known == self.dtype)
+        self._index_file.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
+        for table in self._tables:
+            table.seek(0)
+            shutil.copyfileobj(table, self._index_file)
+        for file in (self._data, self._index_file):
+            file.flush()
+            os.fsync(file.fileno())
+
 
 @contextlib.contextmanager
 def writing(prefix: str | Path, dtype: np.dtype) -> Iterator[Writer]:
@@ -158,14 +171,9 @@ def writing(prefix: str | Path, dtype: np.dtype) -> Iterator[Writer]:
         data = stack.enter_context(staged(Path(f"{prefix}.bin")))
         tables = [stack.enter_context(tempfile.TemporaryFile(dir=Path(index.name).parent)) for _ in range(3)]
         tables[2].write(bytes(8))  # The first boundary is sequence 0.
-        writer = Writer(dtype, data, tables)
+        writer = Writer(dtype, data, index, tables)
         yield writer
-        code = next(code for code, known in _TYPES.items() if known == dtype)
-        index.write(_HEADER.pack(_MAGIC, 1, code, writer.sequences, writer.documents + 1))
-        for table in tables:
-            table.seek(0)
-            shutil.copyfileobj(table, index)
-        index.flush()  # A full disk must show before the .bin file is replaced.
+        writer.finish()
 
 
 def merge(folder: Path, prefix: str) -> tuple[int, Writer]:
