@@ -1,10 +1,15 @@
 """`megafp8 merge`: join a folder's token datasets into one."""
 
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from megafp8.config.flags import Parser
-from megafp8.data.indexed import merge
+from megafp8.console import warn_alone
+from megafp8.data.merge import merge
+
+_NAMED = 20
 
 
 def main(argv: Sequence[str]) -> None:
@@ -12,8 +17,16 @@ def main(argv: Sequence[str]) -> None:
     parser.add_path("--input", required=True, metavar="DIR", help="Folder of .bin and .idx files.")
     parser.add_path("--output-prefix", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
     values = parser.read(argv)
-    count, totals = merge(Path(values["input"]), values["output_prefix"])
+    # A scheduler's SIGTERM must also remove the unfinished files.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        merged = merge(Path(values["input"]), values["output_prefix"])
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if names := merged.left_out:
+        more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+        warn_alone(f"Not merged, being folders, hidden, or neither .bin nor .idx: {', '.join(names[:_NAMED])}{more}.")
     print(
-        f"Merged {count:,} datasets: {totals.documents:,} documents, {totals.tokens:,} tokens. "
+        f"Merged {merged.datasets:,} datasets: {merged.documents:,} documents, {merged.tokens:,} tokens. "
         f"Train with --data-path {values['output_prefix']}"
     )

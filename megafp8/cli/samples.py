@@ -2,10 +2,10 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megafp8.config import CheckpointConfig, Config
@@ -13,14 +13,16 @@ from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag
 from megafp8.config.idle import name_idle_flags
 from megafp8.console import remark
+from megafp8.data.lists import SPLITS
 from megafp8.data.loader import build_streams
-from megafp8.data.splits import SPLITS
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 from megafp8.training.guards.skips import skipped_samples
 
 if TYPE_CHECKING:
     from megafp8.checkpoint.interface import Checkpoint, Progress
+
+MAX_POSITION = 10**15
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def _positions(selection: Selection, config: Config, progress: "Progress | None"
         raise UserError("--iteration picks a training batch, so it goes with neither --start nor another --which.")
     else:
         span = _batch(selection.iteration, config, progress)
+    if span.start > MAX_POSITION:
+        raise UserError(f"That sample is past the limit of {MAX_POSITION:,}. Lower --start or --iteration.")
     return span if selection.count is None else range(span.start, span.start + selection.count)
 
 
@@ -116,7 +120,7 @@ def _batch(iteration: int, config: Config, progress: "Progress | None") -> range
     schedule = BatchSchedule.of(config)
     done, consumed = (progress.iteration, progress.consumed_samples) if progress else (0, 0)
     if iteration <= done:
-        logged = _logged_samples(config.log.metrics_file)
+        logged = _logged_samples(config.log.metrics_file, steps={iteration - 1, iteration, done})
         if logged.get(done) == consumed and {iteration - 1, iteration} <= logged.keys():
             return range(logged[iteration - 1], logged[iteration])
         if schedule.samples_after(done) != consumed:
@@ -128,13 +132,21 @@ def _batch(iteration: int, config: Config, progress: "Progress | None") -> range
     return range(*(schedule.samples_after(steps - done, consumed) for steps in (iteration - 1, iteration)))
 
 
-def _logged_samples(metrics_file: str | None) -> dict[int, int]:
-    """The samples consumed after each step, by its last row."""
+def _logged_samples(metrics_file: str | None, steps: set[int]) -> dict[int, int]:
+    """The samples consumed after each of these steps, by its last row."""
     logged = {0: 0}
-    if metrics_file and (path := Path(metrics_file).expanduser()).is_file():
+    if not metrics_file or not os.path.isfile(path := os.path.expanduser(metrics_file)):
+        return logged
+    numbers = [str(step).encode() for step in steps]  # Parsing every row of a long run would take a minute.
+    try:
         with open(path, "rb") as lines:
             for line in lines:
-                with contextlib.suppress(ValueError, KeyError, TypeError):  # Another kind of row, or a torn one.
-                    row = json.loads(line)
-                    logged[row["iteration"]] = row["consumed_samples"]
+                if any(number in line for number in numbers):
+                    # Another kind of row, or a torn one.
+                    with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
+                        row = json.loads(line)
+                        if row["iteration"] in steps:
+                            logged[row["iteration"]] = int(row["consumed_samples"])
+    except OSError as error:
+        raise UserError(f"Cannot read --metrics-file {path}: {error.strerror}.") from None
     return logged

@@ -1,11 +1,11 @@
-"""Read, write and merge Megatron's token files: PREFIX.bin holds ids, and PREFIX.idx says where each sequence lies."""
+"""Read and write Megatron's token files: PREFIX.bin holds ids, and PREFIX.idx says where each sequence lies."""
 
 import contextlib
-import errno
-import mmap
+import functools
+import glob
 import os
-import resource
 import shutil
+import stat
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from megafp8.data.held_file import HeldFile, changed_in_use
 from megafp8.errors import UserError
 from megafp8.files import staged
 
@@ -24,12 +25,13 @@ _SLICE = 1 << 20  # Entries handled at a time, so that memory does not grow with
 
 
 class IndexedDataset:
-    """A memory-mapped dataset. Opening checks its sizes, reading the offsets in use, and `verify` everything."""
+    """The index is mapped, and ids are read. Opening checks the sizes, reading its offsets, and `verify` everything."""
 
     def __init__(self, prefix: str | Path) -> None:
         self.prefix = str(prefix)
         _require_files(self.prefix)
-        index, data = _map(f"{prefix}.idx"), _map(f"{prefix}.bin")
+        self._index_file, self._token_file = HeldFile(f"{prefix}.idx"), HeldFile(f"{prefix}.bin")
+        index = self._index_file.mapped()
         if index[:9] != _MAGIC[: len(index)]:
             raise UserError(
                 f"{prefix}.idx is not a Megatron index in the mmap format. Make one with `megafp8 preprocess`."
@@ -50,19 +52,40 @@ class IndexedDataset:
         self.boundaries = np.frombuffer(index, "<i8", boundaries, _HEADER.size + 12 * count)
         if self.lengths.min(initial=0) < 0:
             raise self._damaged("the .idx file has a negative length")
-        expected = int(self.lengths.sum(dtype=np.int64)) * self.dtype.itemsize
-        if len(data) != expected:
-            raise self._damaged(f"the .bin file has {len(data):,} bytes where the .idx file implies {expected:,}")
-        self.tokens = np.frombuffer(data, self.dtype)
+        self.token_count = int(self.lengths.sum(dtype=np.int64))
+        size, expected = self._token_file.size, self.token_count * self.dtype.itemsize
+        if size != expected:
+            raise self._damaged(f"the .bin file has {size:,} bytes where the .idx file implies {expected:,}")
 
-    def sequence(self, number: int) -> np.ndarray:
-        """A read-only view of one sequence's ids."""
+    def modified_ns(self) -> tuple[int, int]:
+        """When each file was last written. An error if one has been cut, and the index is thus unsafe to look at."""
+        return self._index_file.modified_ns(), self._token_file.modified_ns()
+
+    @functools.cached_property
+    def tokens(self) -> np.ndarray:
+        """Every id, mapped. A run uses `read`, which survives a cut file."""
+        return np.frombuffer(self._token_file.mapped(), self.dtype)
+
+    def read(self, first: int, count: int) -> np.ndarray:
+        """`count` ids from the `first`, read-only."""
+        width = self.dtype.itemsize
+        if first + count > self.token_count:
+            raise self._damaged("its offsets disagree with its lengths")
+        return np.frombuffer(self._token_file.read(first * width, count * width), self.dtype)
+
+    def sequence(self, number: int, part: slice = slice(None)) -> np.ndarray:
+        """One sequence's ids, or a stretch of them, read-only."""
+        start, end, _ = part.indices(max(int(self.lengths[number]), 0))
+        return self.read(self.first_token(number) + start, max(end - start, 0))
+
+    def first_token(self, number: int) -> int:
+        """How many ids come before this sequence's."""
         first, excess = divmod(int(self.offsets[number]), self.dtype.itemsize)
         end = first + int(self.lengths[number])
-        following = self.offsets[number + 1] if number + 1 < len(self.offsets) else self.tokens.nbytes
-        if excess or first < 0 or end > len(self.tokens) or end * self.dtype.itemsize != following:
+        following = int(self.offsets[number + 1]) if number + 1 < len(self.offsets) else self._token_file.size
+        if excess or not 0 <= first <= end <= self.token_count or end * self.dtype.itemsize != following:
             raise self._damaged(f"the offset of sequence {number} disagrees with the lengths")
-        return self.tokens[first:end]
+        return first
 
     def verify(self) -> None:
         """Check every offset and document boundary."""
@@ -79,32 +102,33 @@ class IndexedDataset:
 
 
 def _require_files(prefix: str) -> None:
-    missing = [prefix + suffix for suffix in (".idx", ".bin") if not os.path.isfile(prefix + suffix)]
-    if not missing:
-        return
-    if prefix.endswith((".bin", ".idx")):
-        fix = f"Leave the suffix out: {prefix[:-4]}"
-    elif "://" in prefix:
-        fix = "Object stores are not read: copy or mount the files."
-    else:
-        folder, stem = (Path(prefix), "") if os.path.isdir(prefix) else (Path(prefix).parent, Path(prefix).name)
-        found = sorted(str(path)[:-4] for path in folder.glob("*.idx") if path.name.startswith(stem))
-        nearby = [name for name in found if name != str(Path(prefix))]
-        fix = f"Did you mean {' or '.join(nearby[:3])}?" if nearby else "Make the pair with `megafp8 preprocess`."
-    raise UserError(f"There is no file {missing[0]}. A dataset is named by the prefix of its .bin and .idx. {fix}")
-
-
-def _map(path: str) -> mmap.mmap | bytes:
-    try:
-        with open(path, "rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.path.getsize(path) else b""
-    except OSError as error:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if error.errno != errno.EMFILE or soft == hard:
+    for path in (f"{prefix}.idx", f"{prefix}.bin"):
+        try:
+            mode = os.stat(path).st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            if os.path.islink(path):
+                raise UserError(f"{path} is a link to {os.readlink(path)}, which does not exist.") from None
+            raise UserError(
+                f"There is no file {path}. A dataset is named by the prefix of its .bin and .idx. {_advice(prefix)}"
+            ) from None
+        except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    # Each mapping keeps a descriptor, and a blend of 500 datasets passes the usual soft limit.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
-    return _map(path)
+        if not stat.S_ISREG(mode):
+            raise UserError(f"{path} is not a plain file. Tokens are read out of order, so they must lie in one.")
+
+
+def _advice(prefix: str) -> str:
+    """For a prefix that names no dataset."""
+    if prefix.endswith((".bin", ".idx")):
+        return f"Leave the suffix out: {prefix[:-4]}"
+    if "://" in prefix:
+        return "Object stores are not read: copy or mount the files."
+    if "$" in prefix or "*" in prefix:
+        return "Variables and wildcards are not expanded here: write each prefix out."
+    start = os.path.join(prefix, "") if os.path.isdir(prefix) else prefix
+    found = sorted(os.path.normpath(path[:-4]) for path in glob.glob(f"{glob.escape(start)}*.idx"))
+    nearby = [name for name in found if name != os.path.normpath(prefix)]
+    return f"Did you mean {' or '.join(nearby[:3])}?" if nearby else "Make the pair with `megafp8 preprocess`."
 
 
 def _offsets(lengths: np.ndarray, dtype: np.dtype, start: int = 0) -> Iterator[tuple[int, np.ndarray]]:
@@ -134,8 +158,12 @@ class Writer:
         self._index(lengths, ends)
 
     def add_dataset(self, dataset: IndexedDataset) -> None:
+        before = dataset.modified_ns()
         with open(f"{dataset.prefix}.bin", "rb") as source:
             shutil.copyfileobj(source, self._data, 1 << 24)
+            copied = source.tell()
+        if dataset.modified_ns() != before or copied != dataset.token_count * dataset.dtype.itemsize:
+            raise changed_in_use(f"The dataset {dataset.prefix}", "another program wrote to it")
         self._index(dataset.lengths, dataset.boundaries[1:])
 
     def _index(self, lengths: np.ndarray, ends: np.ndarray) -> None:
@@ -176,30 +204,6 @@ def writing(prefix: str | Path, dtype: np.dtype) -> Iterator[Writer]:
         writer.finish()
 
 
-def merge(folder: Path, prefix: str) -> tuple[int, Writer]:
-    """Join a folder's datasets in the order of their names. Returns how many there were, and the totals."""
-    if not folder.is_dir():
-        raise UserError(f"--input {folder} is not a folder. Name the folder that holds the .bin and .idx files.")
-    files = [path for path in folder.iterdir() if path.suffix in (".bin", ".idx") and not path.name.startswith(".")]
-    parts = sorted({str(path)[:-4] for path in files})
-    if not parts:
-        raise UserError(f"{folder} holds no .bin and .idx files.")
-    if any(Path(f"{part}.bin").resolve() == Path(f"{prefix}.bin").resolve() for part in parts):
-        raise UserError(f"--output-prefix {prefix} is one of the datasets in {folder}. Write to another folder.")
-    dtype = IndexedDataset(parts[0]).dtype
-    for dataset in map(IndexedDataset, parts):
-        dataset.verify()
-        if dataset.dtype != dtype:
-            raise UserError(
-                f"{dataset.prefix} stores {dataset.dtype} ids and {parts[0]} {dtype}, so their tokenizers differ. "
-                "Preprocess both with the same one."
-            )
-    with writing(prefix, dtype) as writer:
-        for part in parts:
-            writer.add_dataset(IndexedDataset(part))
-    return len(parts), writer
-
-
 def describe(prefix: str | Path, verify: bool) -> dict[str, object]:
     """A dataset's sizes. `verify` also checks the whole index, and reads every token to find the range of ids."""
     dataset = IndexedDataset(prefix)
@@ -207,11 +211,16 @@ def describe(prefix: str | Path, verify: bool) -> dict[str, object]:
         "token_type": dataset.dtype.name,
         "documents": max(len(dataset.boundaries) - 1, 0),
         "sequences": len(dataset.lengths),
-        "tokens": len(dataset.tokens),
+        "tokens": dataset.token_count,
         "longest_sequence": int(dataset.lengths.max(initial=0)),
     }
     if verify:
         dataset.verify()
-        if len(dataset.tokens):
-            facts |= {"smallest_id": int(dataset.tokens.min()), "largest_id": int(dataset.tokens.max())}
+        lows, highs = [], []
+        for first in range(0, dataset.token_count, _SLICE):
+            ids = dataset.read(first, min(_SLICE, dataset.token_count - first))
+            lows.append(int(ids.min()))
+            highs.append(int(ids.max()))
+        if lows:
+            facts |= {"smallest_id": min(lows), "largest_id": max(highs)}
     return facts

@@ -8,17 +8,20 @@ from megafp8.config.batches import BatchSchedule
 from megafp8.data.cache import IndexCache
 from megafp8.data.checks import check_size, check_tokens
 from megafp8.data.indexed import IndexedDataset
+from megafp8.data.memory import require_room
 from megafp8.data.mixture import Mixture, WholePass
+from megafp8.data.notes import Note, warning_lines
 from megafp8.data.order import pass_length
 from megafp8.data.samples import ListedSamples, Samples, TokenFileSamples
-from megafp8.data.splits import Catalog, SplitData
+from megafp8.data.splits import Catalog, SplitData, normalised
 from megafp8.data.stream import Microbatch, SampleRules, Stream
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 __all__ = ["Microbatch", "Stream", "Streams", "build_streams"]
 
-_STATE_VERSION = 1
+# Version 2 adds a checksum to each corpus. Version 1 is read as it is, and gains them at the next save.
+_STATE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def build_streams(
     """Go on after `consumed` samples of "train" and "valid": from `state` if given, else in Megatron's order."""
     if config.data.seq_length < 1:
         raise UserError("Give --seq-length.")
-    if state is not None and state.get("version") != _STATE_VERSION:
+    if state is not None and state.get("version") not in (1, _STATE_VERSION):
         raise UserError(f"The checkpoint's data state has version {state.get('version')}. Upgrade megafp8.")
     saved, requests = state or {}, requested_samples(config)
     listed = _users_samples(config, requests)
@@ -97,9 +100,13 @@ def build_streams(
     if config.data.names_data or not listed:
         streams = files.streams({split: request for split, request in requests.items() if split not in listed})
         lines.append(files.description)
-    warnings = files.warnings
     if "train" in requests and "train" not in {**streams, **listed}:
         raise UserError("There is no training data. Give --train-data-path or a first share in --split.")
+    index_bytes = {split: order.index_bytes for split, order in files.orders.items()}
+    index_bytes["extension"] = sum(samples.index_bytes for samples in listed.values())
+    require_room(index_bytes, shared=config.data.data_cache_path is not None)
+    files.prepare()
+    warnings = files.warnings
     for split, samples in listed.items():
         streams[split] = Stream(samples, samples.length, SampleRules(config, tokenizer, has_padding_ids=False), config)
         warnings += _order_changes(split, samples, saved, consumed)
@@ -107,8 +114,10 @@ def build_streams(
         sizes = [f"{split} {samples.length:,} samples" for split, samples in listed.items()]
         lines.append(f"the extension's: {'; '.join(sizes)}")
         if config.data.names_data:
-            warnings.append(f"the extension's samples replace the data flags' for {', '.join(listed)}")
-    lines += _warning_line(warnings)
+            warnings.append(
+                Note("replaced", f"the extension's samples replace the data flags' for {', '.join(listed)}")
+            )
+    lines += warning_lines(warnings)
     return Streams(
         train=streams.get("train"),
         valid=streams.get("valid"),
@@ -140,10 +149,11 @@ def _train_changed(samples: Samples, saved: dict[str, Any]) -> bool:
     return saved.get("trained_on", key) != key or samples.differs_from(saved[key])
 
 
-def _order_changes(split: str, samples: ListedSamples, saved: dict[str, Any], consumed: dict[str, int]) -> list[str]:
+def _order_changes(split: str, samples: ListedSamples, saved: dict[str, Any], consumed: dict[str, int]) -> list[Note]:
     if not consumed.get(split) or saved.get(_state_key(split, samples)) == samples.state_dict(consumed[split]):
         return []
-    return [f"{split}: the dataset, its length or --seed changed since the checkpoint, so samples may come again"]
+    text = f"{split}: the dataset, its length or --seed changed since the checkpoint, so samples may come again"
+    return [Note("extension", text)]
 
 
 class _TokenFiles:
@@ -158,7 +168,8 @@ class _TokenFiles:
         self._cache = IndexCache(config.data.data_cache_path)
         self._rules = SampleRules(config, tokenizer)
         self._parts: list[str] = []
-        self.warnings: list[str] = []
+        self.orders: dict[str, Mixture | WholePass] = {}
+        self.warnings: list[Note] = []
 
     @property
     def description(self) -> str:
@@ -172,9 +183,18 @@ class _TokenFiles:
         for split, split_data in splits.items():
             if split in requests and (stream := self._stream(split, split_data, requests[split])):
                 streams[split] = stream
-        if self._cache.problem:
-            self.warnings.append(f"the index cache is not in use. {self._cache.problem}")
+        if unread := [split for split in splits if split not in requests and not self._config.data.mock_data]:
+            self._parts.append(f"{' and '.join(unread)} not read")
+        left_out = (prefix for split_data in splits.values() for prefix in split_data.left_out)
+        self.warnings += [Note("weight 0", f"{prefix} has the weight 0 and is not read") for prefix in left_out]
         return streams
+
+    def prepare(self) -> None:
+        """Build the indices, or fetch them from the cache."""
+        for order in self.orders.values():
+            order.prepare()
+        if self._cache.problem:
+            self.warnings.append(Note("cache", f"the index cache is not in use. {self._cache.problem}"))
 
     def _stream(self, split: str, split_data: SplitData, request: int) -> Stream | None:
         config, seq_length = self._config, self._config.data.seq_length
@@ -190,34 +210,28 @@ class _TokenFiles:
         else:
             order = Mixture(config, self._catalog, self._cache, self._saved.get(split), self._consumed.get(split, 0))
             order.follow(split_data, request)
-            self.warnings += [f"{split}: {note}" for note in order.notes]
+            self.warnings += [Note(f"{split} {note.kind}", f"{split}: {note.text}") for note in order.notes]
             self.warnings += _overrun(split, split_data, request, one_pass)
+        self.orders[split] = order
         self._parts.append(_describe(split, split_data, one_pass if whole_pass else request, seq_length))
         samples = TokenFileSamples(order, seq_length, config.data.dataloader_inter_document_masking)
         return Stream(samples, one_pass, self._rules, config)
 
 
-def _overrun(split: str, split_data: SplitData, request: int, one_pass: int) -> list[str]:
+def _overrun(split: str, split_data: SplitData, request: int, one_pass: int) -> list[Note]:
     if split_data.weights is not None or len(split_data.corpora) == 1 or request <= one_pass:
         return []
-    return [f"{split} needs {request:,} samples of a blend with {one_pass:,}: it repeats, where Megatron would run out"]
+    text = f"{split} needs {request:,} samples of a blend with {one_pass:,}: it repeats, where Megatron would run out"
+    return [Note("overrun", text)]
 
 
 def _describe(split: str, split_data: SplitData, request: int, seq_length: int) -> str:
     sizes = [corpus.tokens for corpus in split_data.corpora]
-    weights = split_data.weights or sizes
-    passes = max(
-        request * seq_length * weight / sum(weights) / size for weight, size in zip(weights, sizes, strict=True)
-    )
+    shares = normalised(split_data.weights or sizes)
+    passes = max(request * seq_length * share / size for share, size in zip(shares, sizes, strict=True))
     uneven = "up to " if split_data.weights is not None and len(sizes) > 1 else ""
     return f"{split} {sum(sizes):,} tokens, {uneven}{passes:{',.0f' if passes >= 10 else '.2g'}} passes"
 
 
 def _name(prefixes: list[str]) -> str:
     return prefixes[0].removeprefix("--") if len(prefixes) == 1 else f"{len(prefixes)} datasets"
-
-
-def _warning_line(warnings: list[str]) -> list[str]:
-    distinct = list(dict.fromkeys(warnings))
-    more = f"; and {len(distinct) - 4} more" if len(distinct) > 4 else ""
-    return [f"warning: {'; '.join(distinct[:4])}{more}"] if distinct else []

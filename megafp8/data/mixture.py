@@ -18,18 +18,23 @@ import numpy as np
 from megafp8.config import Config
 from megafp8.data.blend import Blend
 from megafp8.data.cache import IndexCache
+from megafp8.data.corpus import MOCK, Corpus
 from megafp8.data.cyclic import Cycle
+from megafp8.data.notes import Note
 from megafp8.data.order import Order, pass_length
-from megafp8.data.splits import MOCK, Catalog, Corpus, SplitData, normalised
+from megafp8.data.splits import Catalog, SplitData, normalised
 from megafp8.errors import UserError
 
 # Megatron's Llama 3 example asks the mock data for 16T tokens, whose indices would take 40 GB.
 _MOCK_SAMPLES, _MOCK_EPOCHS = 1 << 24, 1000
+# Every rank probes each corpus at every launch. A split's corpora share one allowance, so a blend costs little more.
+_PROBES, _FEWEST_PROBES = 2048, 32
+_CYCLE_BYTES = 20  # For each sample of a cyclic set: its member, its turn, and its place in a permutation.
 
 
 @dataclass(frozen=True)
 class OrderSpec:
-    """All that fixes the order of one corpus."""
+    """All that fixes the order of one corpus, and a check on its content. Version 1 of the state lacks that."""
 
     prefix: str
     first: int
@@ -37,6 +42,11 @@ class OrderSpec:
     seq_length: int
     seed: int
     request: int | None
+    probes: int = 0
+    checksum: int = 0  # `Corpus.checksum(probes)`.
+
+    def was_edited(self, corpus: Corpus) -> bool:
+        return bool(self.probes) and corpus.checksum(self.probes) != self.checksum
 
 
 @dataclass(frozen=True)
@@ -58,14 +68,17 @@ class Mixture:
         """Take up the history in `saved`. `follow` must then say what the stream draws from `consumed` on."""
         self._config, self._catalog, self._cache, self._consumed = config, catalog, cache, consumed
         saved = saved or {"sources": {}, "phases": [], "cycle": None, "counts": None}
-        self._sources = {key: OrderSpec(**source) for key, source in saved["sources"].items()}
-        self._phases = [Phase(**phase) for phase in saved["phases"]]
-        self._blends = [Blend(p.weights, saved["counts"] if p is self._phases[-1] else None) for p in self._phases]
-        self._cycle = Cycle(**saved["cycle"]) if saved["cycle"] else None  # Only the first phase can be cyclic.
+        try:
+            self._sources = {key: OrderSpec(**source) for key, source in saved["sources"].items()}
+            self._phases = [Phase(**phase) for phase in saved["phases"]]
+            self._blends = [Blend(p.weights, saved["counts"] if p is self._phases[-1] else None) for p in self._phases]
+            self._cycle = Cycle(**saved["cycle"]) if saved["cycle"] else None  # Only the first phase can be cyclic.
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"The checkpoint's data state is not as this release writes it ({error!r}).") from None
         self._orders: dict[str, Order] = {}
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.length = 0  # Where Megatron's stream for these flags would end.
-        self.changed = False  # Whether it draws from other corpora, or with other weights, than the history ends with.
+        self.changed = False  # Whether the corpora, their tokens or their weights differ from the history's last.
 
     def follow(self, split_data: SplitData, request: int) -> None:
         """Draw from `split_data` from here on, in a run that takes `request` samples in all."""
@@ -74,41 +87,58 @@ class Mixture:
         left = max(request - self._consumed, 0) if self._phases else request
         weights, requests, length = _shares(split_data, left, data.seq_length, data.mid_level_dataset_surplus)
         used = {self._sources[key].prefix for key in self._phases[-1].keys} if self._phases else set()
+        probes = max(_PROBES // len(keys), _FEWEST_PROBES)
         for key, corpus, asked in zip(keys, split_data.corpora, requests, strict=True):
             prefix = corpus.dataset.prefix
-            if key in self._sources:
-                asked = self._sources[key].request
+            if source := self._sources.get(key):
+                asked = source.request
+                if source.was_edited(corpus):
+                    self.changed = True
+                    text = f"some tokens of {prefix} changed since the checkpoint: its order goes on, with the new ones"
+                    self.notes.append(Note("edited", text))
             elif prefix in used:
-                self.notes.append(
-                    f"{prefix}, --split, --seq-length or --seed changed since the checkpoint: "
-                    "its order starts afresh, so text may come again"
-                )
+                text = f"{prefix}, --split, --seq-length or --seed changed since the checkpoint"
+                self.notes.append(Note("afresh", f"{text}: its order starts afresh, so text may come again"))
             if prefix == MOCK and asked and asked > (most := _mock_limit(corpus, data.seq_length)):
                 asked = most
-                self.notes.append(f"the mock data is shuffled {most:,} samples at a time, not in Megatron's order")
-            self._sources[key] = OrderSpec(prefix, corpus.first, corpus.end, data.seq_length, seed, asked)
+                text = f"the mock data is shuffled {most:,} samples at a time, not in Megatron's order"
+                self.notes.append(Note("mock", text))
+            self._sources[key] = OrderSpec(
+                prefix, corpus.first, corpus.end, data.seq_length, seed, asked, probes, corpus.checksum(probes)
+            )
             self._orders[key] = Order(corpus, data.seq_length, seed, asked, self._cache)
         self.length = self._orders[keys[0]].length if length is None else length
         self._open_phase(keys, weights, request)
+
+    @property
+    def index_bytes(self) -> int:
+        cycled = self._cycle.length if self._cycle else 0
+        return sum(order.index_bytes for order in self._orders.values()) + _CYCLE_BYTES * cycled
+
+    def prepare(self) -> None:
+        for order in self._orders.values():
+            order.prepare()
 
     def _open_phase(self, keys: list[str], weights: list[float], request: int) -> None:
         start, cursors = 0, {}
         cyclic = self._config.data.dataloader_type == "cyclic"
         if self._phases:
             same = (self._phases[-1].keys, self._phases[-1].weights) == (keys, weights)
-            self.changed = not same
+            self.changed |= not same
             cycle = self._cycle if len(self._phases) == 1 else None
             # Going round a part of the blend again would repeat samples while others wait.
             if same and cycle and cyclic and not (cycle.partial and request > cycle.length):
                 return
             if cyclic:
-                self.notes.append("the run changed, so the cyclic loader now reshuffles each corpus by itself")
+                text = "the run changed, so the cyclic loader now reshuffles each corpus by itself"
+                self.notes.append(Note("cyclic", text))
             if same and not cycle:
                 return
             kept = self._phase_at(self._consumed) + 1  # After a rollback, later phases have not begun.
             del self._phases[kept:], self._blends[kept:]
             start, cursors = self._consumed, self._cursors(self._consumed)
-            self.notes.append(f"a new blend starts at sample {start:,}, and each corpus goes on where it stopped")
+            text = f"a new blend starts at sample {start:,}, and each corpus goes on where it stopped"
+            self.notes.append(Note("blend", text))
         elif cyclic:
             self._cycle = self._new_cycle(keys)
         self._phases.append(Phase(start, keys, weights, [cursors.get(key, 0) for key in keys]))
@@ -181,7 +211,11 @@ class Mixture:
         if key not in self._orders:  # A source of an earlier phase, which only a jump back needs.
             source = self._sources[key]
             corpus = Corpus(self._catalog.open(source.prefix), source.first, source.end)
-            if not key.startswith(_keys((corpus,), source.seq_length, source.seed)[0]):
+            if (
+                source.end > len(corpus.dataset.lengths)
+                or not key.startswith(_keys((corpus,), source.seq_length, source.seed)[0])
+                or source.was_edited(corpus)
+            ):
                 raise UserError(f"{source.prefix} has changed since the run read it, so those samples are gone.")
             self._orders[key] = Order(corpus, source.seq_length, source.seed, source.request, self._cache)
         return self._orders[key]
@@ -234,6 +268,11 @@ class WholePass:
         self._orders = [Order(corpus, seq_length, seed, None, cache) for corpus in split_data.corpora]
         self._starts = np.cumsum([0, *(order.length for order in self._orders)]).tolist()
         self.length = self._starts[-1]
+        self.index_bytes = sum(order.index_bytes for order in self._orders)
+
+    def prepare(self) -> None:
+        for order in self._orders:
+            order.prepare()
 
     def locate(self, start: int, count: int) -> list[tuple[Order, int]]:
         positions = [position % self.length for position in range(start, start + count)]

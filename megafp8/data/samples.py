@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from megafp8.data.indices import legacy_bits, shuffle
+from megafp8.data.memory import no_room
 from megafp8.data.mixture import Mixture, WholePass
+from megafp8.data.order import counting_type
 from megafp8.errors import UserError
 from megafp8.extension.definition import Sample
 
@@ -47,6 +49,8 @@ class TokenFileSamples:
     def at(self, positions: Sequence[int]) -> list[Drawn]:
         first, drawn = positions[0], []
         located = self.order.locate(first, positions[-1] + 1 - first)
+        for order in dict.fromkeys(located[position - first][0] for position in positions):
+            order.prepare()
         for position in positions:
             order, index = located[position - first]
             pieces = order.pieces(index)
@@ -77,6 +81,7 @@ class ListedSamples:
         self.length = len(sequence)
         if not self.length:
             raise UserError(f"The extension's {split} dataset is empty. Return None for a split that has no data.")
+        self.index_bytes = self.length * counting_type(self.length).itemsize
         self._sequence = sequence
         self._seq_length = seq_length
         self._seed = seed
@@ -113,8 +118,11 @@ class ListedSamples:
         return hashlib.sha256(repr(first).encode()).hexdigest()[:16]
 
     def _shuffled(self, turn: int) -> np.ndarray:
-        order = np.arange(self.length, dtype=np.uint32 if self.length < 2**32 else np.int64)
-        shuffle(order, legacy_bits([self._seed, turn]))
+        try:
+            order = np.arange(self.length, dtype=counting_type(self.length))
+        except MemoryError:
+            raise no_room(self._title, self.index_bytes) from None
+        shuffle(order, legacy_bits([self._seed, turn % 2**32]))  # A seed's parts have 32 bits.
         return order
 
     def _checked(self, index: int) -> Drawn:

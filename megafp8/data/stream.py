@@ -35,11 +35,11 @@ class SampleRules:
         self.vocabulary = config.model.vocabulary or tokenizer.vocab_size
         ambiguous = tokenizer.pad in (tokenizer.eod, tokenizer.bos, tokenizer.unk)
         masks_padding = has_padding_ids and (config.data.allow_ambiguous_pad_tokens or not ambiguous)
-        self._pad = tokenizer.pad if masks_padding else None
+        self.pad = tokenizer.pad if masks_padding else None  # The id that is fed as 0, and takes no loss.
 
     def check_ids(self, ids: np.ndarray, where: str) -> None:
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.vocabulary:
-            wrong = [token for token in ids[(ids < 0) | (ids >= self.vocabulary)].tolist() if token != self._pad]
+            wrong = [token for token in ids[(ids < 0) | (ids >= self.vocabulary)].tolist() if token != self.pad]
             if wrong:
                 raise UserError(
                     f"{where} has the token id {wrong[0]}, outside the vocabulary of {self.vocabulary}. "
@@ -71,9 +71,9 @@ class SampleRules:
         is_eod = text[:, :-1] == self._eod
         if data.eod_mask_loss:
             loss_mask &= ~is_eod
-        if self._pad is not None:
-            loss_mask &= text[:, 1:] != self._pad
-            text[text == self._pad] = 0
+        if self.pad is not None:
+            loss_mask &= text[:, 1:] != self.pad
+            text[text == self.pad] = 0
 
         def restarts(after_eod: bool) -> np.ndarray:
             starts = given_starts[:, :-1].copy()

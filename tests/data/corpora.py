@@ -27,6 +27,13 @@ def unique_dataset(prefix, first, count, seed=0):
     return write_dataset(prefix, np.split(np.arange(first, first + count), cuts))
 
 
+def overwrite(prefix, start, ids):
+    """Edit a dataset of 16-bit ids in place."""
+    with open(f"{prefix}.bin", "r+b") as file:
+        file.seek(2 * start)
+        file.write(np.array(ids, "<u2").tobytes())
+
+
 def open_streams(*words, state=None, consumed=0, dp=1, extension=None):
     """Streams for these flags. The state goes through JSON, as it does in a checkpoint."""
     defaults = ["--seq-length", 4, "--micro-batch-size", 1, "--eval-iters", 0, "--train-samples", 10]

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megafp8.data.indexed import IndexedDataset, describe, merge, token_type, writing
+from megafp8.data.indexed import IndexedDataset, describe, token_type, writing
+from megafp8.data.merge import merge
 from megafp8.errors import UserError
 from tests.data.corpora import write_dataset
 
@@ -110,6 +111,14 @@ def test_merging_refuses_what_would_lose_or_mix_data(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.bin", "a.idx", "b.bin"]
 
 
+def test_merging_leaves_nothing_if_an_input_changes_meanwhile(tmp_path, monkeypatch):
+    prefix = write_dataset(tmp_path / "parts" / "a", SEQUENCES)
+    monkeypatch.setattr(shutil, "copyfileobj", lambda *_: os.truncate(f"{prefix}.bin", 2))
+    with pytest.raises(UserError, match=r"a\.bin changed while it was being read"):
+        merge(tmp_path / "parts", str(tmp_path / "out"))
+    assert os.listdir(tmp_path) == ["parts"]
+
+
 def test_offsets_past_32_bits(tmp_path, monkeypatch):
     (tmp_path / "parts").mkdir()
     for name, count in (("a", 2), ("b", 1)):
@@ -131,6 +140,6 @@ def test_offsets_past_32_bits(tmp_path, monkeypatch):
     merged = IndexedDataset(tmp_path / "merged")
     merged.verify()
     assert merged.offsets.tolist() == [0, 2**31, 2**32]
-    assert [merged.sequence(number)[-1] for number in range(3)] == [0, 70_002, 70_001]
+    assert [merged.sequence(number, slice(-1, None))[0] for number in range(3)] == [0, 70_002, 70_001]
     for path in tmp_path.rglob("*.bin"):
         path.unlink()

@@ -5,6 +5,7 @@ import pytest
 
 from megafp8.data import blend, indices
 from megafp8.data.splits import normalised
+from megafp8.errors import UserError
 
 
 @pytest.fixture(params=["native", "numpy"])
@@ -37,6 +38,7 @@ def reference(weights, count):
 @pytest.mark.parametrize("weights", [[0.5, 0.3, 0.2], [1] * 7, [0.1, 0.7, 0.1, 0.1], [3, 0, 1], range(1, 34)])
 def test_any_span_follows_the_rule_ties_included(monkeypatch, body, weights):
     monkeypatch.setattr(blend, "_CHUNK", 64)
+    monkeypatch.setattr(blend, "_KEPT", 5)
     weights = normalised(list(weights))
     expected = reference(weights, 2000)
     resumed = np.bincount([member for member, _ in expected[:1234]], minlength=len(weights)).tolist()
@@ -44,6 +46,13 @@ def test_any_span_follows_the_rule_ties_included(monkeypatch, body, weights):
     for start, count in [(1234, 50), (1284, 700), (3, 5), (640, 64), (500, 0), (0, 2000)]:
         members, turns = subject.span(start, count)
         assert list(zip(members.tolist(), turns.tolist(), strict=True)) == expected[start : start + count]
+    assert len(subject._known) <= 6
+
+
+def test_a_blend_is_not_walked_to_an_absurd_position():
+    with pytest.raises(UserError, match="the limit is 50,000,000,000"):
+        blend.Blend([0.5, 0.5]).span(10**14, 1)
+    assert blend.Blend([0.5, 0.5], [10**14, 10**14]).counts(2 * 10**14 + 2).tolist() == [10**14 + 1] * 2
 
 
 def test_the_native_body_refuses_arrays_that_it_would_have_to_copy():

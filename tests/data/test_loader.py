@@ -130,6 +130,22 @@ def test_signs_of_another_tokenizer_are_reported(tmp_path, sequences, flags, war
     assert warning in lines[1] if warning else len(lines) == 1
 
 
+def test_a_pad_id_in_the_data_is_reported_however_many_other_warnings_there_are(tmp_path):
+    foreign = [write_dataset(tmp_path / f"x{index}", [[n, 40_000, 2] for n in range(10, 19)]) for index in range(9)]
+    padded = write_dataset(tmp_path / "padded", [[1, 2, 9, EOD]] * 3)
+    flags = ["--train-data-path", *foreign, padded, "--null-tokenizer-pad-id"]
+    _, ends, pad = open_streams(*flags, 9).summary()
+    assert ends.endswith("and 6 more like these")
+    assert pad.startswith(f"warning: {padded} holds the tokenizer's pad id 9, which is fed as id 0")
+    for harmless in (8, EOD):
+        assert "pad id" not in str(open_streams(*flags, harmless).summary())
+
+
+def test_data_that_is_not_read_is_named(data):
+    first, second = open_streams("--data-path", 1, data, 0, "old", "--split", "8,1,1").summary()
+    assert first.endswith("; valid and test not read") and second == "warning: old has the weight 0 and is not read"
+
+
 def test_small_splits_are_reported(data, tmp_path):
     tiny = write_dataset(tmp_path / "tiny", [[1, 2, 3]])
     default = open_streams("--data-path", data, "--eval-iters", 1)
@@ -193,6 +209,7 @@ def test_requests_follow_the_evaluation_flags(flags, expected):
         ("--data-path nan a", "finite"),
         ("--data-path a --split 9,-1", "plain numbers"),
         ("--data-path a --split 1.2.3", "plain numbers"),
+        (f"--data-path a --split {'9' * 400},1", "^--split 9{100} must be"),
         ("--data-path a --split 0,0", "not all 0"),
         ("--data-path a --split 999,1 --eval-iters 1", "valid split of a has 0 tokens"),
         ("--data-path a --seq-length 401", "one sample takes 402"),

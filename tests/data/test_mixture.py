@@ -146,5 +146,5 @@ def test_the_state_stays_small_and_outlives_a_run_that_only_evaluates(corpora):
     _, state = run([(flags, 5, 1)] * 6)
     assert len(state["train"]["phases"]) == 1 and len(json.dumps(state)) < 1000
     assert open_streams(*flags, "--skip-train", state=state, consumed=30).state_dict({"train": 30}) == state
-    with pytest.raises(UserError, match="version 2"):
-        open_streams(*flags, state={**state, "version": 2})
+    with pytest.raises(UserError, match="version 3"):
+        open_streams(*flags, state={**state, "version": 3})
