@@ -53,7 +53,11 @@ def from_json_file(path: str) -> dict[str, list[Listed]]:
         # An object becomes a tuple of pairs, where a dict would drop a repeated key. A number stays the word it is.
         pairs = json.loads(text, object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=str)
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        found = _shown(text[error.pos : error.pos + 20]) if error.pos < len(text) else "its end"
+        raise UserError(
+            f"{path}, line {error.lineno}: not valid JSON at {found} ({error.msg}). It must be {shape}, "
+            "without comments or trailing commas."
+        ) from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply. It must be {shape}.") from None
     if not isinstance(pairs, tuple) or not any(value for _, value in pairs):

@@ -65,6 +65,7 @@ def test_quotes_keep_a_prefix_with_spaces_whole():
         ("x" * 300, "File name too long"),
         ("x" * 5000, "limit of 4,096 characters"),
         (b"# caf\xe9\na", "not UTF-8"),
+        ('{"train": "a",\n}', "line 2: not valid JSON at '}'.*trailing commas"),
         ("[" * 5000, "nested too deeply"),
         ('{"train": "a", "train": "b#1"}', "the key train twice"),
         ('{"train": "a", "validation": "a"}', "the key 'validation'"),
