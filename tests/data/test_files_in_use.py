@@ -25,6 +25,7 @@ def test_a_cut_file_is_named(stream, name):
     os.truncate(name, 0)
     with pytest.raises(UserError, match=f"{name} changed while it was being read: it had {size:,} bytes and now has 0"):
         stream.microbatches(0, 4, 0)
+    assert stream.samples.state_dict(4)["counts"] == [4]  # A checkpoint can still be saved.
 
 
 def test_a_cut_between_the_check_and_the_read_is_named_too(stream):
