@@ -37,7 +37,9 @@ from megafp8.data.loader import build_streams
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import build_tokenizer
 
-CASE_SECONDS = 10
+# The largest mutants are valid blends of 5,000 datasets, which take about half of these seconds.
+CPU_SECONDS = 20
+WALL_SECONDS = 120  # For a case that waits for something. Far more, so that a busy machine makes no findings.
 CASE_BYTES = 1 << 30  # Of address space, above what the process has when the case starts.
 MESSAGE_CHARS = 10_000
 
@@ -161,6 +163,7 @@ class Outcome(NamedTuple):
 def read_under_limits(target: Target, clean: object, results: Connection) -> None:
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + CASE_BYTES, in_use + CASE_BYTES))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))  # A spin ends in SIGXCPU.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("error", RuntimeWarning)  # Such as numpy's on overflow.
     try:
@@ -181,11 +184,11 @@ def tried(target: Target, clean: object) -> Outcome:
     with receiver, sender:
         process = context.Process(target=read_under_limits, args=(target, clean, sender))
         process.start()
-        process.join(CASE_SECONDS)
+        process.join(WALL_SECONDS)
         if process.exitcode is None:
             process.kill()
             process.join()
-            return Outcome("finding", f"no answer in {CASE_SECONDS} s")
+            return Outcome("finding", f"no answer in {WALL_SECONDS} s")
         if process.exitcode < 0:
             return Outcome("finding", signal.Signals(-process.exitcode).name)
         return receiver.recv() if receiver.poll() else Outcome("finding", f"exit status {process.exitcode}")

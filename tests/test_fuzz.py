@@ -21,8 +21,11 @@ def test_mutated_files_are_read_or_refused(name, tmp_path, monkeypatch):
     assert [(data, outcome.cause) for _, data, outcome in cases if outcome.kind == "finding"] == []
 
 
-def refuse(message):
-    raise UserError(message)
+def refuse_at_length():
+    class Unshortened(UserError):
+        __str__ = Exception.__str__
+
+    raise Unshortened("x" * 20_000)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +34,7 @@ def refuse(message):
         (lambda: {}["key"], "KeyError"),
         (lambda: bytearray(2 * fuzz.CASE_BYTES), "MemoryError"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
-        (lambda: refuse("x" * 20_000), "a long message"),
+        (refuse_at_length, "a long message"),
         (lambda: "other", "another result"),
     ],
 )
@@ -40,6 +43,8 @@ def test_findings_are_seen(read, cause):
     assert outcome.kind == "finding" and outcome.cause.startswith(cause)
 
 
-def test_a_spin_is_a_finding(monkeypatch):
-    monkeypatch.setattr(fuzz, "CASE_SECONDS", 0.05)
+def test_a_spin_and_a_wait_are_findings(monkeypatch):
+    monkeypatch.setattr(fuzz, "CPU_SECONDS", 1)
+    assert fuzz.tried(fuzz.Target(list, lambda: sum(itertools.count())), None).cause == "SIGXCPU"
+    monkeypatch.setattr(fuzz, "WALL_SECONDS", 0.05)
     assert fuzz.tried(fuzz.Target(list, lambda: time.sleep(60)), None).cause == "no answer in 0.05 s"

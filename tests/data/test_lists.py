@@ -100,3 +100,10 @@ def test_a_dangling_link_and_a_pipe_are_called_what_they_are():
     for prefix, message in (("link", r"link to gone\.idx, which does not exist"), ("pipe", "not a plain file")):
         with pytest.raises(UserError, match=message):
             from_file(prefix)
+
+
+@pytest.mark.parametrize("flags", [["--data-path", "\r" * 5000], ["--data-path", "a", "--split", "-1" * 9000 + " "]])
+def test_a_long_word_gives_a_short_message(flags):
+    with pytest.raises(UserError) as refusal:
+        open_streams(*flags)
+    assert len(str(refusal.value)) < 1100

@@ -210,6 +210,7 @@ def test_requests_follow_the_evaluation_flags(flags, expected):
         ("--data-path a --split 9,-1", "plain numbers"),
         ("--data-path a --split 1.2.3", "plain numbers"),
         (f"--data-path a --split {'9' * 400},1", "^--split 9{100} must be"),
+        ("--data-path 1 a --mid-level-dataset-surplus 1e15", "sample indices would take"),
         ("--data-path a --split 0,0", "not all 0"),
         ("--data-path a --split 999,1 --eval-iters 1", "valid split of a has 0 tokens"),
         ("--data-path a --seq-length 401", "one sample takes 402"),
