@@ -1,19 +1,17 @@
-"""Open a file as text, whatever its compression and encoding."""
+"""Open a file as text, whatever its encoding."""
 
 import codecs
 import io
 import json
-import os
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from xopen import xopen
+from typing import NamedTuple
 
 from megafp8.errors import UserError
+from megafp8.preprocess.compression import HEAD_BYTES
 
-HEAD_BYTES = 1 << 16  # How much of a file is looked at to tell its kind.
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # What `json.detect_encoding` says of a byte order mark.
-_BZIP2_BLOCK_MARKS = (b"1AY&SY", b"\x17rE8P\x90")  # Of a block of data, and of the end of the stream.
+_ARCHIVE_MARKS = (b"PK\x03\x04", b"7z\xbc\xaf\x27\x1c", b"Rar!\x1a\x07")
+_OTHER_COMPRESSIONS = {b"\x04\x22\x4d\x18": "lz4", b"LZIP\x01": "lzip", b"]\0\0\x80\0": "lzma", b"\x1f\x9d": "compress"}
 
 
 class OpenText(NamedTuple):
@@ -21,26 +19,18 @@ class OpenText(NamedTuple):
     start: str  # The first characters, which `file` has yet to give.
 
 
-def open_stored(path: Path) -> io.BufferedReader:
-    """The file's bytes as they are stored.
-
-    It is opened by descriptor, so it has no name. xopen would trust a name's suffix over the content, and downloads
-    often have the wrong one.
-    """
-    return io.BufferedReader(io.FileIO(os.open(path, os.O_RDONLY)), HEAD_BYTES)
-
-
-def open_text(stored: io.BufferedReader, path: Path, encoding: str | None) -> OpenText:
-    """Unpack and decode. A byte order mark overrides `encoding`.
+def open_text(stream: io.BufferedReader, path: Path, encoding: str | None) -> OpenText:
+    """A byte order mark overrides `encoding`.
 
     Bytes that do not decode become lone surrogates, so that the document that holds them can be named or skipped.
     """
-    stream = io.BufferedReader(_unpacked(stored), HEAD_BYTES)
     head = stream.peek(HEAD_BYTES)
-    is_zip = head.startswith(b"PK\x03\x04")
     is_tar = head[257:263] in (b"ustar\0", b"ustar ")
-    if is_zip or is_tar:
+    if is_tar or head.startswith(_ARCHIVE_MARKS):
         raise UserError(f"{path} is an archive. Unpack it, and give the folder.")
+    for mark, program in _OTHER_COMPRESSIONS.items():
+        if head.startswith(mark):
+            raise UserError(f"{path} is compressed with {program}. Unpack it, or use gzip, zstd, bzip2 or xz.")
 
     detected = json.detect_encoding(head)
     if detected in _MARKED_ENCODINGS:
@@ -50,20 +40,13 @@ def open_text(stored: io.BufferedReader, path: Path, encoding: str | None) -> Op
     start = head.decode(encoding, errors="ignore")
     is_binary = start.count("\0") > len(start) // 100 + 1
     if is_binary or start.startswith("%PDF-"):
-        raise UserError(f"{path} is not text. Give JSON Lines, JSON, Parquet or plain text, or name its --encoding.")
+        raise UserError(
+            f"{path} is not text. Give JSON Lines, JSON, Parquet, Arrow or plain text, or name its --encoding."
+        )
 
     is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
     errors = "surrogatepass" if is_wide else "surrogateescape"
     return OpenText(io.TextIOWrapper(stream, encoding=encoding, errors=errors), start)
-
-
-def _unpacked(stored: io.BufferedReader) -> Any:
-    magic = stored.peek(10)
-    if magic.startswith(b"BZh") and magic[4:10] not in _BZIP2_BLOCK_MARKS:
-        return stored  # Text that starts with the three letters by which xopen knows bzip2.
-    from_pzstd = magic.startswith(b"P*M\x18")  # Its files start with a skippable frame, which xopen does not know.
-    # Without threads, xopen starts no other program, and reads only as far as it is asked to.
-    return xopen(stored, "rb", threads=0, format="zst" if from_pzstd else None)
 
 
 def _unmarked_encoding(head: bytes) -> str:

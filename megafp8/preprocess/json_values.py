@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from megafp8.errors import UserError
+from megafp8.preprocess.fields import TOO_DEEP
 from megafp8.preprocess.records import Record
 
 _READ_CHARS = 1 << 16
@@ -68,13 +69,17 @@ class _Window:
     def take_value(self) -> Record:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._position)
+                _, end = _DECODER.raw_decode(self._text, self._position)
                 break
             except json.JSONDecodeError as error:
                 self._widen_or_fail(error)
-            except (RecursionError, ValueError) as error:
+            except RecursionError:
+                raise self.error(TOO_DEEP) from None
+            except ValueError as error:
                 raise self.error(f"the JSON cannot be read ({error}).") from None
-        record = Record(self._place, self._line, kind="value", value=value, chars=end - self._position)
+        # The text goes on, not the value: it is checked as a line of JSON is, and is quicker to pass to a worker.
+        source = self._text[self._position : end]
+        record = Record(self._place, self._line, kind="json", value=source, chars=len(source))
         self._move_to(end)
         return record
 

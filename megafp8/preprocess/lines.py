@@ -7,6 +7,7 @@ from megafp8.preprocess.records import Record
 
 # Files joined with cat keep each one's byte order mark, and some DOS programs end a file with Ctrl-Z.
 _AROUND_JSON = "\ufeff\x1a\t\n "
+_READ_CHARS = 1 << 20
 
 
 def json_lines(file: TextIO, place: str, limit: int) -> Iterator[Record]:
@@ -18,7 +19,13 @@ def json_lines(file: TextIO, place: str, limit: int) -> Iterator[Record]:
 
 
 def whole_text(file: TextIO, place: str, limit: int) -> Iterator[Record]:
-    as_read = file.read(limit + 1)
+    blocks = []
+    unread = limit + 1
+    # One read of that size would allocate it all, however short the file is.
+    while block := file.read(min(unread, _READ_CHARS)):
+        blocks.append(block)
+        unread -= len(block)
+    as_read = "".join(blocks)
     text = as_read.rstrip("\n")  # Editors differ in how many line breaks they leave at the end.
     if text:
         text += "\n"
@@ -79,4 +86,4 @@ def _numbered_lines(file: TextIO, limit: int) -> Iterator[tuple[int, str | None]
             continue
         yield number, None
         while line and not line.endswith("\n"):
-            line = file.readline(1 << 20)
+            line = file.readline(_READ_CHARS)

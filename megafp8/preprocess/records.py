@@ -8,7 +8,7 @@ from megafp8.errors import UserError
 class Record(NamedTuple):
     """One document as it was read.
 
-    Its `value` is a line still to be parsed if the kind is "json", an object already parsed if "value", and the text
+    Its `value` is still to be parsed if the kind is "json", a table's cells by column if "value", and the text
     itself if "text". A "large" document was not kept.
     """
 

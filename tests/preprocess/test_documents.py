@@ -3,6 +3,7 @@
 import bz2
 import functools
 import gzip
+import io
 import json
 import lzma
 import os
@@ -11,7 +12,8 @@ import threading
 import pytest
 
 from megafp8.errors import UserError
-from megafp8.preprocess.documents import DocumentReader, InputConfig, texts
+from megafp8.preprocess.documents import DocumentReader, InputConfig
+from tests.preprocess.samples import documents, saved
 
 TEXTS = ["", "Café 東京 😀", 'two\nlines, "quoted" ] } \u2028 \\', "x" * 70_000, " last "]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -38,19 +40,9 @@ RESAVED = {
     "pzstd": lambda text: b"P*M\x18\x04\0\0\0size" + zstd(text.encode()),
     "bzip2": in_two(bz2.compress),
     "xz": in_two(lzma.compress),
+    "gzip twice": lambda text: gzip.compress(gzip.compress(text.encode())),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
-
-
-def documents(*inputs, **settings):
-    config = InputConfig(input=tuple(map(str, inputs)), **settings)
-    return ["|".join(texts(record, config)[0]) for record in DocumentReader(config)]
-
-
-def saved(path, data):
-    path.parent.mkdir(exist_ok=True, parents=True)
-    path.write_bytes(data.encode() if isinstance(data, str) else data)
-    return path
 
 
 @pytest.mark.parametrize("variant", RESAVED)
@@ -134,11 +126,32 @@ def test_files_globs_and_folders_are_read_once_each_in_order(tmp_path):
     assert names(tmp_path / "b.txt", tmp_path / "?.*") == ["b.txt", "a.txt", "x.py"]
     assert names(tmp_path / "[odd].txt", tmp_path / "**" / "c.*") == ["[odd].txt", "sub/c.md"]
     assert [path.name for path in DocumentReader(InputConfig(input=(str(tmp_path),))).passed_over] == [
+        ".hidden",
         "README.md",
         "x.py",
     ]
     with pytest.raises(UserError, match="matches no file"):
         documents(tmp_path / "*.jsonl")
+
+
+def test_text_that_only_looks_deep_or_repeated_is_read(tmp_path):
+    rows = ['{"text": "a", "meta": ' + "[" * 499 + "]" * 499 + "}", json.dumps({"text": "[" * 2000})]
+    rows += ['{"text": "b", "meta": {"text": "c", "text": "d"}}', '{"text": "e", "text": "e"}']
+    assert documents(saved(tmp_path / "a.jsonl", "\n".join(rows))) == ["a", "[" * 2000, "b", "e"]
+
+
+def test_a_huge_limit_allocates_nothing(tmp_path):
+    assert documents(saved(tmp_path / "a.txt", PROSE), max_document_chars=10**15) == [PROSE]
+
+
+def test_a_pipe_that_starts_with_one_byte_is_unpacked(tmp_path, monkeypatch):
+    class Trickle(io.FileIO):
+        def readinto(self, buffer):
+            return super().readinto(memoryview(buffer)[:1])
+
+    path = saved(tmp_path / "a", gzip.compress(JSONL.encode()))
+    monkeypatch.setattr(io, "FileIO", Trickle)
+    assert documents(path) == TEXTS
 
 
 def test_a_pipe_is_read(tmp_path):
@@ -170,15 +183,23 @@ def test_a_compressed_file_that_was_altered_is_refused(tmp_path, compress):
         ("a.json", '[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
         ("a.json", '["a", "b"]', "line 1: expected an object"),
         ("a.json", '[{"text": "a"},\n{"text": "\\ud83d b"}]', "line 2: .* half of a surrogate pair"),
-        ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: the JSON cannot be read"),
+        ("a.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: the JSON is nested more than 500"),
         ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "line 3: the text is not valid UTF-8"),
         ("a.txt", "one two".encode("utf-16")[:-1], "cut short"),
+        ("a.json", '[{"text": "a", "meta": ' + "[" * 500 + "]" * 500 + "}]", "line 1: the JSON is nested more than"),
+        ("a.json", '[{"text": "a", "meta": ' + "[" * 100_000, "line 1: the JSON is nested more than"),
+        ("a.jsonl", '{"text": "a", "id": 1, "text": "b"}', "line 1: the key 'text' comes 2 times"),
+        ("a.jsonl", json.dumps(dict.fromkeys(["\ud800", *range(999)])), r"found: '\\ud800', 0, .* 18 and 980 more"),
+        ("a.lz4", b"\x04\x22\x4d\x18\x64\x40\xa7some words", "compressed with lz4"),
+        ("a.gz", functools.reduce(lambda data, _: gzip.compress(data), range(5), b"a"), "more than 4 times over"),
+        ("a.parquet", "<html>Not found</html>", "neither Parquet nor Arrow"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.csv", "id,text\n1,a\n", "is a table"),
         ("a.zip", b"PK\x03\x04rest", "is an archive"),
         ("a.bin", bytes(range(8)) * 100 + bytes(999), "is not text"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=range(12),
+    ids=range(20),
 )
 def test_bad_files_name_their_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):

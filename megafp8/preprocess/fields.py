@@ -1,0 +1,68 @@
+"""Parse a record's JSON, and check the fields that hold its text."""
+
+import json
+from typing import Any
+
+from megafp8.preprocess.notes import listed
+from megafp8.preprocess.records import Record
+
+MAX_JSON_DEPTH = 500  # Python's parser gives up near 1,000, at a depth that depends on its caller.
+TOO_DEEP = f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep."
+
+
+def parsed(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
+    source = record.value
+    try:
+        value = json.loads(source)
+    except json.JSONDecodeError as error:
+        raise record.error(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}).") from None
+    except RecursionError:
+        raise record.error(TOO_DEEP) from None
+    except ValueError as error:
+        raise record.error(f"the JSON cannot be read ({error}).") from None
+    if len(source) > 2 * MAX_JSON_DEPTH and _is_too_deep(value):
+        raise record.error(TOO_DEEP)
+    if not isinstance(value, dict):
+        raise record.error(f'expected an object such as {{"{keys[0]}": "..."}}, but found {_shown(value)}.')
+    for key in keys:
+        # Of a key that comes twice, the parser keeps the last value. Counting spares most lines a second parse.
+        if key in value and source.count(f'"{key}"') > 1:
+            pairs = json.loads(source, object_pairs_hook=list)
+            values = [each for name, each in pairs if name == key]
+            if any(each != values[0] for each in values[1:]):
+                raise record.error(f"the key {key!r} comes {len(values)} times. Keep one, or join the texts.")
+    return value
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, (dict, list))]
+        if not containers:
+            return False
+        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
+    return True
+
+
+def sequences(record: Record, fields: dict[str, Any], key: str) -> list[str]:
+    if key not in fields:
+        raise record.error(f"there is no key {key!r}. Keys found: {listed(fields)}. Set --json-keys.")
+    texts = fields[key] if isinstance(fields[key], list) else [fields[key]]
+    for text in texts:
+        if not isinstance(text, str):
+            raise record.error(f"{key!r} must be a string or a list of strings, but holds {_shown(text)}.")
+        try:
+            if not text.isascii():
+                text.encode()
+        except UnicodeEncodeError as error:
+            if record.kind == "text":
+                record = record._replace(number=record.number + text.count("\n", 0, error.start))
+            raise record.error(
+                "the text is not valid UTF-8, or has half of a surrogate pair. "
+                "Save the file as UTF-8, or name its --encoding."
+            ) from None
+    return texts
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value, default=repr)[:40]
