@@ -13,6 +13,7 @@ from megafp8.config import TokenizerConfig
 from megafp8.config.flags import build
 from megafp8.config.idle import idle_among, tokenizer_cases
 from megafp8.config.megatron import MegatronParser, idle_line
+from megafp8.console import warn_alone
 from megafp8.errors import UserError
 from megafp8.preprocess.documents import DocumentReader, InputConfig
 from megafp8.preprocess.encode import OutputConfig, Tally, preprocess
@@ -69,7 +70,7 @@ class _Display:
 
 
 def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
-    description = "Turn JSON Lines, JSON, Parquet or plain text into .bin and .idx files."
+    description = "Turn JSON Lines, JSON, Parquet, Arrow or plain text into .bin and .idx files."
     parser = MegatronParser("megafp8 preprocess", description, "preprocess")
     for section in (InputConfig, OutputConfig, TokenizerConfig):
         parser.add_section(section)
@@ -88,10 +89,19 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
 def _summarise(tally: Tally, reader: DocumentReader, seconds: float, append_eod: bool) -> None:
     files = "1 file" if len(reader.files) == 1 else f"{len(reader.files):,} files"
     print(f"Read {tally.documents:,} documents from {files} ({reader.total_bytes / 1e6:,.1f} MB) in {seconds:.1f} s.")
-    if reader.passed_over:
-        print(f"Passed over {len(reader.passed_over):,} other files, such as {reader.passed_over[0]}.")
-    if tally.skipped:
-        print(f"Skipped {tally.skipped:,} bad documents, first {tally.first_skipped}")
+    for note in (*reader.notes(), *tally.skipped.notes()):
+        print(note)
+    if tally.divided:
+        warn_alone(
+            f"{tally.divided:,} documents hold a list of texts, first {tally.first_divided}. Each text is stored as "
+            "a sequence of its own, and training shuffles sequences, so a question would be parted from its answer. "
+            "Join texts that belong together into one string."
+        )
+    if tally.unknown:
+        warn_alone(
+            f"{tally.unknown:,} tokens are the tokenizer's unknown token, which stands for text that it cannot spell. "
+            "To keep all text, use a tokenizer that falls back on bytes."
+        )
     if tally.decomposed:
         print(f"{tally.decomposed:,} documents are not in Unicode's composed form (NFC). They were kept as they are.")
     for prefix, tokens in tally.tokens.items():

@@ -1,5 +1,8 @@
 """`megafp8 train-tokenizer`: train a SentencePiece tokenizer on the files that `preprocess` reads."""
 
+import contextlib
+import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +11,7 @@ from megafp8.config.flags import Parser, build, flag
 from megafp8.errors import UserError
 from megafp8.files import staged
 from megafp8.preprocess.documents import DocumentReader, InputConfig, texts
+from megafp8.preprocess.notes import SKIP_HINT, Skipped
 from megafp8.tokenizer.train import sample_text, train_sentencepiece
 
 
@@ -31,27 +35,47 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("Give --output: the tokenizer file to write, such as tokenizer.model.")
     reader = DocumentReader(config)
     output = Path(training.output)
-    if output.resolve() in [path.resolve() for path in reader.files]:
+    if os.path.realpath(output) in map(os.path.realpath, reader.files):
         raise UserError(f"--output {output} is one of the input files. Name another.")
-    skipped = 0
+    _require_writable(output)
+    skipped = Skipped()
+    input_chars = 0
 
     def all_texts() -> Iterator[str]:
-        nonlocal skipped
+        nonlocal input_chars
         for record in reader:
             try:
-                for strings in texts(record, config):
-                    yield from strings
-            except UserError:
+                for text in itertools.chain.from_iterable(texts(record, config)):
+                    input_chars += len(text)
+                    yield text
+            except UserError as error:
                 if not config.skip_bad_lines:
-                    raise
-                skipped += 1
+                    raise UserError(f"{error} {SKIP_HINT}") from None
+                skipped.add(str(error))
 
+    pieces = sample_text(all_texts(), training.sample_chars)
+    # Before training, since what was left out may be the reason why it finds too little text.
+    for note in (*reader.notes(), *skipped.notes()):
+        print(note, flush=True)
+    sample_chars = sum(map(len, pieces))
+    if sample_chars < input_chars:
+        print(f"Took a uniform sample of the {input_chars:,} characters. --sample-chars sets its size.", flush=True)
+    model = train_sentencepiece(pieces, training.vocab_size)
     with staged(output) as file:
-        pieces = sample_text(all_texts(), training.sample_chars)
-        file.write(train_sentencepiece(pieces, training.vocab_size))
-    if skipped:
-        print(f"Skipped {skipped:,} bad documents.")
+        file.write(model)
     print(
-        f"Learned {training.vocab_size:,} tokens from {sum(map(len, pieces)):,} characters. "
+        f"Learned {training.vocab_size:,} tokens from {sample_chars:,} characters. "
         f"Use --tokenizer-type SentencePieceTokenizer --tokenizer-model {output}"
     )
+
+
+class _Rehearsed(Exception):
+    """Ends a trial of writing, so that the draft is deleted."""
+
+
+def _require_writable(output: Path) -> None:
+    """Find out before the work. A draft that was held open throughout would be left behind by a kill."""
+    with contextlib.suppress(_Rehearsed), staged(output) as file:
+        file.write(b"\0")
+        file.flush()
+        raise _Rehearsed

@@ -34,8 +34,10 @@ class InputConfig:
     input: tuple[str, ...] = flag(
         (), "Files, globs and folders; gzip, zstd, bzip2 and xz are unpacked. Required.", path=True
     )
-    json_keys: tuple[str, ...] = flag((), "Keys or Parquet columns that hold the text; text if unset.")
-    input_format: str = flag("auto", "How to read files other than Parquet.", choices=["auto", "jsonl", "json", "text"])
+    json_keys: tuple[str, ...] = flag((), "Keys or columns that hold the text; text if unset.")
+    input_format: str = flag(
+        "auto", "How to read files other than Parquet and Arrow.", choices=["auto", "jsonl", "json", "text"]
+    )
     text_unit: str = flag("file", "What makes a document in plain text.", choices=["file", "paragraph", "line"])
     encoding: str | None = flag(None, "Encoding of files without a byte order mark; UTF-8 or UTF-16 if unset.")
     max_document_chars: int = flag(32_000_000, "Refuse a document, or a line of JSON, longer than this.", at_least=1)

@@ -21,14 +21,16 @@ from megafp8.config.flags import flag
 from megafp8.data.indexed import token_type, writing
 from megafp8.errors import UserError
 from megafp8.preprocess.documents import InputConfig, texts
+from megafp8.preprocess.notes import SKIP_HINT, Skipped, listed
 from megafp8.preprocess.records import Record
 from megafp8.tokenizer.tokenizers import Tokenizer
+
+MAX_WORKERS = 1024
 
 # Large enough that passing a batch to a worker costs little, small enough that all workers finish together.
 _BATCH_CHARS = 1 << 18
 _BATCH_RECORDS = 4096
 _BATCHES_AHEAD = 4  # For each worker.
-_SKIP_HINT = " --skip-bad-lines skips such documents."
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ class Tally:
     """What has been read and written so far."""
 
     documents: int = 0
-    skipped: int = 0
-    first_skipped: str = ""
+    skipped: Skipped = field(default_factory=Skipped)
+    divided: int = 0  # Documents that hold several texts under one key. Training shuffles those apart.
+    first_divided: str = ""  # Its place.
+    unknown: int = 0  # Tokens that stand for text which the tokenizer has no id for.
     decomposed: int = 0  # Documents that are not in NFC: they read the same, but most tokenizers give other ids.
     tokens: collections.Counter[str] = field(default_factory=collections.Counter)  # By dataset prefix.
     empty: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -72,6 +76,7 @@ class _Encoded:
 
     keys: list[_Packed]
     errors: list[str]
+    divided: list[str]  # The places of such documents.
     decomposed: int
 
 
@@ -90,19 +95,22 @@ class _Encoder:
     def _encode(self, records: list[Record], one_by_one: bool) -> _Encoded:
         documents = []
         errors = []
+        divided = []
         for record in records:
             try:
                 document = texts(record, self.config)
                 if one_by_one:
                     self._try(record, document)
                 documents.append(document)
+                if any(sum(map(bool, strings)) > 1 for strings in document):
+                    divided.append(f"{record.place} {record.number}")
             except UserError as error:
                 errors.append(str(error))
                 if not self.config.skip_bad_lines:
                     break
         keys = [self._pack([document[key] for document in documents]) for key in range(len(self.config.keys))]
         decomposed = sum(not _is_composed(document) for document in documents)
-        return _Encoded(keys, errors, decomposed)
+        return _Encoded(keys, errors, divided, decomposed)
 
     def _try(self, record: Record, document: list[list[str]]) -> None:
         try:
@@ -167,15 +175,29 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
+def _started_pool(encoder: _Encoder, workers: int) -> ProcessPoolExecutor:
+    """Forked workers start at once, with the tokenizer already loaded."""
+    if workers > MAX_WORKERS:
+        raise UserError(f"--workers {workers} is above the limit of {MAX_WORKERS:,}. One for each core is enough.")
+    earlier = set(multiprocessing.active_children())
+    try:
+        pool = ProcessPoolExecutor(
+            workers, mp_context=multiprocessing.get_context("fork"), initializer=_start_worker, initargs=(encoder,)
+        )
+        pool.submit(_encode, [])  # Fork before reading starts any threads.
+    except OSError as error:
+        for worker in set(multiprocessing.active_children()) - earlier:  # Python would wait for them at its exit.
+            worker.kill()
+            worker.join()
+        raise UserError(f"Cannot start {workers} workers: {error.strerror}. Lower --workers.") from None
+    return pool
+
+
 def _encoded(records: Iterable[Record], encoder: _Encoder, workers: int) -> Generator[_Encoded, None, None]:
     """Results in input order, with only a few batches under way for each worker."""
-    # Forked workers start at once, with the tokenizer already loaded.
-    pool = ProcessPoolExecutor(
-        workers, mp_context=multiprocessing.get_context("fork"), initializer=_start_worker, initargs=(encoder,)
-    )
+    pool = _started_pool(encoder, workers)
     pending: collections.deque[Future[_Encoded]] = collections.deque()
     try:
-        pool.submit(_encode, []).result()  # Fork before reading starts any threads.
         for batch in _batches(records):
             pending.append(pool.submit(_encode, batch))
             # Hear the verdict on an oversized line before reading the rest of it.
@@ -200,29 +222,35 @@ def preprocess(
     report: Callable[[Tally], None],
 ) -> Tally:
     """Write one dataset for each key, calling `report` after every batch. An error leaves no output."""
-    results = _encoded(records, _Encoder(tokenizer, config, output.append_eod), output.workers or _core_count())
+    workers = output.workers or min(_core_count(), MAX_WORKERS)
+    results = _encoded(records, _Encoder(tokenizer, config, output.append_eod), workers)
+    counts_unknown = tokenizer.unk not in (None, tokenizer.eod, tokenizer.bos)  # GPT-2 has one token for all three.
     prefixes = [f"{output.output_prefix}_{key}_document" for key in config.keys]
     tally = Tally()
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(writing(prefix, token_type(tokenizer.vocab_size))) for prefix in prefixes]
         for result in stack.enter_context(contextlib.closing(results)):
             if result.errors and not config.skip_bad_lines:
-                raise UserError(result.errors[0] + _SKIP_HINT)
+                raise UserError(f"{result.errors[0]} {SKIP_HINT}")
             for prefix, writer, packed in zip(prefixes, writers, result.keys, strict=True):
                 writer.add(packed.tokens, packed.lengths, packed.ends)
                 tally.tokens[prefix] += len(packed.tokens)
                 tally.empty[prefix] += packed.empty_documents
+                if counts_unknown:
+                    tally.unknown += int(np.count_nonzero(packed.tokens == tokenizer.unk))
             tally.documents = writers[0].documents
-            tally.skipped += len(result.errors)
+            for error in result.errors:
+                tally.skipped.add(error)
             tally.decomposed += result.decomposed
-            if result.errors and not tally.first_skipped:
-                tally.first_skipped = result.errors[0]
+            tally.divided += len(result.divided)
+            if result.divided and not tally.first_divided:
+                tally.first_divided = result.divided[0]
             report(tally)
         if not any(tally.tokens.values()):
-            message = f"{' '.join(config.input)} holds no documents with text, so nothing was written."
-            if tally.skipped:
-                message += f" All {tally.skipped:,} were skipped, first {tally.first_skipped}"
-            raise UserError(message)
+            message = f"{listed(config.input)} holds no documents with text, so nothing was written."
+            raise UserError("\n".join([message, *tally.skipped.notes()]))
+        for writer in writers:  # All of them, so that a full disk cannot leave one key's dataset new and another's old.
+            writer.finish()
     return tally
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+SKIP_HINT = "--skip-bad-lines skips such documents."
+
 _SHOWN_NAMES = 20
 _SHOWN_CHARS = 200  # Of each name.
 _SHOWN_ERRORS = 5
