@@ -75,7 +75,7 @@ class _Rehearsed(Exception):
 
 def _require_writable(output: Path) -> None:
     """Find out before the work. A draft that was held open throughout would be left behind by a kill."""
-    with contextlib.suppress(_Rehearsed), staged(output) as file:
-        file.write(b"\0")
-        file.flush()
+    if os.path.exists(output) and output.is_fifo():  # Its reader would take the trial for an empty model.
+        return
+    with contextlib.suppress(_Rehearsed), staged(output):
         raise _Rehearsed

@@ -9,13 +9,15 @@ from megafp8.preprocess.records import Record
 MAX_JSON_DEPTH = 500  # Python's parser gives up near 1,000, at a depth that depends on its caller.
 TOO_DEEP = f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep."
 
+_QUOTED_CHARS = 16  # On each side of a syntax error.
+
 
 def parsed(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
     source = record.value
     try:
         value = json.loads(source)
     except json.JSONDecodeError as error:
-        raise record.error(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}).") from None
+        raise record.error(syntax_error(error, f" at column {error.pos + 1}")) from None
     except RecursionError:
         raise record.error(TOO_DEEP) from None
     except ValueError as error:
@@ -32,6 +34,13 @@ def parsed(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
             if any(each != values[0] for each in values[1:]):
                 raise record.error(f"the key {key!r} comes {len(values)} times. Keep one, or join the texts.")
     return value
+
+
+def syntax_error(error: json.JSONDecodeError, where: str = "") -> str:
+    """It quotes the text, since the parser's own words do not tell a comment from a cut or a stray comma."""
+    start = max(error.pos - _QUOTED_CHARS, 0)
+    near = error.doc[start : error.pos + _QUOTED_CHARS]
+    return f"not valid JSON ({error.msg.removesuffix(' at')}{where}, near {near!r})."
 
 
 def _is_too_deep(value: object) -> bool:

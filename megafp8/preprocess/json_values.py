@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from megafp8.errors import UserError
-from megafp8.preprocess.fields import TOO_DEEP
+from megafp8.preprocess.fields import TOO_DEEP, syntax_error
 from megafp8.preprocess.records import Record
 
 _READ_CHARS = 1 << 16
@@ -94,7 +94,7 @@ class _Window:
                 raise self.error(f"the document is longer than --max-document-chars {self._limit}.") from None
             if self._read_more():
                 return
-        raise self.error(f"not valid JSON ({error.msg.removesuffix(' at')}).", lines_ahead) from None
+        raise self.error(syntax_error(error), lines_ahead) from None
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)

@@ -5,9 +5,9 @@ strings one at a time, and only once they are known to fit the limit.
 """
 
 import io
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 import pyarrow.ipc
@@ -17,13 +17,12 @@ from megafp8.errors import UserError
 from megafp8.preprocess.notes import listed
 from megafp8.preprocess.records import Record
 
-MAX_PARQUET_EXPANSION = (
-    1000  # Unpacked over stored bytes, for a column's chunk above `_BATCH_BYTES`. Text gives 2 to 10.
-)
+# A row group above `_BATCH_BYTES` may unpack to this many times its file's size. Prose gives less than 10.
+MAX_PARQUET_EXPANSION = 1000
 
 _BATCH_BYTES = 1 << 28  # What the Parquet rows that are unpacked together take at worst.
 _BATCH_ROWS = 256
-_SMALL_CHUNK_BYTES = 1 << 20
+_SMALL_FILE_BYTES = 1 << 20
 _MOST_BYTES_PER_CHAR = 4
 
 
@@ -46,57 +45,40 @@ def table_rows(kind: str, file: io.BufferedReader, path: Path, keys: tuple[str, 
 
 
 def _parquet_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...]) -> Iterator[pyarrow.RecordBatch]:
-    table = pyarrow.parquet.ParquetFile(file)
-    _require_columns(table.schema_arrow, path, keys)
-    rows = 0
-    for group in range(table.num_row_groups):
-        for batch in _row_group(file, path, table.metadata, group, keys):
-            rows += batch.num_rows
-            yield batch
-    if rows != table.metadata.num_rows:  # pyarrow passes over a page whose header is damaged.
-        raise EOFError(f"its pages hold {rows:,} of its {table.metadata.num_rows:,} rows")
-
-
-def _row_group(
-    file: io.BufferedReader, path: Path, metadata: Any, group: int, keys: tuple[str, ...]
-) -> Iterable[pyarrow.RecordBatch]:
     """Batches of so few rows that they are safe to unpack.
 
-    A row's size is unknown until it is unpacked, but no value is larger than its column's whole chunk. A list may
-    repeat such a value any number of times, so a small chunk of lists is read with each distinct value kept once.
-    For a large one that would be slow.
+    A row's size is unknown until it is unpacked, but no value is larger than its whole row group. A list may repeat
+    such a value any number of times, so in a small file lists are read with each distinct value kept once. In a large
+    one that would be slow. A column's own size would be a closer bound, but pyarrow aborts the process if it is asked
+    for that of a damaged one.
     """
-    row_bytes = 1
-    as_dictionary = []
-    for index in _leaves(metadata, keys):
-        chunk = metadata.row_group(group).column(index)
-        unpacked_bytes = chunk.total_uncompressed_size + 4 * chunk.num_values  # Each value also gets an offset.
-        if unpacked_bytes > max(_BATCH_BYTES, MAX_PARQUET_EXPANSION * chunk.total_compressed_size):
-            raise UserError(
-                f"{path} has {chunk.total_compressed_size:,} bytes of text that would unpack to {unpacked_bytes:,}. "
-                f"The limit is {MAX_PARQUET_EXPANSION:,} times the stored size. Write it in smaller row groups."
-            )
-        row_bytes += unpacked_bytes
-        is_list = metadata.schema.column(index).max_repetition_level > 0
-        if is_list and chunk.total_compressed_size <= _SMALL_CHUNK_BYTES:
-            as_dictionary.append(chunk.path_in_schema)
+    stored_bytes = os.fstat(file.fileno()).st_size
+    metadata = pyarrow.parquet.read_metadata(file)
+    columns = map(metadata.schema.column, range(metadata.num_columns))
+    lists = [column.path for column in columns if column.max_repetition_level > 0]
     table = pyarrow.parquet.ParquetFile(
         file,
         metadata=metadata,
-        read_dictionary=as_dictionary,
+        read_dictionary=lists if stored_bytes <= _SMALL_FILE_BYTES else None,
         buffer_size=1 << 20,
         pre_buffer=False,
         page_checksum_verification=True,
     )
-    batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
-    return table.iter_batches(batch_rows, row_groups=[group], columns=list(keys), use_threads=False)
-
-
-def _leaves(metadata: Any, keys: tuple[str, ...]) -> list[int]:
-    """The stored columns under `keys`. A list's has a name such as text.list.element."""
-    prefixes = tuple(f"{key}." for key in keys)
-    names = (metadata.schema.column(index).path for index in range(metadata.num_columns))
-    return [index for index, name in enumerate(names) if name in keys or name.startswith(prefixes)]
+    _require_columns(table.schema_arrow, path, keys)
+    rows = 0
+    for group in range(metadata.num_row_groups):
+        group_bytes = max(1, metadata.row_group(group).total_byte_size)
+        if group_bytes > max(_BATCH_BYTES, MAX_PARQUET_EXPANSION * stored_bytes):
+            raise UserError(
+                f"{path} has {stored_bytes:,} bytes, but a row group of it would unpack to {group_bytes:,}. "
+                f"The limit is {MAX_PARQUET_EXPANSION:,} times the stored size. Write it in smaller row groups."
+            )
+        batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // group_bytes))
+        for batch in table.iter_batches(batch_rows, row_groups=[group], columns=list(keys), use_threads=False):
+            rows += batch.num_rows
+            yield batch
+    if rows != metadata.num_rows:  # pyarrow passes over a page whose header is damaged.
+        raise EOFError(f"its pages hold {rows:,} of its {metadata.num_rows:,} rows")
 
 
 def _arrow_file_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...]) -> Iterator[pyarrow.RecordBatch]:

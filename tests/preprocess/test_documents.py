@@ -194,12 +194,13 @@ def test_a_compressed_file_that_was_altered_is_refused(tmp_path, compress):
         ("a.gz", functools.reduce(lambda data, _: gzip.compress(data), range(5), b"a"), "more than 4 times over"),
         ("a.parquet", "<html>Not found</html>", "neither Parquet nor Arrow"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.jsonl", '// exported\n{"text": "a"}', "line 1: not valid JSON .* near '// exported'"),
         ("a.csv", "id,text\n1,a\n", "is a table"),
         ("a.zip", b"PK\x03\x04rest", "is an archive"),
         ("a.bin", bytes(range(8)) * 100 + bytes(999), "is not text"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_bad_files_name_their_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):

@@ -74,6 +74,19 @@ def test_an_arrow_offset_outside_its_buffer_is_refused(tmp_path):
         documents(saved(tmp_path / "a", data))
 
 
+def test_no_damaged_byte_of_parquet_loses_a_row_or_ends_the_process(tmp_path):
+    data = table_bytes("parquet", store_schema=False)
+    refusals = 0
+    for position in range(len(data)):
+        damaged = bytearray(data)
+        damaged[position] ^= 2
+        try:
+            assert len(documents(saved(tmp_path / "a.parquet", damaged))) == len(TEXTS)
+        except UserError:
+            refusals += 1
+    assert refusals > 50
+
+
 def test_parquet_s_checksums_are_used(tmp_path):
     data = table_bytes("parquet", compression="none", write_page_checksum=True, write_statistics=False)
     with pytest.raises(UserError, match="as Parquet: it is damaged"):
