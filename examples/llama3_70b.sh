@@ -16,6 +16,7 @@ set -euo pipefail
 : "${TOKENIZER:?set it to the Hugging Face folder or name of the Llama 3 tokenizer}"
 : "${SAVE:?set it to a folder for checkpoints, on storage that all nodes share}"
 
+ulimit -Sn hard  # torchrun holds two sockets for each rank of the job.
 exec ${RUN_WITH:-} torchrun --nnodes "${NODES:-8}" --nproc-per-node "${GPUS:-8}" --node-rank "$NODE_RANK" \
     --master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-29500}" "$(dirname "$0")/../pretrain_gpt.py" \
     --num-layers 80 --hidden-size 8192 --num-attention-heads 64 --ffn-hidden-size 28672 --seq-length 8192 \

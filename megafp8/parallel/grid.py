@@ -1,73 +1,37 @@
-"""The grid of ranks: which groups a rank belongs to, and how all ranks agree on a decision."""
+"""The grid of ranks: which groups a rank belongs to."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from megafp8.config import ParallelConfig
-from megafp8.errors import UserError
+from megafp8.config import Config, ParallelConfig
+from megafp8.parallel.control import Control as Control
 from megafp8.parallel.group import RECEIVE, SEND, SOLO, Group, Traffic
 
-T = TypeVar("T")
-RING_ELEMENTS = 1 << 18  # For each rank. A smaller collective might not connect the ring.
+LARGE_ELEMENTS = 1 << 24  # Of the warm-up's large message, for which NCCL picks the algorithm of a gradient bucket.
 
 
-@dataclass(frozen=True)
-class Control:
-    """Small host-side messages among all ranks. They go over gloo, so they never wait for the device."""
+class Uses(NamedTuple):
+    """What a run's steps send that its layout does not tell."""
 
-    rank: int = 0
-    size: int = 1
-    handle: Any = None
+    amax_history: bool  # Delayed scaling joins its amaxes over a stage.
+    tied_embedding: bool  # The pipeline's ends sum its gradient.
+    gradients_in_pairs: bool
+    tp_in_pairs: bool
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        if self.handle is None:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.handle)
-        return values
-
-    def gather_on_first(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and nothing elsewhere."""
-        if self.handle is None:
-            return [value]
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(value, values or None, dst=0, group=self.handle)
-        return values
-
-    def from_first(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
-        values = [value]
-        if self.handle is not None:
-            dist.broadcast_object_list(values, src=0, group=self.handle)
-        return values[0]
-
-    def any(self, flag: bool) -> bool:
-        if self.handle is None:
-            return flag
-        count = torch.tensor([int(flag)])
-        dist.all_reduce(count, group=self.handle)
-        return bool(count)
-
-    @contextmanager
-    def agreed(self) -> Iterator[None]:
-        """If any rank meets a `UserError` in the block, all raise it at the end. The block holds no collective."""
-        error = None
-        try:
-            yield
-        except UserError as caught:
-            error = caught
-        if self.any(error is not None):
-            own = None if error is None else (type(error), str(error))
-            kind, message = next(found for found in self.gather(own) if found)  # The lowest rank's.
-            raise kind(message) from error
+    @classmethod
+    def of(cls, config: Config) -> "Uses":
+        return cls(
+            amax_history=config.precision.recipe == "delayed",
+            tied_embedding=config.model.tied,
+            gradients_in_pairs=config.bf16_gradients and config.parallel.grad_reduce_method == "all-to-all",
+            tp_in_pairs=config.parallel.overlaps_tp,
+        )
 
 
 @dataclass(frozen=True)
@@ -117,30 +81,43 @@ class Grid:
         sp = groups["tp"] if config.splits_tokens else SOLO
         return cls(**groups, sp=sp, control=control or Control())
 
-    def connect(self, device: torch.device, exchanges_gradients: bool, overlaps_tp: bool) -> None:
-        """Use every group once, on all ranks together.
+    def in_use(self, uses: Uses) -> list[Group]:
+        """The groups that send anything, in an order that all ranks share. Those with equal ranks connect once."""
+        groups = [self.world, self.tp, self.cp, self.pp, self.data, self.kv]
+        if uses.amax_history:
+            groups.append(self.stage)
+        if uses.tied_embedding:
+            groups.append(self.ends)
+        return [group for group in groups if group.size > 1]
 
-        NCCL allocates its buffers at a collective's first use. In mid-step PyTorch's cache would hold the whole card.
-        It also needs every rank of a group in the first call, which a pipeline transfer does not have.
+    def connect(self, device: torch.device, uses: Uses) -> None:
+        """Make every connection that a step will use, on all ranks together.
+
+        Both libraries connect at first use. NCCL allocates then, for each algorithm and each pair of ranks, and in
+        mid-step PyTorch's cache would hold the whole card. It also needs every rank of a group in the first call,
+        which a pipeline transfer does not have. Gloo blocks until the peer connects too, and misses its death.
         """
-        if device.type != "cuda":
+        if self.world.handle is None:
             return
-        for group in self.world, self.tp, self.cp, self.pp, self.data, self.stage, self.ends, self.kv:
-            x = torch.zeros(group.size * RING_ELEMENTS, device=device)
-            summed = group.all_reduce(x).wait()
-            shard = group.reduce_scatter(summed).wait()
-            group.all_gather(shard).wait()
-            in_pairs = (group is self.data and exchanges_gradients) or (group is self.tp and overlaps_tp)
-            if group is self.cp or in_pairs:
-                group.all_to_all(x).wait()
+        for group in self.in_use(uses):
+            in_pairs = (group is self.data and uses.gradients_in_pairs) or (group is self.tp and uses.tp_in_pairs)
+            # NCCL picks its algorithm by the size, and a step has both tiny sums and large ones.
+            for width in (1, LARGE_ELEMENTS // group.size) if device.type == "cuda" else (1,):
+                x = torch.zeros(group.size * width, device=device)
+                summed = group.all_reduce(x).wait()
+                shard = group.reduce_scatter(summed).wait()
+                group.all_gather(shard).wait()
+                if group is self.cp or in_pairs:
+                    group.all_to_all(x).wait()
         if self.pp.size > 1:
             for step in 1, -1:
-                sent, received = torch.zeros(2, RING_ELEMENTS, device=device)
+                sent, received = torch.zeros(2, LARGE_ELEMENTS if device.type == "cuda" else 1, device=device)
                 receiver = (self.pp.rank + step) % self.pp.size
                 sender = (self.pp.rank - step) % self.pp.size
                 self.pp.exchange([(SEND, receiver, sent), (RECEIVE, sender, received)]).wait()
         self.world.traffic.sent_bytes.clear()
         self.world.traffic.calls.clear()
+        self.world.traffic.latest = None
 
 
 def _connector(timeout: timedelta) -> Callable[[tuple[int, ...]], Any]:

@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from megafp8.config import ParallelConfig
 from megafp8.errors import UserError
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
+from megafp8.parallel.environment import raise_file_limit, set_defaults
 
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 DEFAULT_CONNECTIONS = 8
@@ -49,6 +50,9 @@ def connected(config: ParallelConfig, device: torch.device) -> Iterator[Control]
     timeout = timedelta(minutes=config.distributed_timeout_minutes)
     size = int(os.environ.get("WORLD_SIZE", "1"))
     ours = size > 1 and not dist.is_initialized()
+    raise_file_limit(int(os.environ.get("RANK", "0")), size)
+    if ours or dist.is_initialized():
+        set_defaults()
     if ours:
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
         backend = _backend(config.distributed_backend, device)
@@ -58,6 +62,7 @@ def connected(config: ParallelConfig, device: torch.device) -> Iterator[Control]
         yield Control()
         return
     control = Control(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=timeout))
+    control.any(False)  # It makes all of its connections now, while a rank that has died is still noticed soon.
     yield control
     if ours:  # Not after an error: peers may be gone, and NCCL would wait for them.
         control.any(False)  # Only as a barrier.
@@ -90,10 +95,12 @@ def _this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -
         store.add(f"megafp8/{corner}/arrived", 1)
         return dist.PrefixStore(f"megafp8/{corner}", store)
     deadline = time.monotonic() + timeout.total_seconds()
+    answered: set[bytes] = set()
     while store.add(f"megafp8/{token}/arrived", 0) < size - 1:
         if time.monotonic() > deadline:
             raise TimeoutError("Some ranks did not join before --distributed-timeout-minutes ran out.")
-        for asker in store.multi_get([f"megafp8/asks/{other}" for other in range(1, size)]):
+        for asker in set(store.multi_get([f"megafp8/asks/{other}" for other in range(1, size)])) - answered:
             store.set(f"megafp8/answer/{asker.decode()}", token)
+            answered.add(asker)
         time.sleep(0.02)
     return dist.PrefixStore(f"megafp8/{token}", store)

@@ -1,20 +1,24 @@
 """What every pipeline rank would hold, the margin for what is not a tensor, and the verdict."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megafp8.config import Config
+from megafp8.arithmetic import ceil_div
+from megafp8.config import Config, ParallelConfig
 from megafp8.engine.memory import MemoryUse
 from megafp8.hardware import Gpu
 from megafp8.kernels.backends.discovery import WORKSPACE_BYTES
 from megafp8.model.runtime import DTYPES
+from megafp8.parallel.grid import Grid, Uses
 from megafp8.parallel.rounds import MOST_AHEAD
 from megafp8.planner.dry_run.step import DryRun, dry_run, microbatch_count
 
 CONTEXT_BYTES = 1_200_000_000  # The driver's reserve, the CUDA context, and the libraries' code and handles.
 COMMUNICATOR_BYTES = 500_000_000
+MOST_MULTIPROCESSORS = 148  # A B200's. The other cards that the planner knows have 84 to 142.
 FRAGMENTATION = 0.1  # Of what a step allocates and frees. Resident buffers are few and large, and waste next to none.
 
 
@@ -84,12 +88,11 @@ def needed_bytes(config: Config, memory: MemoryUse) -> int:
 
 def margin(config: Config, memory: MemoryUse) -> Margin:
     model, parallel = config.model, config.parallel
-    communicators = sum(size > 1 for size in (parallel.tp, parallel.cp, parallel.dp, parallel.pp))
-    if communicators > 1:
-        communicators += 1  # The group of all ranks. With a single kind of parallelism it is that kind's group.
-    rows = config.batch.micro_batch_size * config.data.seq_length * model.num_attention_heads
-    # Flash attention's backward pass sums dQ in FP32, and forms dK and dV for every query head.
-    scratch = (4 + 2 * 2) * rows * model.head_size // (parallel.tp * parallel.cp)
+    heads = ceil_div(config.batch.micro_batch_size * model.num_attention_heads, parallel.tp * parallel.cp)
+    # Flash attention's backward pass sums dQ in FP32, and forms dK and dV for every query head. To add in a fixed
+    # order it gives each of the multiprocessors that share a head its own copy of dQ.
+    copies = ceil_div(MOST_MULTIPROCESSORS, heads) if config.compute.deterministic_mode else 1
+    scratch = (4 * copies + 2 * 2) * heads * config.data.seq_length * model.head_size
     # Its forward pass keeps 4 bytes beside each head's query and output, which are at least 4 a channel.
     log_sums = memory.activation_bytes // model.head_size
     # The GPU may not have finished with the rounds that the host has left behind. At most half of them are scatters,
@@ -101,7 +104,13 @@ def margin(config: Config, memory: MemoryUse) -> Margin:
         unfinished = MOST_AHEAD * 3 * stream_bytes // 2
     return Margin(
         context=CONTEXT_BYTES,
-        nccl=COMMUNICATOR_BYTES * communicators,
+        nccl=COMMUNICATOR_BYTES * _communicators(parallel, model.kv_heads, Uses.of(config)),
         kernels=WORKSPACE_BYTES + scratch + log_sums,
         allocator=round(FRAGMENTATION * (memory.peak_bytes - memory.resident_bytes)) + unfinished,
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _communicators(parallel: ParallelConfig, kv_heads: int, uses: Uses) -> int:
+    """Rank 0's. No rank has more."""
+    return len({group.ranks for group in Grid.build(parallel, kv_heads, rank=0).in_use(uses)})
