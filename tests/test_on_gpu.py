@@ -1,13 +1,16 @@
 """Whole runs on a GPU, held to the same runs on the CPU's plain PyTorch definitions."""
 
 import functools
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import megafp8
 from benchmarks import steppers
+from megafp8.parallel.trail import Trail
 from tests.extension import zoo
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
@@ -164,6 +167,26 @@ def test_all_work_goes_to_the_current_stream():
     assert losses == expected
 
 
+@pytest.mark.parametrize("in_a_wait", [True, False])
+def test_another_thread_learns_where_the_gpu_stands_while_the_host_is_blocked(in_a_wait):
+    """As the watchdog does in a stall. A long kernel is the stuck one, and the launches behind it fill the queue."""
+    trail, x = Trail(), torch.zeros(1, device="cuda")
+    x += 1  # Loading a kernel at its first launch may wait for the GPU.
+    trail.mark(starts="tp")
+    torch.cuda.synchronize()
+    torch.cuda._sleep(6 * 10**9)  # Clock cycles.
+    trail.mark(ends_wait=in_a_wait)
+    trail.mark(starts="data")
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(lambda: (time.sleep(1), trail.position())[1])
+        for _ in range(2000):
+            x += 1
+            trail.mark()
+    assert asked.result() == (in_a_wait, {"data": 1})
+    torch.cuda.synchronize()
+    assert trail.position() is None
+
+
 def train_each(runs):
     for flags in runs:
         train(*flags)
@@ -184,3 +207,13 @@ def test_two_ranks_on_two_cards_over_nccl(name, start, on_cpu, tmp_path):
     done = run_command(torchrun_command(2, *flags, "--save", tmp_path))
     assert done.returncode == 0, done.stderr
     assert_as_exact_as_the_cpu(tmp_path, on_cpu, "llama", "tensorwise")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="the order of a sum matters from three ranks on")
+def test_a_restart_over_nccl_changes_no_bit(start, tmp_path):
+    flags = start("llama"), PRECISIONS["bf16"], CARD, "--deterministic-mode --global-batch-size 6 --train-iters 2"
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    for folder, stops in (whole, ""), (broken, "--exit-interval 1"), (broken, ""):
+        done = run_command(torchrun_command(3, *flags, stops, "--save", folder, "--load", folder))
+        assert done.returncode == 0, done.stderr
+    assert_identical(stored_state(broken, 2), stored_state(whole, 2))

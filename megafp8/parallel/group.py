@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megafp8.parallel.trail import Trail
+
 # Renamed in torch 2.13.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -25,6 +27,7 @@ class Traffic:
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
     latest: tuple[str, str] | None = None
     mark: Callable[[], None] | None = None  # If set, it is called before and after each wait for a peer.
+    trail: Trail | None = None  # If set, it is marked at each collective's start, and around each wait.
     # If set, a dry run calls it with each transfer's route and bytes, and calls the result when it waits for that one.
     observe: Callable[[tuple[str, str], int], Callable[[], None]] | None = None
 
@@ -41,10 +44,15 @@ class Pending:
         if not (self._works or self._held):  # Every use of a weight comes through here.
             return self._result
         mark = self._traffic.mark if self._works and self._traffic else None
+        trail = self._traffic.trail if self._works and self._traffic else None
         if mark:
             mark()
+        if trail:
+            trail.mark()
         for work in self._works:
             work.wait()
+        if trail:
+            trail.mark(ends_wait=True)
         if mark:
             mark()
         self._works = self._held = ()  # On gloo, a second wait on a send or a receive would hang.
@@ -132,6 +140,8 @@ class Group:
     def _count(self, kind: str, sent_bytes: int) -> None:
         self.traffic.latest = key = (self.name, kind)
         self.traffic.sent_bytes[key] += sent_bytes
+        if self.traffic.trail and kind != "send":  # Before the count, since a full queue blocks the host here.
+            self.traffic.trail.mark(starts=self.name)
         self.traffic.calls[key] += 1
 
     def _dry(self, kind: str, sent_bytes: int, out: Tensor, held: Sequence[Tensor]) -> Pending:

@@ -4,10 +4,11 @@ It runs on threads of its own and talks through the job's store, since the colle
 
 Each rank polls its own step, its count of collectives and where its threads stand. The first rank on which none of them
 has changed for too long raises an alarm in the store. Every rank that can then prints its stacks and reports its
-counts. The first one compares the reports, names the culprit, and all exit.
+counts, which under NCCL are its GPU's. The first to do so compares the reports, names the culprit, and all exit.
 """
 
 import contextlib
+import faulthandler
 import json
 import os
 import socket
@@ -15,29 +16,23 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
 
 import torch.distributed as dist
 
 from megafp8.config import Config
 from megafp8.parallel import Grid, Group
+from megafp8.parallel.trail import Trail
 from megafp8.stdio import write_unbuffered
+from megafp8.training.guards.verdict import Report, verdict
 
 PACKAGE = str(Path(__file__).parents[2]) + os.sep
-# On a GPU the host runs ahead of its collectives, and waits for them where `Totals` reads the step's sums.
+# A host waits for gloo in PyTorch, and for its GPU where `Totals` reads the step's sums.
 WAITING_IN = ("/torch/distributed/", "/megafp8/parallel/")
 LEAST_GRACE_SECONDS = 5.0  # For every rank to answer an alarm.
-
-
-class Report(NamedTuple):
-    """What one rank says of itself."""
-
-    host: str
-    waits: bool  # Whether it is inside a collective.
-    calls: dict[str, int]  # Collectives started, by group.
 
 
 def stall_seconds(config: Config) -> float:
@@ -54,6 +49,8 @@ def watched(grid: Grid, seconds: float, step: Callable[[], int], on_stall: Calla
     """Watch the calling thread. After a stall, `on_stall` hears the verdict and the process exits with status 1."""
     watchdog = _Watchdog(grid, seconds, step, on_stall)
     threads = [threading.Thread(target=job, name="watchdog", daemon=True) for job in (watchdog.time, watchdog.talk)]
+    if _runs_ahead(grid):
+        grid.world.traffic.trail = Trail()
     for thread in threads:
         thread.start()
     try:
@@ -62,31 +59,32 @@ def watched(grid: Grid, seconds: float, step: Callable[[], int], on_stall: Calla
         watchdog.closed.set()
         for thread in threads:
             thread.join(2 * watchdog.grace)
+        grid.world.traffic.trail = None
 
 
-def verdict(reports: dict[int, Report], size: int) -> str:
-    """Name the ranks that the others are waiting for."""
-    if silent := [rank for rank in range(size) if rank not in reports]:
-        return f"{_ranks(silent, reports)} did not answer: frozen, dead or cut off"
-    counts: dict[str, list[int]] = {}
-    for report in reports.values():
-        for group, count in report.calls.items():
-            counts.setdefault(group, []).append(count)
-    # A rank that has started more of a group's collectives than another member is waiting for that member.
-    last = []
-    for rank, report in reports.items():
-        if all(count == min(counts[group]) for group, count in report.calls.items()):
-            last.append(rank)
-    if busy := [rank for rank in last if not reports[rank].waits]:
-        return f"{_ranks(busy, reports)} stuck outside any collective"
-    if 0 < len(last) < size:
-        return f"{_ranks(last, reports)} behind the others in their collectives"
-    return "every rank waits in a collective, so suspect a device or the network"
+def _runs_ahead(grid: Grid) -> bool:
+    """Whether the host leaves the waiting for collectives to its GPU."""
+    return grid.world.handle is not None and dist.get_backend(grid.world.handle) == "nccl"
 
 
-def _ranks(ranks: list[int], reports: dict[int, Report]) -> str:
-    names = [f"rank {rank} (on {reports[rank].host})" if rank in reports else f"rank {rank}" for rank in ranks]
-    return ", ".join(names)
+def own_report(grid: Grid, host_waits: bool) -> Report:
+    """Where the GPU has work left, it is judged in the host's place."""
+    trail = grid.world.traffic.trail
+    position = trail.position() if trail else None
+    if position is None:
+        return Report(socket.gethostname(), host_waits, _calls(grid, unreached=Counter()))
+    return Report(socket.gethostname(), position.waits, _calls(grid, position.unreached))
+
+
+def _calls(grid: Grid, unreached: Counter[str]) -> dict[str, int]:
+    """Sends and receives are left out, since a pipeline's ranks make different numbers of them."""
+    calls = dict(grid.world.traffic.calls)  # A copy, since the watched thread may add to it.
+    by_group = {}
+    for group in vars(grid).values():
+        if isinstance(group, Group) and group.size > 1:
+            counts = [count for (name, kind), count in calls.items() if name == group.name and kind != "send"]
+            by_group[f"{group.name} from {group.ranks[0]}"] = sum(counts) - unreached[group.name]
+    return by_group
 
 
 class _Watchdog:
@@ -116,7 +114,7 @@ class _Watchdog:
             if self.closed.wait(self._poll):
                 return
             places = [[(frame.f_code, frame.f_lasti) for frame, _ in stack] for stack in self._stacks().values()]
-            now = self._step(), sum(self._calls().values()), places
+            now = self._step(), sum(_calls(self._grid, unreached=Counter()).values()), places
             still = still + 1 if now == before else 0
             before = now
         self._stalled.set()
@@ -134,24 +132,31 @@ class _Watchdog:
             os._exit(1)
 
     def _confer(self) -> None:
-        """The rank that raised the alarm gives the verdict. Nobody exits before it, since that would break the rest."""
+        """The first rank to answer gives the verdict. Nobody exits before it, since that would break the rest."""
         store, control = self._store, self._grid.control
-        first = store.add("alarm", 1) == 1
-        store.set(f"report/{control.rank}", json.dumps(self._report()))
+        store.set("alarm", "")
         self._write_stacks()
-        store.add("answers", 1)
-        if first:
+        if self._grid.world.traffic.trail:
+            # A sick driver may never answer a query, nor give Python's lock back. This timer needs no such lock.
+            self._send(Report(socket.gethostname(), waits=True, calls=None))
+            faulthandler.dump_traceback_later(3 * self.grace, exit=True, file=2)
+        self._send(own_report(self._grid, self._host_waits()))
+        if store.add("answers", 1) == 1:
             deadline = time.monotonic() + self.grace
             while store.add("answers", 0) < control.size and time.monotonic() < deadline:
                 time.sleep(0.05)
-            keys = {rank: f"report/{rank}" for rank in range(control.size) if store.check([f"report/{rank}"])}
-            reports = {rank: Report(*json.loads(store.get(key))) for rank, key in keys.items()}
+            reports = {rank: Report(*fields) for rank, fields in map(json.loads, store.get("reports").splitlines())}
             text = f"no progress for {self._seconds:g} s: {verdict(reports, control.size)}"
             advice = "If the job was only slow, raise --stall-timeout-seconds."
             write_unbuffered(f"megafp8: error: Stalled at step {self._step()}, {text}. {advice}\n")
             store.set("verdict", text)
         self._on_stall(store.get("verdict").decode())
         time.sleep(0.5)  # For the others to read it.
+
+    def _send(self, report: Report) -> None:
+        """All reports share one key, so that one request fetches them. A rank's later report replaces its earlier."""
+        line = json.dumps([self._grid.control.rank, report]) + "\n"
+        self._store.append("reports", line)  # type: ignore[attr-defined]  # PyTorch's stubs leave it out.
 
     def _stacks(self) -> dict[str, list[tuple[FrameType, int]]]:
         """Innermost frame first: of the watched thread, and of those that read or save for it."""
@@ -165,22 +170,12 @@ class _Watchdog:
         frames.clear()  # It holds this very frame, and in that cycle the others would keep their tensors alive.
         return stacks
 
-    def _calls(self) -> dict[str, int]:
-        """Sends and receives are left out, since a pipeline's ranks make different numbers of them."""
-        calls = dict(self._grid.world.traffic.calls)  # A copy, since the watched thread may add to it.
-        by_group = {}
-        for group in vars(self._grid).values():
-            if isinstance(group, Group) and group.size > 1:
-                counts = [count for (name, kind), count in calls.items() if name == group.name and kind != "send"]
-                by_group[f"{group.name} from {group.ranks[0]}"] = sum(counts)
-        return by_group
-
-    def _report(self) -> Report:
-        waits = False
-        if stack := self._stacks().get("training"):
-            innermost, _ = stack[0]
-            waits = any(path in innermost.f_code.co_filename for path in WAITING_IN)
-        return Report(socket.gethostname(), waits, self._calls())
+    def _host_waits(self) -> bool:
+        stack = self._stacks().get("training")
+        if not stack:
+            return False
+        innermost, _ = stack[0]
+        return any(path in innermost.f_code.co_filename for path in WAITING_IN)
 
     def _write_stacks(self) -> None:
         """Once, and past Python's buffers, whose lock the stuck thread may hold."""

@@ -13,7 +13,8 @@ import torch
 from megafp8.checkpoint.folder import saved_steps
 from megafp8.errors import RunFailed
 from megafp8.training.guards.stragglers import Busy, slow_ranks
-from megafp8.training.guards.watchdog import PACKAGE, WAITING_IN, Report, stall_seconds, verdict
+from megafp8.training.guards.verdict import Report, verdict
+from megafp8.training.guards.watchdog import PACKAGE, WAITING_IN, stall_seconds
 from tests.ranks import run_ranks, start_ranks
 from tests.runs import config, layout, rows
 from tests.training.faults import TINY, events, resumable, train_with
