@@ -25,6 +25,11 @@ class Busy(NamedTuple):
     seconds: list[float]
 
 
+class Judgement(NamedTuple):
+    warnings: list[str]  # One for each of the ranks that have newly become slow.
+    extremes: str  # The line of --log-straggler.
+
+
 class Stragglers:
     def __init__(self, grid: Grid, device: torch.device) -> None:
         self._grid = grid
@@ -44,16 +49,17 @@ class Stragglers:
         traffic.mark = None
         self._steps.append([*marks, self._now()])
 
-    def collect(self, iteration: int) -> list[Busy]:
-        """Every rank's times, once there are enough. That is a step late, so that no event is waited for."""
+    def judge(self, iteration: int) -> Judgement | None:
+        """Rank 0 compares all ranks' times, once there are enough. That is a step late, so no event is waited for."""
         if len(self._steps) < SAMPLES or iteration % TIMED_EVERY == 0:
-            return []
+            return None
         seconds = [self._busy_seconds(marks) for marks in self._steps]
         self._steps = []
         grid = self._grid
-        return grid.control.gather(Busy(grid.world.rank, socket.gethostname(), grid.pp.rank, seconds))
+        everyone = grid.control.gather_on_first(Busy(grid.world.rank, socket.gethostname(), grid.pp.rank, seconds))
+        return grid.control.from_first(Judgement(self._newly_slow(everyone), extremes(everyone)) if everyone else None)
 
-    def newly_slow(self, everyone: Sequence[Busy]) -> list[str]:
+    def _newly_slow(self, everyone: Sequence[Busy]) -> list[str]:
         """A rank is named once, and again only if it recovered in between."""
         slow = slow_ranks(everyone)
         new = [rank for rank in slow if rank not in self._named]
