@@ -17,7 +17,7 @@ from megafp8.training.evaluation import mean_losses
 from megafp8.training.guards.rollback import STREAK, Rollbacks
 from megafp8.training.guards.spikes import SpikeGuard
 from megafp8.training.guards.stopping import Requests
-from megafp8.training.guards.stragglers import Stragglers, extremes
+from megafp8.training.guards.stragglers import Stragglers
 from megafp8.training.guards.weight_checks import require_equal_replicas, require_finite_weights
 from megafp8.training.lineage import Lineage
 from megafp8.training.logs.fp8_statistics import Fp8StatisticsLog
@@ -234,11 +234,11 @@ class Trainer:
         return None
 
     def _name_stragglers(self) -> None:
-        if everyone := self._stragglers.collect(self._run.progress.iteration):
-            for reason in self._stragglers.newly_slow(everyone):
+        if judgement := self._stragglers.judge(self._run.progress.iteration):
+            for reason in judgement.warnings:
                 self._reporter.warning(reason)
             if self._config.log.log_straggler:
-                say(self._run.control, extremes(everyone), last_rank=True)
+                say(self._run.control, judgement.extremes, last_rank=True)
 
     # Between steps.
 
