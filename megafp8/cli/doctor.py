@@ -10,7 +10,7 @@ from megafp8.config import ParallelConfig
 from megafp8.config.flags import Parser, build, flag
 from megafp8.doctor.examination import examine_job
 from megafp8.doctor.health import Finding, examine
-from megafp8.doctor.network import Absent, RollCall
+from megafp8.doctor.roll_call import Absent, RollCall
 from megafp8.errors import RunFailed
 from megafp8.parallel.launch import pick_device
 
@@ -45,9 +45,7 @@ def _check_job(options: Options, size: int) -> int:
     try:
         roll = RollCall(rank=int(os.environ.get("RANK", "0")), size=size, seconds=options.timeout_seconds)
         findings = examine_job(roll, options.device, config, size_bytes=round(options.message_megabytes * 1e6))
-        failures = _show(findings) if roll.rank == 0 else sum(finding.failed for finding in findings)
-        roll.leave(speaks=roll.rank == 0)
-        return failures
+        return roll.leave(speaks=roll.rank == 0, failures=_show(findings))
     except Absent as error:
         if error.speaks:
             print(f"megafp8: error: {error}", file=sys.stderr, flush=True)

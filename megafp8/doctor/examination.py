@@ -8,22 +8,24 @@ import torch.distributed as dist
 
 from megafp8.config import ParallelConfig
 from megafp8.doctor.health import Finding, examine
-from megafp8.doctor.network import RollCall, by_ranks, collectives, ranks_text
+from megafp8.doctor.network import collectives
+from megafp8.doctor.roll_call import RollCall, by_ranks
 from megafp8.parallel import Grid
 from megafp8.parallel.launch import connected, pick_device
+from megafp8.parallel.naming import ranks_text
 
 
 def examine_job(roll: RollCall, device_choice: str, config: ParallelConfig, size_bytes: int) -> Iterator[Finding]:
-    """All ranks call this together, and get the same findings. Each names its ranks, unless all found it."""
+    """All ranks call this together, and rank 0 gets the findings. Each names its ranks, unless all found it."""
     device = pick_device(device_choice)
     connection = ExitStack()
     grid: Grid | None = None
 
     def step(name: str, work: Callable[[], list[Finding]]) -> Iterator[Finding]:
         results = roll.step(name, work)
-        for finding, ranks in by_ranks([Finding(*row) for row in rows] for rows in results):
-            everywhere = ranks == ranks_text(range(roll.size))
-            yield finding if everywhere else finding._replace(text=f"{finding.text} ({ranks})")
+        for finding, ranks in by_ranks([Finding(*row) for row in rows] for rows in results).items():
+            everywhere = len(ranks) == roll.size
+            yield finding if everywhere else finding._replace(text=f"{finding.text} ({ranks_text(ranks)})")
 
     def connect() -> list[Finding]:
         nonlocal grid

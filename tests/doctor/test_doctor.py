@@ -4,20 +4,23 @@ import os
 import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import megafp8.cli
 from megafp8.doctor import examination, health
-from megafp8.doctor.network import RollCall, ranks_text
+from megafp8.doctor.roll_call import Absent, Answer, RollCall, _outcome
 from megafp8.errors import UserError
 from megafp8.kernels.backends import discovery
 from megafp8.parallel import Group, Pending
 from tests.kernels.attention.attention_stand_ins import hopper
 from tests.ranks import CONTEXT
 from tests.runs import ROOT, free_port, run_command, words
+from tests.stores import CountingStore
 
 FLAGS = "doctor --device cpu --message-megabytes 0.01"
 COLLECTIVES = "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send"
@@ -133,5 +136,35 @@ def test_a_world_without_an_address_is_a_mistake(monkeypatch, capsys):
     assert "Launch with torchrun" in capsys.readouterr().err
 
 
-def test_ranks_are_written_as_ranges():
-    assert [ranks_text(ranks) for ranks in ([3], [0, 1, 2, 5, 7, 8])] == ["rank 3", "ranks 0-2, 5, 7-8"]
+def roll_calls(size, ranks, seconds, monkeypatch):
+    """One step of these ranks, as threads on one store. For each, its results or its error, and its store."""
+    shared = dist.HashStore()
+    stores = [CountingStore(shared) for _ in ranks]
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", "1")
+    unused = iter(stores)
+    monkeypatch.setattr(dist, "TCPStore", lambda *_, **__: next(unused))
+    rolls = [RollCall(rank, size, seconds) for rank in ranks]
+    with ThreadPoolExecutor(len(rolls)) as pool:
+        steps = [pool.submit(roll.step, "joining", lambda roll=roll: roll.rank) for roll in rolls]
+    return [step.exception() or step.result() for step in steps], stores
+
+
+def test_a_rank_asks_the_store_for_no_more_in_a_large_job(monkeypatch):
+    results, stores = roll_calls(64, range(64), 100, monkeypatch)
+    assert results == [list(range(64))] + [[]] * 63
+    assert all(store.operations.total() - store.operations["check"] <= 7 for store in stores)
+    assert set().union(*(store.polled for store in stores)) == {"megafp8/doctor/0/joining/outcome"}
+
+
+def test_without_rank_0_the_lowest_rank_that_is_there_speaks(monkeypatch):
+    errors, _ = roll_calls(8, [2, 3, 4], 1, monkeypatch)
+    assert all(isinstance(error, Absent) for error in errors)
+    assert {str(error) for error in errors} == {"While joining: ranks 0-1, 5-7 did not answer."}
+    assert [error.speaks for error in errors] == [True, False, False]
+
+
+def test_the_errors_of_a_dead_rank_s_peers_do_not_hide_it():
+    answers = {rank: Answer(trouble=f"met RuntimeError: port {rank} was closed") for rank in range(4095)}
+    text = _outcome(answers, 4096).troubles
+    assert text.startswith("rank 4095 did not answer; rank 0 met") and len(text) < 500
