@@ -6,6 +6,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive does not grant. --async-save copies the state into it.
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --no-requeue
 # Ten minutes' warning, to this script. It must cover one step and one save.

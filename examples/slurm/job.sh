@@ -23,12 +23,12 @@ is_over() {
     echo "Not training: $save holds DONE or STOP."
 }
 
-# Sets $status. srun passes the warning signal on to node.sh on every node.
+# Sets $status. srun passes USR1 on to node.sh on every node. TERM is sent as USR1 too: on TERM, srun kills its tasks.
 train() {
-    export MASTER_ADDR=${MASTER_ADDR:-$SLURMD_NODENAME} MASTER_PORT=${MASTER_PORT:-29500}
+    export MASTER_ADDR=${MASTER_ADDR:-$(hostname)} MASTER_PORT=${MASTER_PORT:-29500}
     srun bash examples/slurm/node.sh "${flags[@]}" --save "$save" --load "$save" &
-    local child=$!
-    trap 'kill -USR1 "$child"' USR1
+    child=$!
+    trap 'kill -USR1 "$child" 2>/dev/null || true' USR1 TERM
     while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done  # A signal ends `wait` early.
     wait "$child" || status=$?
 }

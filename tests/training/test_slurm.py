@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +16,8 @@ STAND_INS = {
     "sbatch": 'printf "%s\\n" "$@" >"$QUEUE/$((SLURM_JOB_ID + 1))"; echo "$((SLURM_JOB_ID + 1));cluster"',
     "scancel": 'if [[ $1 == --state=PENDING && $2 == "$SLURM_ARRAY_JOB_ID" ]]; then rm -f "$QUEUE"/*; '
     'else rm "$QUEUE/$1"; fi',
-    "srun": 'exec "$@"',
+    "srun": 'echo $$ >"$QUEUE/../task"; exec "$@"',
+    "hostname": "echo 127.0.0.1",
 }
 # In torchrun's place. Each job takes one step, and the third is the last.
 ADVANCE = """save=${!#}; printf "%s\\n" "$@" >"$save/arguments"; tracker=$save/latest_checkpointed_iteration.txt
@@ -32,9 +34,9 @@ class Cluster:
         for name, text in {**STAND_INS, "torchrun": torchrun}.items():
             (tools / name).write_text(f"#!/bin/bash\n{text}\n")
             (tools / name).chmod(0o755)
-        slurm = dict(SLURM_JOB_NUM_NODES="1", SLURMD_NODENAME="127.0.0.1", SLURM_ARRAY_JOB_ID="1")
+        slurm = dict(SLURM_JOB_NUM_NODES="1", SLURMD_NODENAME="a label, and no address", SLURM_ARRAY_JOB_ID="1")
         own = dict(PATH=f"{tools}:{os.environ['PATH']}", QUEUE=str(self.queue), MASTER_PORT=str(free_port()))
-        self.environment = {**os.environ, **slurm, **own, "MASTER_ADDR": "127.0.0.1"}
+        self.environment = {**os.environ, **slurm, **own, "MASTER_ADDR": ""}
 
     def submit(self, kind, *flags):
         for job in range(1, 10 if kind == "array" else 2):
@@ -85,15 +87,51 @@ def test_three_jobs_that_save_nothing_end_the_series(kind, tmp_path):
     assert cluster.drain() == [1, 1, 1, 0] and "saved nothing" in (cluster.save / "STOP").read_text()
 
 
+def test_torchrun_gets_addresses_and_all_the_open_files_it_may_have(tmp_path):
+    cluster = Cluster(tmp_path, f"[[ $(ulimit -Sn) == $(ulimit -Hn) ]] || exit 1; {ADVANCE}")
+    command = ["bash", "-c", 'ulimit -Sn 200; exec bash examples/slurm/array.sbatch "$0"', cluster.save]
+    subprocess.run(command, cwd=ROOT, env={**cluster.environment, "SLURM_JOB_ID": "1"}, check=True)
+    arguments = " ".join((cluster.save / "arguments").read_text().splitlines())
+    assert "--rdzv-endpoint 127.0.0.1:" in arguments and "--local-addr 127.0.0.1 " in arguments
+
+
+def family(pid):
+    """The process and all that descend from it."""
+    children = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout.split()
+    return [pid, *(descendant for child in children for descendant in family(int(child)))]
+
+
+@pytest.mark.parametrize("sent", [signal.SIGUSR1, signal.SIGTERM])
+def test_the_batch_script_passes_on_either_signal_as_the_one_that_srun_survives(sent, tmp_path):
+    worker = """import pathlib, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, signals := [signal.SIGUSR1, signal.SIGTERM])
+pathlib.Path(sys.argv[1], "listens").touch()
+pathlib.Path(sys.argv[1], "DONE").write_text(signal.Signals(signal.sigwait(signals)).name)"""
+    cluster = Cluster(tmp_path, f"""{sys.executable} -c '{worker}' "${{!#}}"; exit""")
+    cluster.submit("chain")
+    with cluster.start_next() as job:
+        wait_until((cluster.save / "listens").exists, job)
+        job.send_signal(sent)
+        assert job.wait(100) == 0
+    assert (cluster.save / "DONE").read_text() == "SIGUSR1" and not any(cluster.queue.iterdir())
+
+
 @pytest.mark.slow
-def test_the_warning_makes_a_real_job_save_and_leaves_its_successor_queued(corpus, tmp_path):
+@pytest.mark.parametrize("cause", ["warning", "preemption"])
+def test_a_real_job_saves_before_its_task_ends_and_leaves_its_successor_queued(cause, corpus, tmp_path):
+    """SLURM sends its warning to the batch script. On preemption it sends SIGTERM to every process of the step."""
     cluster = Cluster(tmp_path, f'exec "{Path(sys.executable)}" -m torch.distributed.run "$@"')
+    cluster.environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "0"  # Any save outlasts torchrun's patience.
     metrics = cluster.save / "metrics"
     cluster.submit("chain", *words(TINY, corpus, "--train-iters 20000 --metrics-file", metrics))
     with cluster.start_next() as job:
         wait_until(lambda: metrics.exists() and metrics.stat().st_size, job)
-        job.send_signal(signal.SIGUSR1)
+        if cause == "warning":
+            job.send_signal(signal.SIGUSR1)
+        else:
+            for pid in family(int((tmp_path / "task").read_text())):
+                os.kill(pid, signal.SIGTERM)
         assert job.wait(100) == 0
     ((step, reason),) = events(cluster.save, "save")
-    assert reason == "signal SIGUSR1" and saved_steps(cluster.save) == [step]
-    assert [path.name for path in cluster.queue.iterdir()] == ["2"]
+    assert reason == ("signal SIGUSR1" if cause == "warning" else "signal SIGTERM")
+    assert saved_steps(cluster.save) == [step] and [path.name for path in cluster.queue.iterdir()] == ["2"]
