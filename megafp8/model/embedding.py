@@ -62,16 +62,20 @@ class Embedding:
             _add_rows(self.positions, inputs.positions, grad.float())
         rows, foreign = self._own_rows(inputs.tokens)
         whole = gathered.wait().float()
-        _add_rows(self.words, rows, whole if foreign is None else whole.masked_fill(foreign, 0))
+        # Adding minus zero changes no number, where plus zero would change minus zero.
+        _add_rows(self.words, rows, whole if foreign is None else whole.masked_fill(foreign, -0.0))
         return grad
 
     def _own_rows(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Each token's local row, and a `[tokens, 1]` mask of those that another rank holds."""
+        """Each token's local row, and a `[tokens, 1]` mask of those that another rank holds.
+
+        Those are most of the tokens. They get rows all over the table, since a GPU adds to one row a term at a time.
+        """
         if self.grid.tp.size == 1:
             return tokens, None
         box = self.words.pieces[0].box
         shifted = tokens - box.start[0]
-        rows = shifted.clamp(0, box.size[0] - 1)
+        rows = shifted.remainder(box.size[0])
         return rows, (rows != shifted).unsqueeze(1)
 
 
