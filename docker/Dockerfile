@@ -12,9 +12,11 @@ WORKDIR /opt/megafp8
 COPY . .
 
 # The base's torch is pinned, since apex and flash-attn were built against it and pip would replace a pre-release.
+# Nothing else is: the pins that NVIDIA's image names in PIP_CONSTRAINT may rule out what the package needs.
 # setup.py goes on without the CUDA kernels if they do not build, which an image must not.
 RUN python -c "from importlib.metadata import version; print('torch==' + version('torch'))" > /tmp/torch.txt \
-    && python -m pip install --no-cache-dir --verbose --constraint /tmp/torch.txt --editable ".[${EXTRAS}]" \
+    && env -u PIP_CONSTRAINT python -m pip install --no-cache-dir --verbose --constraint /tmp/torch.txt \
+        --editable ".[${EXTRAS}]" \
     && python -c "from megafp8.kernels import _native; assert _native.cuda, 'the CUDA kernels were not built'" \
     && megafp8 doctor --device cpu \
     && rm /tmp/torch.txt
