@@ -44,7 +44,7 @@ class GradientSync:
         if self._missing[bucket] or bucket.group.size == 1:
             return
         if bucket.grads.dtype == torch.bfloat16 and self._all_to_all:
-            # A BF16 ring rounds at every hop. This sends the same bytes and rounds once.
+            # A BF16 ring rounds at every hop, and this once. It sends as many bytes, but more leave the node.
             if len(self._exchanging) == ALL_TO_ALL_IN_FLIGHT:
                 self._sum_oldest()
             self._exchanging.append((bucket, bucket.group.all_to_all(bucket.grads)))

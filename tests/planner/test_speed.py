@@ -106,6 +106,12 @@ def test_a_cache_that_sizes_itself_gives_way_to_what_gains_more():
     assert way["changes"] == "drop --recompute-granularity" and way["cached_layers"] == 1 < plan["cached_layers"]
 
 
+@pytest.mark.parametrize(("gpus", "advised"), [(8, False), (64, True)])
+def test_across_nodes_a_ring_is_advised_where_the_all_to_all_would_show(gpus, advised):
+    ways = planned(WIDE, "--grad-reduce-in-bf16 --use-distributed-optimizer --gpus", gpus)["faster"]
+    assert any("--grad-reduce-method reduce-scatter" in way["changes"] for way in ways) == advised
+
+
 def test_faster_flags_never_change_the_global_batch():
     assert "--micro-batch-size" in planned(SMALL, "--seq-length 128 --global-batch-size 64")["faster"][0]["changes"]
     assert not any("--micro-batch-size" in way["changes"] for way in planned(SMALL, "--seq-length 128")["faster"])

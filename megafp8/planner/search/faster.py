@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from megafp8.config import Config
+from megafp8.parallel.grid import Uses
 from megafp8.planner.dry_run.step import has_fp8_gemm
 from megafp8.planner.estimate import estimate
 from megafp8.planner.parts import NO_RECOMPUTATION, Parts
@@ -23,7 +24,7 @@ def faster_ways(config: Config, plan: Plan, parts: Parts) -> list[Faster]:
 
     `plan` is that of `config`, with its weight cache fitted, and it fits.
     """
-    exact = _exact_levers(config)
+    exact = _exact_levers(config, parts.gpu.per_node)
     lever_sets = [exact]
     if recipes := _recipes(config, parts):
         lever_sets.append([recipes, *exact])
@@ -66,15 +67,18 @@ def _recipes(config: Config, parts: Parts) -> Lever:
     return [dict(fp8_recipe="delayed")] if precision.recipe == "tensorwise" else []
 
 
-def _exact_levers(config: Config) -> list[Lever]:
+def _exact_levers(config: Config, per_node: int) -> list[Lever]:
     """From the one that gains the most for its memory."""
     batch, parallel = config.batch, config.parallel
     splits: Lever = [dict(sequence_parallel=True), dict(sequence_parallel=True, tp_comm_overlap=True)]
     larger: Lever = [dict(micro_batch_size=factor * batch.micro_batch_size) for factor in (2, 4, 8)]
+    # An all-to-all leaves a node once for each of the group's ranks there, and a ring only once.
+    crowds_network = Uses.of(config).gradients_in_pairs and parallel.tp < per_node < parallel.world_size // parallel.pp
     return [
         splits if parallel.tp > 1 and not parallel.overlaps_tp else [],
         [NO_RECOMPUTATION, *RECOMPUTATIONS[:-1]] if config.compute.recompute_granularity else [],
         larger if batch.global_batch_size else [],  # Without one, the global batch would grow too.
+        [dict(grad_reduce_method="reduce-scatter")] if crowds_network else [],
     ]
 
 
