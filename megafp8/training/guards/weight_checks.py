@@ -8,6 +8,7 @@ import torch
 
 from megafp8.engine import Engine
 from megafp8.errors import RunFailed
+from megafp8.parallel.naming import ranks_text
 
 CHUNK_BYTES = 1 << 26
 
@@ -25,7 +26,7 @@ def require_finite_weights(engine: Engine, iteration: int) -> None:
 def require_equal_replicas(engine: Engine, iteration: int) -> None:
     if ranks := diverged_ranks(engine):
         raise RunFailed(
-            f"After step {iteration}, the weights on rank {', '.join(map(str, ranks))} differ from their "
+            f"After step {iteration}, the weights on {ranks_text(ranks)} differ from their "
             "data-parallel replicas', so nothing more was saved. Check that hardware, then resume."
         )
 
@@ -40,10 +41,10 @@ def diverged_ranks(engine: Engine) -> list[int]:
             for chunk in tensor.view(torch.uint8).split(CHUNK_BYTES):
                 checksum = zlib.crc32(chunk.cpu().numpy().data, checksum)
     replicas: dict[int, dict[int, int]] = {}
-    for rank, (first, theirs) in enumerate(grid.control.gather((grid.data.ranks[0], checksum))):
+    for rank, (first, theirs) in enumerate(grid.control.gather_on_first((grid.data.ranks[0], checksum))):
         replicas.setdefault(first, {})[rank] = theirs
     diverged = []
     for checksums in replicas.values():
         counts = Counter(checksums.values())
         diverged += [rank for rank, value in checksums.items() if 2 * counts[value] <= len(checksums)]
-    return sorted(diverged)
+    return grid.control.from_first(sorted(diverged))
