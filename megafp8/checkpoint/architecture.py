@@ -72,9 +72,6 @@ def _with_dropouts(config: Config, stored: Dropouts) -> Config:
             notes.append(f"{spelling(name)} is {theirs}, as in the checkpoint")
         elif name not in config.given:
             notes.append(f"{spelling(name)} is {ours} by default, but {theirs} in the checkpoint")
-        elif takes and stored.overrule_flags:
-            taken[name] = theirs
-            notes.append(f"{spelling(name)} {ours} gives way to the checkpoint's {theirs}")
         elif takes:
             notes.append(f"{spelling(name)} {ours} replaces the checkpoint's {theirs}")
     return config.replace(**taken, notes=tuple(notes))

@@ -67,7 +67,6 @@ class Dropouts:
 
     hidden_dropout: float
     attention_dropout: float
-    overrule_flags: bool = False  # Whether they hold even against a flag that was given.
 
 
 class Checkpoint(ABC):

@@ -81,7 +81,6 @@ def dropouts(args: Settings) -> Dropouts:
     return Dropouts(
         hidden_dropout=args.rate("hidden_dropout", default=0.1),
         attention_dropout=args.rate("attention_dropout", default=0.1),
-        overrule_flags=True,
     )
 
 

@@ -176,11 +176,11 @@ def test_what_is_not_read_is_named(golden, tmp_path):
     assert "up to 0.5 from the tied embedding" in copy and "mp_rank_07_000 was not read" in folder
 
 
-def test_its_dropout_overrules_the_flags_as_in_megatron(golden, tmp_path):
+def test_its_dropout_is_taken_unless_a_flag_gives_one(golden, tmp_path):
     rewritten(golden, "gpt", tmp_path, lambda content: vars(content["args"]).update(hidden_dropout=0.25))
-    settled = reconciled(config("--use-checkpoint-args --hidden-dropout 0.5"), open_checkpoint(str(tmp_path)))
-    assert (settled.random.hidden_dropout, settled.random.attention_dropout) == (0.25, 0)
-    assert "--hidden-dropout 0.5 gives way to the checkpoint's 0.25" in settled.notes
+    settled = reconciled(config("--use-checkpoint-args --attention-dropout 0.5"), open_checkpoint(str(tmp_path)))
+    assert (settled.random.hidden_dropout, settled.random.attention_dropout) == (0.25, 0.5)
+    assert "--attention-dropout 0.5 replaces the checkpoint's 0.0" in settled.notes
 
 
 def writable_copy(golden, form, folder):
