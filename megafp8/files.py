@@ -60,20 +60,21 @@ def replace_synced(path: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[BinaryIO]:
+def staged(path: Path, as_typed: bool = False) -> Iterator[BinaryIO]:
     """Yield a file that becomes `path` if the block succeeds. Makes its folder, and explains a failure to the user.
 
-    As with a shell's `>`, a link stays and the file behind it is written, and a pipe or a device is written to.
+    A name `as_typed` by the user acts as after a shell's `>`: the file behind a link is written, and so is a pipe or a
+    device. Under a name that we made up, a link is replaced, since it may lead to a file that others use.
     """
     try:
         if path.is_dir():
             raise UserError(f"Cannot write {path}: it is a folder. Name a file.")
-        if path.exists() and not path.is_file():
+        if as_typed and path.exists() and not path.is_file():
             with open(path, "wb") as file:
                 yield file
             return
-        target = Path(os.path.realpath(path))
-        if target.is_symlink():
+        target = Path(os.path.realpath(path)) if as_typed else path
+        if as_typed and target.is_symlink():
             raise UserError(f"Cannot write {path}: it is a link that leads back to itself. Remove it.")
         with made(path.parent), _replacing(target) as file:
             yield file

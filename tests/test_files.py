@@ -3,14 +3,16 @@
 import os
 import stat
 
+import numpy as np
 import pytest
 
+from megafp8.data.indexed import IndexedDataset, writing
 from megafp8.errors import UserError
 from megafp8.files import replace_synced, staged
 
 
 def write(path, data=b"new"):
-    with staged(path) as file:
+    with staged(path, as_typed=True) as file:
         file.write(data)
 
 
@@ -30,6 +32,16 @@ def test_a_run_s_own_file_is_not_written_through_a_link(tmp_path):
     (tmp_path / "ours").symlink_to("theirs")
     replace_synced(tmp_path / "ours", b"new")
     assert [(tmp_path / name).read_bytes() for name in ("theirs", "ours")] == [b"old", b"new"]
+
+
+def test_a_dataset_is_not_written_through_links_to_a_shared_one(tmp_path):
+    for suffix in (".bin", ".idx"):
+        (tmp_path / f"shared{suffix}").write_bytes(b"old")
+        (tmp_path / f"ours{suffix}").symlink_to(f"shared{suffix}")
+    with writing(str(tmp_path / "ours"), np.dtype("<u2")) as writer:
+        writer.add(np.arange(3), np.array([3]), np.array([1]))
+    assert IndexedDataset(tmp_path / "ours").sequence(0).tolist() == [0, 1, 2]
+    assert [path.read_bytes() for path in tmp_path.glob("shared*")] == [b"old", b"old"]
 
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):

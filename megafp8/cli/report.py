@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
     if os.path.exists(output) and any(output.samefile(path) for path in paths):
         raise UserError(f"The page would overwrite the metrics file {output}. Give another --output.")
     text = page(runs)
-    with staged(output) as file:
+    with staged(output, as_typed=True) as file:
         file.write(text.encode(errors="replace"))
     for path, run in zip(paths, runs, strict=True):
         if run.unreadable_lines:

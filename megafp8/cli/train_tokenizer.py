@@ -61,7 +61,7 @@ def main(argv: Sequence[str]) -> None:
     if sample_chars < input_chars:
         print(f"Took a uniform sample of the {input_chars:,} characters. --sample-chars sets its size.", flush=True)
     model = train_sentencepiece(pieces, training.vocab_size)
-    with staged(output) as file:
+    with staged(output, as_typed=True) as file:
         file.write(model)
     print(
         f"Learned {training.vocab_size:,} tokens from {sample_chars:,} characters. "
@@ -77,5 +77,5 @@ def _require_writable(output: Path) -> None:
     """Find out before the work. A draft that was held open throughout would be left behind by a kill."""
     if os.path.exists(output) and output.is_fifo():  # Its reader would take the trial for an empty model.
         return
-    with contextlib.suppress(_Rehearsed), staged(output):
+    with contextlib.suppress(_Rehearsed), staged(output, as_typed=True):
         raise _Rehearsed

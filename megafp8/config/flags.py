@@ -186,7 +186,7 @@ def _syntax(field: dataclasses.Field[Any], hint: Any) -> dict[str, Any]:
     if several or field.metadata["path"]:
         syntax["action"] = _StoreLast
     if field.metadata["path"]:
-        return dict(syntax, type=_path, metavar="PATH")
+        return dict(syntax, type=_listed_path if several else _path, metavar="PATH")
     if kind is str:
         return dict(syntax, type=_word(choices), metavar=None if choices else "TEXT")
     convert = _number(kind, field.metadata["at_least"], field.metadata["below"])
@@ -198,6 +198,11 @@ def _path(word: str) -> str:
         return expanded_path(word)
     except UserError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _listed_path(word: str) -> str:
+    """`$(cat list.txt)` leaves the carriage returns of a file from Windows on its words."""
+    return _path(word.removesuffix("\r"))
 
 
 def _word(choices: Sequence[str] | None) -> Callable[[str], str]:

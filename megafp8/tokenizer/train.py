@@ -60,7 +60,7 @@ def train_sentencepiece(pieces: list[str], vocab_size: int) -> bytes:
             f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with space."
         ) from None
     # The model records how it was trained. Without what varies by run and machine, equal input gives equal bytes.
-    model = sentencepiece_model_pb2.ModelProto.FromString(trained)
+    model = sentencepiece_model_pb2.ModelProto.FromString(trained)  # type: ignore[attr-defined]  # Made at import.
     model.normalizer_spec.ClearField("normalization_rule_tsv")
     model.denormalizer_spec.ClearField("normalization_rule_tsv")
     model.trainer_spec.ClearField("num_threads")

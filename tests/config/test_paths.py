@@ -96,3 +96,7 @@ def test_a_word_that_would_become_a_strange_folder_is_refused_unless_that_exists
         Config.from_args(["--save", word])
     Path(word).mkdir(parents=True)
     assert Path(Config.from_args(["--save", word]).checkpoint.save).expanduser().samefile(word)
+
+
+def test_a_list_from_a_file_with_windows_line_ends_is_the_same_list():
+    assert Config.from_args(["--data-path", "1", "a\r", "2", "b\r"]).data.data_path == ("1", "a", "2", "b")
