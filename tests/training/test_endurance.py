@@ -16,13 +16,15 @@ pytestmark = pytest.mark.slow
 
 def test_a_run_that_meets_every_kind_of_fault_ends_as_an_unbroken_one(tmp_path):
     faults = [
-        chaos.Fault("kill one", "save", 2, 2),
-        chaos.Fault("kill all", "step", 1, 5),
-        chaos.Fault("terminate", "evaluation", 3, 1),
-        chaos.Fault("freeze", "step", 2, 2),
-        chaos.Fault("fail a write", "save", 1, 1),
+        chaos.Fault("kill one", "a save", 2, 2),
+        chaos.Fault("requeue", "a step", 0, 2),
+        chaos.Fault("join", "start-up", 1, 1),
+        chaos.Fault("kill all", "a step", 1, 5),
+        chaos.Fault("terminate", "an evaluation", 3, 1),
+        chaos.Fault("freeze", "a step", 2, 2),
+        chaos.Fault("fail a write", "a save", 1, 1),
     ]
-    assert chaos.differences(tmp_path, faults, steps=16) == []
+    assert chaos.differences(tmp_path, faults, steps=28) == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
