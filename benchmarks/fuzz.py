@@ -10,6 +10,7 @@ been the clean file's and is not. Case N of a seed is the same on every machine.
 import argparse
 import collections
 import contextlib
+import io
 import itertools
 import json
 import multiprocessing
@@ -30,11 +31,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+import megafp8
+from megafp8.checkpoint import manifest
 from megafp8.config import Config
 from megafp8.data.indexed import describe, writing
 from megafp8.data.loader import build_streams
 from megafp8.errors import UserError
+from megafp8.formats.detect import open_checkpoint
+from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import build_tokenizer
 
 # The largest mutants are valid blends of 5,000 datasets, which take about half of these seconds.
@@ -46,6 +52,9 @@ MESSAGE_CHARS = 10_000
 EDGES = [0, 1, 2**7, 2**8 - 1, 2**15, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
 PUNCTUATION = [*"[]{}\"'#\\~/.,:;*$%- \t\r\n\0\x1b\ufeff\u2028é", "\\ud800", "\\u0000", "~x", "../"]
 VALUES = ["0", "-1", "1e308", "1e-320", "1e999", "9" * 20, "9" * 400, "nan", "NaN", "null", "true", "[]", "{}", '""']
+
+_RUN = "--tokenizer-type NullTokenizer --vocab-size 20 --mock-data --train-iters 3 --eval-iters 0 --device cpu"
+_STEP = Path("run/iter_0000001")
 
 
 class Target(NamedTuple):
@@ -107,6 +116,38 @@ def read_cache() -> object:
         raise AssertionError("A damaged entry must only be built again.") from error
 
 
+def make_checkpoint() -> list[Path]:
+    model = "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --seq-length 4 --micro-batch-size 1 --lr 1e-3"
+    with contextlib.redirect_stdout(io.StringIO()):
+        megafp8.train(Config.from_args(f"{model} {_RUN} --save run --exit-interval 1".split()))
+    return [_STEP / manifest.NAME, _STEP / manifest.HISTORY]
+
+
+def read_checkpoint() -> object:
+    checkpoint = open_checkpoint("run")
+    weights = {name: checkpoint.read(name, Box.whole(shape)).tolist() for name, shape in checkpoint.shapes().items()}
+    return checkpoint.verify(), weights, checkpoint.progress, checkpoint.history, manifest.stored_history(_STEP)
+
+
+def make_content() -> list[Path]:
+    """What the checksum covers, as a faulty writer or a user's script might leave it. It is signed again when read."""
+    make_checkpoint()
+    Path("content.json").write_text(json.dumps(manifest.read(_STEP)))
+    return [Path("content.json")]
+
+
+def resume_from_content() -> object:
+    try:
+        signed = manifest.encode(dict(json.loads(Path("content.json").read_bytes())))
+    except (ValueError, TypeError, RecursionError):
+        raise UserError("No JSON object is left to sign.") from None
+    (_STEP / manifest.NAME).write_bytes(signed)
+    read_checkpoint()
+    sizes = "--use-checkpoint-args --seq-length 4 --micro-batch-size 1 --lr 1e-3"
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return megafp8.train(Config.from_args(f"{sizes} {_RUN} --load run --exit-interval 1".split())).iteration
+
+
 TARGETS = {
     "idx": Target(make_index, read_index, exact=True),
     "blend": Target(lambda: written("words", "0.7 web 0.3 code"), lambda: read_flag("--data-path", "--split", "3,1")),
@@ -120,6 +161,8 @@ TARGETS = {
         lambda: first_samples("--per-split-data-args-path", "blend.json"),
     ),
     "cache": Target(make_cache, read_cache, exact=True),
+    "manifest": Target(make_checkpoint, read_checkpoint, exact=True),
+    "signed-manifest": Target(make_content, resume_from_content),
 }
 
 
@@ -241,6 +284,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.targets) - set(TARGETS):
         parser.error(f"there is no target {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)  # A pool of threads would not survive the fork of a case.
     findings = [fuzz(name, args.seconds, args.seed, args.keep) for name in args.targets or TARGETS]
     sys.exit(1 if any(findings) else 0)
 

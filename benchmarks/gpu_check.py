@@ -61,7 +61,7 @@ def phases(device: str) -> list[list[Stage]]:
     """What follows the build. The stages of one phase run side by side, and those that are timed run alone."""
     timing = [PYTHON, "-m", "benchmarks.gpu_timing", "--device", device]
     tests = {
-        "tests: kernels": ["tests/kernels", "--ignore", ATTENTION_TESTS],
+        "tests: kernels": ["tests/kernels", "tests/checkpoint/test_staging.py", "--ignore", ATTENTION_TESTS],
         "tests: attention": [ATTENTION_TESTS],
         "tests: one rank": [STEP_TESTS, "-k", "not two_ranks"],
         "tests: two ranks": [STEP_TESTS, "-k", "two_ranks"],

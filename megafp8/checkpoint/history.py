@@ -22,7 +22,7 @@ class History:
     parent: str | None = None  # The `id` of the checkpoint before it on its line.
     ancestors: dict[str, int] = field(default_factory=dict)  # By stretch, the last step of it that is on the line.
     command: Command | None = None  # The one that began the line. Format version 1 did not record it.
-    boundary: int | None = None  # The last step at which a resume changed the training. No rollback crosses it.
+    boundary: int | None = None  # The last step at which a launch branched or changed the training.
 
     @property
     def id(self) -> str:

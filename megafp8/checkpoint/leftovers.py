@@ -51,10 +51,10 @@ def _last_written(path: Path) -> float:
 def _remove_checkpoint(folder: Path) -> None:
     """Its manifest may not be written yet, so its files are known by their names. Any other keeps the folder."""
     for path in folder.iterdir():
-        if path.name == "tokenizer" and _is_folder(path):
+        if path.name == manifest.TOKENIZER and _is_folder(path):
             for name in os.listdir(path):
                 (path / name).unlink()
             path.rmdir()
-        elif path.name == manifest.NAME or _RANK_FILE.fullmatch(path.name):
+        elif path.name in (manifest.NAME, manifest.HISTORY) or _RANK_FILE.fullmatch(path.name):
             path.unlink()
     folder.rmdir()

@@ -103,7 +103,7 @@ def _unsealed(path: Path, checked: bool) -> tuple[int, int, dict[str, Any]]:
             raise UserError(
                 f"{path.parent} has format version {version}, and this megafp8 reads up to {VERSION}. Upgrade it."
             )
-        if format != FORMAT or version not in range(1, VERSION + 1):
+        if format != FORMAT or type(version) is not int or version not in range(1, VERSION + 1):
             raise DamagedCheckpoint(f"{path} is altered: it names no format of megafp8.")
         if checked and checksum != crc32(_canonical(content)):
             raise DamagedCheckpoint(f"{path} is altered: it fails its checksum.")

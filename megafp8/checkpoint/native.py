@@ -46,6 +46,8 @@ class NativeCheckpoint(Checkpoint):
         self._stored_box = functools.lru_cache(maxsize=4)(self._read_stored)
 
     def read(self, name: str, box: Box) -> Tensor:
+        if name not in self._coded and name not in self._tensors:
+            raise DamagedCheckpoint(f"{self.path / manifest.NAME} is altered: it has no {name}.")
         return self._decode(name, box) if name in self._coded else assemble(box, self._tiles(name, box))
 
     def dtype(self, name: str) -> torch.dtype:
@@ -129,6 +131,10 @@ class NativeCheckpoint(Checkpoint):
         for name, shape in self.shapes().items():
             if name not in self._tensors or tuple(self._tensors[name]["shape"]) != shape:
                 raise ValueError(f"it has no {name} of the shape {list(shape)}")
+        for name, tensor in self._tensors.items():
+            weight = self._tensors.get(name.partition("/")[2])
+            if weight and tensor["shape"] != weight["shape"]:
+                raise ValueError(f"{name} has not the shape of its weight")
 
     def _check_tokenizer(self) -> None:
         for name, checksum in self.manifest["tokenizer_crc32"].items():

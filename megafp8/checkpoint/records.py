@@ -1,9 +1,8 @@
-"""Turn the JSON objects of a manifest into dataclasses, and name whatever does not fit."""
+"""Turn the JSON objects of a manifest into dataclasses or named tuples, and name whatever does not fit."""
 
-import dataclasses
 import types
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ T = TypeVar("T")
 
 def record(kind: type[T], values: dict[str, Any], path: Path) -> T:
     """A field that is left out has its default. Call it where `parsing` blames the file for a `ValueError`."""
-    hints = _hints(kind)
+    hints = typing.get_type_hints(kind)
     require_known(values, hints, path)
     for name, value in values.items():
         if not _fits(value, hints[name]):
@@ -22,18 +21,13 @@ def record(kind: type[T], values: dict[str, Any], path: Path) -> T:
     return kind(**values)
 
 
-def require_known(values: dict[str, Any], known: Collection[str], path: Path) -> None:
+def require_known(values: Mapping[str, Any], known: Collection[str], path: Path) -> None:
     """What a later release adds may change the meaning of the rest, so it cannot be passed over."""
     if unknown := [name for name in values.keys() if name not in known]:  # noqa: SIM118 (a list must fail here)
         raise UserError(
             f"{path} has the field {unknown[0][:80]!r}, which this megafp8 does not know. "
             "Upgrade it to the release that wrote the checkpoint."
         )
-
-
-def _hints(kind: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
 def _fits(value: Any, hint: Any) -> bool:

@@ -73,6 +73,10 @@ class Mixture:
             self._phases = [Phase(**phase) for phase in saved["phases"]]
             self._blends = [Blend(p.weights, saved["counts"] if p is self._phases[-1] else None) for p in self._phases]
             self._cycle = Cycle(**saved["cycle"]) if saved["cycle"] else None  # Only the first phase can be cyclic.
+            for phase in self._phases:
+                known = [key for key in phase.keys if key in self._sources]
+                if not len(known) == len(phase.keys) == len(phase.weights) == len(phase.cursors):
+                    raise ValueError("a phase does not fit its sources")
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"The checkpoint's data state is not as this release writes it ({error!r}).") from None
         self._orders: dict[str, Order] = {}

@@ -74,6 +74,16 @@ def decide(flags: CheckpointConfig, command: Command, places: Places) -> Origin:
     return Origin(tuple(paths if resumes else paths[:1]), resumes, goes_on, command, notes=notes)
 
 
+def advice_on_extending(flags: CheckpointConfig) -> str:
+    """A longer run is another command, for which the flags that say where to start would count again."""
+    if flags.load == flags.save and flags.ckpt_step is None and not (flags.finetune or flags.no_load_optim):
+        return "Raise --train-iters or --train-samples to extend it."
+    return (
+        f"To extend it, raise --train-iters or --train-samples, and give --load {flags.save} without --ckpt-step, "
+        "--finetune or --no-load-optim."
+    )
+
+
 def _named_start(flags: CheckpointConfig, places: Places) -> tuple[list[Path | HubName], bool]:
     """The checkpoints that the flags name, and whether they are resumed. Only those of `--load` can be."""
     continues = _name_in_save(places) == "."

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.changes import Change, Reach, changes_since, flag_values, mark_boundary
 from megafp8.training.origin import Origin
 from megafp8.training.start import chosen_schedule, settled
+from megafp8.training.stored_states import check_states
 from megafp8.training.tokenizer_checks import require_same_on_all_ranks, tokenizer_change
 
 
@@ -91,7 +93,7 @@ class Run:
         """Go back to a checkpoint of the run's line, as a launch from it would. All ranks call this together."""
         assert checkpoint.progress
         why_not = changed_rule(checkpoint, self.config)
-        if _declines_state(checkpoint, self.config, self.line.command):
+        if self.line.command.get("no_load_optim") and not _saved_by(self.line.command, checkpoint):
             why_not = "--no-load-optim"
         with_state = restore(self.engine, checkpoint, resumes=True, with_state=not why_not)
         self.progress = progress = copy.deepcopy(checkpoint.progress)
@@ -101,6 +103,9 @@ class Run:
         if saved := progress.extras.get("loss_scale"):
             self.loss_scale = LossScale.restored(self.config.precision, saved)
         self.streams.close()
+        # Their indices may take most of the node's memory, and refer to themselves.
+        self.streams = dataclasses.replace(self.streams, train=None, valid=None, test=None)
+        gc.collect()
         with self.control.agreed():
             self.streams = build_streams(self.config, self.tokenizer, progress.extras.get("data"), progress.consumed)
             self.take_up(checkpoint, with_state)
@@ -146,10 +151,9 @@ def build_run(config: Config, origin: Origin, device: torch.device, control: Con
     raise DamagedCheckpoint(f"{errors[0]} There is no whole checkpoint to fall back on. Restore it from a copy.")
 
 
-def _declines_state(checkpoint: Checkpoint, config: Config, command: Command | None) -> bool:
-    """--no-load-optim is for the checkpoint that a line begins at, and not for those that its `command` has saved."""
-    saved_by = checkpoint.history.command if checkpoint.history else None
-    return config.checkpoint.no_load_optim and (command is None or saved_by != command)
+def _saved_by(command: Command, checkpoint: Checkpoint) -> bool:
+    """--no-load-optim is for the checkpoint that a line begins at, and not for those that its command has saved."""
+    return checkpoint.history is not None and checkpoint.history.command == command
 
 
 class _Builder:
@@ -167,8 +171,11 @@ class _Builder:
         origin, control = self._origin, self._control
         resumed = checkpoint if checkpoint and checkpoint.progress and origin.resumes else None
         progress = copy.deepcopy(resumed and resumed.progress) or Progress()
-        wants_state = not (resumed and _declines_state(resumed, self._config, origin.command if origin.own else None))
+        is_own_step = bool(resumed and origin.own and _saved_by(origin.command, resumed))
+        wants_state = is_own_step or not (resumed and self._config.checkpoint.no_load_optim)
         with control.agreed():
+            if resumed:
+                check_states(resumed)
             config, tokenizer = settled(self._config, checkpoint)
             schedule, notes = chosen_schedule(config, progress)
             if resumed:
@@ -212,6 +219,8 @@ class _Builder:
         if resumed:
             with control.agreed():
                 run.changes = run.take_up(resumed, with_state)
+        if resumed and not origin.goes_on:  # A rollback past here would set aside the step that the command names.
+            run.line.boundary = progress.iteration
         return run
 
     def _require_same_datasets(self, streams: Streams) -> None:

@@ -23,6 +23,7 @@ from megafp8.training.lineage import Lineage
 from megafp8.training.logs.fp8_statistics import Fp8StatisticsLog
 from megafp8.training.logs.profiling import Profiler
 from megafp8.training.logs.reporter import Reporter, StepFacts
+from megafp8.training.origin import advice_on_extending
 from megafp8.training.run import Run
 
 
@@ -101,7 +102,7 @@ class Trainer:
             and self._saved_at >= run.batches.iterations
             and requests.present("DONE")
         ):
-            say(run.control, "megafp8: this run is done. Raise --train-iters or --train-samples to extend it.")
+            say(run.control, f"megafp8: this run is done. {advice_on_extending(self._config.checkpoint)}")
             return
         requests.remove("DONE")
         self._rollbacks.settle_folder()

@@ -129,7 +129,7 @@ def test_only_our_own_names_are_cleared_and_never_through_a_link(tmp_path, capsy
     ours = ["1-0123abcd.old", "2.abandoned", "3.pruned"]
     for folder in moved, *(root / f"{SCRATCH}{name}" for name in [*ours, "4.pruned", "thesis", "export", "a.0123abcd"]):
         (folder / "tokenizer").mkdir(parents=True)
-        for name in "manifest.json", "rank_00000.safetensors", "tokenizer/vocab.json":
+        for name in "manifest.json", "history.json", "rank_00000.safetensors", "tokenizer/vocab.json":
             (folder / name).touch()
     for name in "probe-0123abcd", "1-0123abcd.txt", "0123abcd.rollbacks.json", "notes.txt", "4.pruned/notes.txt":
         (root / f"{SCRATCH}{name}").touch()

@@ -96,7 +96,7 @@ class Known:
     trail: tuple
     began: Command  # Its line.
     clip: float
-    changed_at: int  # The length of the trail when a resume last changed the training.
+    changed_at: int  # The length of the trail when a launch last branched or changed the training.
     whole: bool = True
     lost: frozenset = frozenset()  # Its files that the test removed.
 
@@ -202,7 +202,8 @@ class Folder(RuleBasedStateMachine):
         readable = [each for each in self.plain() if each.readable]
         inherits = command.only_continues and not command.fresh_optimizer and readable
         drops_state = command.fresh_optimizer and not (own and start.began == command)
-        changed_at = len(start.trail) if start.clip != command.clip or drops_state else start.changed_at
+        branches = not (own or command.only_continues)
+        changed_at = len(start.trail) if start.clip != command.clip or drops_state or branches else start.changed_at
         self.saving_as = readable[-1].began if inherits else command, command.clip, changed_at
 
         spikes = {} if spike_after is None else {tuple(start.step + spike_after + n for n in (1, 2, 3)): nan_gradient}
@@ -271,6 +272,13 @@ class Folder(RuleBasedStateMachine):
     def branch(self, pick, pruning, kill_at):
         steps = saved_steps(self.root)
         self.launch(Command(step=steps[pick % len(steps)], pruning=pruning), kill_at=kill_at)
+
+    @precondition(lambda self: self.plain() and self.plain()[-1].whole)
+    @rule()
+    def branch_into_a_spike_and_die(self):
+        command = Command(step=saved_steps(self.root)[-1], pruning="--keep-checkpoints 99")
+        self.launch(command, steps=4, dies=True, spike_after=0)
+        assert self.expected_start(command) != "refused"
 
     @precondition(lambda self: any(self.root.glob("*.abandoned-*")))
     @rule(pick=st.integers(0, 9), steps=st.integers(1, 3), dies=st.booleans())

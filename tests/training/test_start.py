@@ -1,6 +1,8 @@
 """What a run starts from. A mistake never means random weights, and damage never passes in silence."""
 
 import shutil
+from functools import reduce
+from operator import getitem
 
 import pytest
 import torch
@@ -175,7 +177,48 @@ def test_a_tracker_that_names_no_step_is_not_guessed_at(flags, saved):
         resumed_step(flags, "--load", saved)
 
 
+def test_a_tracker_that_names_a_removed_step_is_named_with_the_steps_that_are_there(flags, saved):
+    (saved / TRACKER).write_text("1")
+    with pytest.raises(UserError, match=f"{TRACKER} names step 1, which is not in that folder. Its steps are: 2, 4"):
+        train(flags, "--load", saved)
+
+
 def test_a_newer_format_stops_the_run_instead_of_falling_back(flags, saved):
     edit_json(saved / "iter_0000004" / manifest.NAME, version=manifest.VERSION + 1)
     with pytest.raises(UserError, match=r"format version 3, .* Upgrade"):
         resumed_step(flags, "--load", saved)
+
+
+def signed_again(folder, edit):
+    content = manifest.read(folder)
+    edit(content)
+    (folder / manifest.NAME).write_bytes(manifest.encode(content))
+
+
+@pytest.mark.parametrize(
+    "keys", ["", "model", "history", "progress", "progress extras", "progress extras schedule config"]
+)
+def test_a_field_of_a_later_release_is_named(keys, flags, saved):
+    signed_again(saved / "iter_0000004", lambda content: reduce(getitem, keys.split(), content).update(novelty=1))
+    with pytest.raises(UserError, match="has the field 'novelty', which this megafp8 does not know"):
+        resumed_step(flags, "--load", saved)
+
+
+@pytest.mark.parametrize(
+    ("keys", "change", "message"),
+    [
+        ("tensors", lambda tensors: tensors.pop("exp_avg/layers.0.q.weight"), "has no exp_avg/layers.0.q.weight"),
+        ("progress extras spikes", lambda spikes: spikes.update(streak="3"), "its streak is '3'"),
+        ("progress extras data train", lambda state: state["sources"].clear(), "a phase does not fit its sources"),
+        ("files", lambda files: files.update({"../notes.txt": 4}), "lists the file '../notes.txt'"),
+    ],
+)
+def test_a_manifest_that_passes_its_checksum_is_still_checked(keys, change, message, flags, saved):
+    signed_again(saved / "iter_0000004", lambda content: change(reduce(getitem, keys.split(), content)))
+    with pytest.raises(UserError, match=message):
+        resumed_step(flags, "--load", saved / "iter_0000004")
+
+
+def test_a_version_that_is_no_number_is_damage(flags, saved):
+    edit_json(saved / "iter_0000004" / manifest.NAME, version=True)
+    assert resumed_step(flags, "--load", saved) == 2

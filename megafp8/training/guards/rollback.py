@@ -37,7 +37,7 @@ class Rollbacks:
         return any(each.first_step <= step <= each.last_step for each in self.history)
 
     def targets(self) -> list[int]:
-        """The line's checkpoints since the last resume that changed the training, oldest first."""
+        """The line's checkpoints since the last launch that branched or changed the training, oldest first."""
         boundary = self._run.line.boundary or 0
         return [step for step in self._lineage.saved_steps() if step >= boundary]
 
@@ -102,7 +102,7 @@ class Rollbacks:
                     return step
             except DamagedCheckpoint as error:
                 warn(self._control, f"{error} Trying another checkpoint.")
-        since = f" and since step {boundary}, where a resume changed the training" if boundary else ""
+        since = f" and since step {boundary}, where a launch branched or changed the training" if boundary else ""
         raise RunFailed(
             f"The loss spiked, and {root} has no whole checkpoint from before{since}. "
             "Restore one there, or name an earlier one with --ckpt-step."

@@ -33,10 +33,10 @@ class Metrics:
         self._failing: set[str] = set()
         self.wandb_id, log = wandb_id, config.log
         if active and log.metrics_file:
-            self._file = MetricsFile(Path(log.metrics_file).expanduser())
+            self._file = MetricsFile(Path(log.metrics_file))
             self._open("--metrics-file", self._file.open)
         if active and log.tensorboard_dir and _has_tensorboard():
-            self._board = EventFile(Path(log.tensorboard_dir).expanduser())
+            self._board = EventFile(Path(log.tensorboard_dir))
             self._open("TensorBoard", self._board.open)
         if active and log.wandb_project:
             self._wandb = self._open("W&B", lambda: _wandb(config, wandb_id))
@@ -112,7 +112,7 @@ def _wandb(config: Config, run_id: str | None) -> Any:
     except ImportError:
         raise UserError("--wandb-project needs Weights & Biases. Run: pip install wandb") from None
     log = config.log
-    folder = Path(log.wandb_save_dir or config.checkpoint.save or ".").expanduser()
+    folder = Path(log.wandb_save_dir or config.checkpoint.save or ".")
     folder.mkdir(parents=True, exist_ok=True)
     flags = {k: v for name in sections() for k, v in dataclasses.asdict(getattr(config, name)).items()}
     try:

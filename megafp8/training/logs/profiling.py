@@ -23,7 +23,7 @@ class Profiler(Callback):
         self._config = log = config.log
         self._rank, self._on_gpu = rank, device.type == "cuda"
         self._wanted = log.profile and rank in (log.profile_ranks or (0,))
-        self._folder = Path(log.profile_dir or log.tensorboard_dir or config.checkpoint.save or ".").expanduser()
+        self._folder = Path(log.profile_dir or log.tensorboard_dir or config.checkpoint.save or ".")
         self._open: contextlib.ExitStack | None = None
         self._step = contextlib.ExitStack()
 

@@ -111,7 +111,7 @@ def test_the_time_limit_counts_from_the_launch(corpus, tmp_path):
 
 def restarted(*flags):
     """A worker whose launcher is the forkserver, which loaded torch before it could start any."""
-    os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
+    os.environ["TORCHELASTIC_RUN_ID"] = "run"  # A node that joins restarts the workers without a count.
     with patch("time.monotonic", lambda: 1e6):  # So that only the time before this process counts.
         megafp8.cli.main(words("pretrain", *flags))
 

@@ -110,7 +110,8 @@ def test_a_terminal_gets_a_bar_under_unbroken_log_lines(corpus, monkeypatch):
 
 def test_the_metrics_file_has_the_documented_fields(finished):
     fields = {
-        "train": "lm_loss grad_norm learning_rate consumed_samples step_seconds tokens_per_second",
+        "train": "lm_loss grad_norm learning_rate consumed_samples consumed_tokens step_seconds tokens_per_second",
+        "config": "flags",
         "valid": "lm_loss",
         "test": "lm_loss",
         "memory": "peak_bytes parameter_bytes gradient_bytes optimizer_bytes activation_bytes",
@@ -127,7 +128,7 @@ def test_the_metrics_file_has_the_documented_fields(finished):
 def test_a_row_that_a_kill_cut_short_does_not_spoil_the_next(corpus, tmp_path):
     (tmp_path / "metrics").write_text('{"kind": "tr')
     train(TINY, corpus, "--metrics-file", tmp_path / "metrics")
-    assert json.loads((tmp_path / "metrics").read_text().splitlines()[1])["iteration"] == 1
+    assert json.loads((tmp_path / "metrics").read_text().splitlines()[1])["kind"] == "config"
 
 
 @pytest.mark.parametrize("flag", ["--metrics-file", "--tensorboard-dir"])
@@ -167,6 +168,10 @@ def test_wandb_gets_the_same_series_in_one_run_across_restarts(corpus, tmp_path,
     assert first["config"]["hidden_size"] == 32 and run.finish.call_count == 2
     logged = [(call.args[0]["iteration"], call.args[0]["lm loss"]) for call in run.log.call_args_list]
     assert logged == [(row["iteration"], row["lm_loss"]) for row in rows(tmp_path / "metrics")]
+
+    for other_job in ("--save", tmp_path / "branch"), ("--save", tmp_path, "--skip-train --eval-iters 1"):
+        train(TINY, corpus, "--load", tmp_path, *other_job, "--wandb-project p")
+        assert wandb.init.call_args.kwargs["id"] is None
 
 
 def test_wandb_must_be_installed_to_be_asked_for(corpus, monkeypatch):
