@@ -85,7 +85,7 @@ def test_the_extension_of_the_manual_trains_and_loads(tmp_path):
     gate, use = blocks("docs/extending.md", "python")[:2]
     scope = {"flags": words(GPT, "--mock-data --save", tmp_path)}
     exec(gate + use, scope)
-    assert {"gate_loss", "z_loss"} < scope["result"].metrics[0].keys()
+    assert {"gate_loss", "z_loss"} < scope["result"].metrics[1].keys()
     assert scope["model"](torch.tensor([[1, 2]])).shape == (1, 2, 67)
 
 

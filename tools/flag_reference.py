@@ -24,7 +24,7 @@ and [Coming from Megatron](megatron.md) lists the differences.
   it counts as no value, and a note says so.
 - **Paths.** A leading `~` or `~USER` is the home folder, also in quotes and after `=`. A path that is a URL, names an
   unknown user or ends in a carriage return is refused, unless a file of that very name exists.
-- **Numbers.** NaN, infinity and anything beyond 1e38 are refused. The tables below give the limits of sizes.
+- **Numbers.** NaN, infinity and anything beyond 1e38 are refused. Sizes have [limits](limits.md) too.
 - **Errors** start with `megafp8: error:`. Under torchrun a node prints each distinct one once, whichever rank met it.
 - **Text from a file** is shown with control characters escaped, as in `\\u001b`. A message loses the middle of any line
   over 1,000 characters. `generate` writes its text whole, and escapes it only on a terminal.

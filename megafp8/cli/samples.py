@@ -12,6 +12,7 @@ from megafp8.config import CheckpointConfig, Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag
 from megafp8.config.idle import name_idle_flags
+from megafp8.config.limits import MAX_SAMPLES
 from megafp8.console import remark
 from megafp8.data.lists import SPLITS
 from megafp8.data.loader import build_streams
@@ -21,8 +22,6 @@ from megafp8.training.guards.skips import skipped_samples
 
 if TYPE_CHECKING:
     from megafp8.checkpoint.interface import Checkpoint, Progress
-
-MAX_POSITION = 10**15
 
 
 @dataclass(frozen=True)
@@ -110,8 +109,8 @@ def _positions(selection: Selection, config: Config, progress: "Progress | None"
         raise UserError("--iteration picks a training batch, so it goes with neither --start nor another --which.")
     else:
         span = _batch(selection.iteration, config, progress)
-    if span.start > MAX_POSITION:
-        raise UserError(f"That sample is past the limit of {MAX_POSITION:,}. Lower --start or --iteration.")
+    if span.start > MAX_SAMPLES:
+        raise UserError(f"That sample is past the limit of {MAX_SAMPLES:,}. Lower --start or --iteration.")
     return span if selection.count is None else range(span.start, span.start + selection.count)
 
 
@@ -135,11 +134,11 @@ def _batch(iteration: int, config: Config, progress: "Progress | None") -> range
 def _logged_samples(metrics_file: str | None, steps: set[int]) -> dict[int, int]:
     """The samples consumed after each of these steps, by its last row."""
     logged = {0: 0}
-    if not metrics_file or not os.path.isfile(path := os.path.expanduser(metrics_file)):
+    if not metrics_file or not os.path.isfile(metrics_file):
         return logged
     numbers = [str(step).encode() for step in steps]  # Parsing every row of a long run would take a minute.
     try:
-        with open(path, "rb") as lines:
+        with open(metrics_file, "rb") as lines:
             for line in lines:
                 if any(number in line for number in numbers):
                     # Another kind of row, or a torn one.
@@ -148,5 +147,5 @@ def _logged_samples(metrics_file: str | None, steps: set[int]) -> dict[int, int]
                         if row["iteration"] in steps:
                             logged[row["iteration"]] = int(row["consumed_samples"])
     except OSError as error:
-        raise UserError(f"Cannot read --metrics-file {path}: {error.strerror}.") from None
+        raise UserError(f"Cannot read --metrics-file {metrics_file}: {error.strerror}.") from None
     return logged

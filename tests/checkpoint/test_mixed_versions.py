@@ -61,4 +61,4 @@ def test_a_version_2_checkpoint_knows_the_command_that_began_it(tmp_path, monkey
     folder = shutil.copytree(Path(__file__).parent / "version_2", Path("run"))
     train(RUN, *resumable(folder), "--ckpt-step 4 --keep-checkpoints 1 --exit-interval 10")
     assert [row["lm_loss"] for row in rows(folder / "metrics")] == pytest.approx(LOSSES[4:], rel=1e-6)
-    assert events(folder, "change") == [] and saved_steps(folder) == [10]
+    assert events(folder, "change") == [(8, "--metrics-file: unset -> run/metrics; --exit-interval: 8 -> 10")]

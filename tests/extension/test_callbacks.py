@@ -45,7 +45,7 @@ def test_the_hooks_come_in_order_with_the_rows_of_the_metrics(tmp_path):
 @pytest.mark.slow
 def test_the_result_of_a_run_that_saves_nothing_or_has_nothing_to_do(tmp_path):
     result = megafp8.train(config(RUN))
-    assert (result.iteration, result.checkpoint, result.metrics[0]["kind"]) == (4, None, "train")
+    assert (result.iteration, result.checkpoint, result.metrics[1]["kind"]) == (4, None, "train")
     megafp8.train(config(RUN, *resumable(tmp_path)))
     for marker in "DONE", "STOP":
         (tmp_path / marker).touch()
