@@ -94,7 +94,7 @@ class Run:
         assert checkpoint.progress
         why_not = changed_rule(checkpoint, self.config)
         if self.line.command.get("no_load_optim") and not _saved_by(self.line.command, checkpoint):
-            why_not = "--no-load-optim"
+            why_not = why_not or "--no-load-optim"
         with_state = restore(self.engine, checkpoint, resumes=True, with_state=not why_not)
         self.progress = progress = copy.deepcopy(checkpoint.progress)
         if not with_state:

@@ -153,7 +153,7 @@ def test_nor_by_a_rollback_to_a_step_from_before_the_rule_changed(tmp_path, caps
     megafp8.train(config(*flags, "--exit-interval 2"))
     with injected({(4, 5, 6): nan_gradient}):
         assert megafp8.train(config(*flags, "--no-load-optim"), everywhere(RULES["adagrad"])).iteration == 12
-    assert "Step 2 has no optimizer state (embedding.weight is updated by Adagrad(sum)" in capsys.readouterr().err
+    assert "Step 2 gives no optimizer state (embedding.weight is updated by Adagrad(sum)" in capsys.readouterr().err
 
 
 def test_state_that_does_not_start_at_zero_resumes_exactly(tmp_path):

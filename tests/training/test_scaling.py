@@ -5,13 +5,16 @@ The ranks join as they do under torchrun, through a store that is served outside
 """
 
 import fcntl
+import gc
 import json
 import os
 import pickle
 import sys
+import traceback
 import zlib
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import wait
 
 import pytest
@@ -20,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 import megafp8.cli
+import megafp8.hub
 from tests.checkpoint.models import RUN
 from tests.hub import NAME, MockHub
 from tests.ranks import CONTEXT
@@ -48,6 +52,7 @@ class Meter:
         self.begin()
         self._wrap(os, "stat", self._look)
         self._wrap(os, "lstat", self._look)
+        self._wrap(os, "mkdir", partial(self._look, makes=True))
         self._wrap(dist, "destroy_process_group", self._count_sockets)
         flock, rendezvous = fcntl.flock, dist.rendezvous
 
@@ -84,10 +89,13 @@ class Meter:
         real = getattr(owner, name)
         setattr(owner, name, lambda *args, **keywords: (before(*args), real(*args, **keywords))[1])
 
-    def _look(self, path):
-        if "/indices" in str(path):
+    def _look(self, path, *_, makes=False):
+        """All ranks try to make a save's folder, and all but the first then look at it. So the try counts instead."""
+        callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        after_a_try = not makes and any(frame.f_code.co_name == "mkdir" for frame in callers)
+        if any(frame.f_globals["__name__"] == "megafp8.data.cache" for frame in callers):
             self._index_names.update([str(path)] if str(path).endswith(".index") else [])
-        elif str(path).startswith(self._root):
+        elif str(path).startswith(self._root) and not after_a_try:
             self._events.append(("stat calls", 1))
 
     def _note_lock(self, descriptor, operation):
@@ -112,10 +120,12 @@ def rank_main(rank, size, port, address, root, folder, corpus):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    megafp8.hub._PARALLEL_DOWNLOADS = 1  # Threads race to make the cache's folders, and so look at them more or less.
     files = "--save", folder / "run", "--load", folder / "run", "--data-cache-path", folder / "indices"
     meter, counts = Meter(root), {}
     for launch in LAUNCHES:
         address.use(caller=f"{size}-{launch}-{rank}", node=f"node-{size}-{2 * rank // size}")
+        gc.collect()  # Or a socket of the last launch may linger.
         meter.begin()
         train(FLAGS, corpus, *files, "--metrics-file", folder / "metrics")
         counts[launch] = meter.counts()

@@ -77,7 +77,6 @@ def _check_types(args: Settings) -> None:
 
 
 def dropouts(args: Settings) -> Dropouts:
-    """Under `--use-checkpoint-args`, Megatron takes these whatever the flags say."""
     return Dropouts(
         hidden_dropout=args.rate("hidden_dropout", default=0.1),
         attention_dropout=args.rate("attention_dropout", default=0.1),
