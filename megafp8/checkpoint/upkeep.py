@@ -6,11 +6,11 @@ Nothing but pruning deletes, and that only the files which an ancestor's manifes
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from megafp8.checkpoint import manifest
-from megafp8.checkpoint.folder import ABANDONED, PRUNED, TRACKER, marked, renamed, step_folder
+from megafp8.checkpoint.folder import ABANDONED, PRUNED, TRACKER, marked, renamed, saved_steps, step_folder
 from megafp8.checkpoint.history import History, Line
 from megafp8.checkpoint.listing import Listing
 from megafp8.config import CheckpointConfig
@@ -18,9 +18,18 @@ from megafp8.errors import UserError
 from megafp8.files import replace_synced, sync_folder
 
 
-def ancestors(root: Path, line: Line) -> list[int]:
-    """The folder's steps that are on this line, in ascending order."""
-    return [step for step, history in _listing(root).steps.items() if line.includes(history)]
+def ancestors(root: Path, line: Line, since: int = 0) -> list[int]:
+    """The folder's steps that are on this line, in ascending order. Of those before step `since`, only the newest.
+
+    Each step costs a read, and a folder may hold thousands, so what a save asks does not go further back than it must.
+    """
+    found = []
+    for step in _newest_first(root):
+        if _is_on(line, root, step):
+            found.append(step)
+            if step < since:
+                break
+    return found[::-1]
 
 
 def with_ancestors(root: Path, history: History) -> History:
@@ -58,26 +67,52 @@ def set_aside_others(root: Path, line: Line, now: int) -> list[Path]:
 
 def prune(root: Path, line: Line, config: CheckpointConfig, protected: Collection[int]) -> list[str]:
     """Remove the ancestors that the flags do not keep. Returns warnings, since no failure here is worth the run."""
-    keep, interval = config.keep_checkpoints, config.save_retain_interval
-    if not (keep or interval):
+    if not (config.keep_checkpoints or config.save_retain_interval):
         return []
     warnings: list[str] = []
     try:
-        unfinished, steps = marked(root, PRUNED), ancestors(root, line)
+        unfinished, surplus = marked(root, PRUNED), _surplus(root, line, config, protected)
     except (OSError, UserError) as error:
         return [f"Nothing was pruned. {error}"]
     for remains in unfinished:  # Of a job that was killed while it pruned. Any failure has had its warning.
         with contextlib.suppress(OSError, UserError):
             _empty(remains, _own_files(remains))
-    for step in steps[: -(keep or 1)]:
-        if step not in protected and not (interval and step % interval == 0):
-            warnings += _prune_step(step_folder(root, step))
+    for step in surplus:
+        warnings += _prune_step(step_folder(root, step))
     return warnings
 
 
+def _surplus(root: Path, line: Line, config: CheckpointConfig, protected: Collection[int]) -> list[int]:
+    """The ancestors to prune, oldest first. The history of an older step that stays anyway is not read."""
+    to_keep, interval = config.keep_checkpoints or 1, config.save_retain_interval
+    surplus = []
+    for step in _newest_first(root):
+        stays = step in protected or (interval and step % interval == 0)
+        if to_keep and _is_on(line, root, step):
+            to_keep -= 1
+        elif not to_keep and not stays and _is_on(line, root, step):
+            surplus.append(step)
+    return surplus[::-1]
+
+
+def _is_on(line: Line, root: Path, step: int) -> bool:
+    return line.includes(manifest.stored_history(step_folder(root, step)))
+
+
+def _newest_first(root: Path) -> list[int]:
+    with _reading():
+        return saved_steps(root)[::-1]
+
+
 def _listing(root: Path) -> Listing:
-    try:
+    with _reading():
         return Listing.of(root)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
 

@@ -16,12 +16,12 @@ class Lineage:
         # A job that only evaluates leaves the folder to the one that trains.
         self.root = Path(save) if save and not run.config.eval.skip_train else None
 
-    def saved_steps(self) -> list[int]:
-        """Those of the line that the folder holds, oldest first."""
+    def saved_steps(self, since: int = 0) -> list[int]:
+        """Those of the line that the folder holds, oldest first. Of those before step `since`, only the newest."""
         control, steps = self._run.control, []
         with control.agreed():
             if self.root and control.rank == 0:
-                steps = upkeep.ancestors(self.root, self._run.line)
+                steps = upkeep.ancestors(self.root, self._run.line, since)
         return control.from_first(steps)
 
     def set_aside_others(self) -> None:

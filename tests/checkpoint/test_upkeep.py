@@ -4,6 +4,9 @@ import errno
 import os
 import shutil
 
+import pytest
+
+from megafp8.checkpoint import manifest
 from megafp8.checkpoint.folder import saved_steps, step_folder
 from megafp8.formats.detect import open_checkpoint
 from tests.runs import assert_identical, stored_state, train
@@ -46,3 +49,12 @@ def test_a_failure_is_a_warning_and_is_made_up_for(corpus, tmp_path, capsys, mon
     assert saved_steps(tmp_path) == [3] and capsys.readouterr().err.count("Cannot prune") == 2
     train(RUN, corpus, *resumable(tmp_path))
     assert [path.name for path in tmp_path.glob("iter_*")] == ["iter_0000004"]
+
+
+@pytest.mark.parametrize("pruning", ["", "--save-retain-interval 2"])
+def test_a_save_reads_no_more_as_the_folder_fills(corpus, tmp_path, monkeypatch, pruning):
+    reads, read_json = [], manifest.read_json
+    monkeypatch.setattr(manifest, "read_json", lambda path: reads.append(path) or read_json(path))
+    train(TINY, corpus, "--save", tmp_path, "--save-interval 1 --spike-action rollback --train-iters 40", pruning)
+    assert len(saved_steps(tmp_path)) == (21 if pruning else 41)
+    assert 0 < len(reads) <= 40 * 6

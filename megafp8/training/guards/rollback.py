@@ -36,16 +36,15 @@ class Rollbacks:
     def skips(self, step: int) -> bool:
         return any(each.first_step <= step <= each.last_step for each in self.history)
 
-    def targets(self) -> list[int]:
+    def targets(self, since: int = 0) -> list[int]:
         """The line's checkpoints since the last launch that branched or changed the training, oldest first."""
         boundary = self._run.line.boundary or 0
-        return [step for step in self._lineage.saved_steps() if step >= boundary]
+        return [step for step in self._lineage.saved_steps(since) if step >= boundary]
 
     def protected(self, last_update: int) -> list[int]:
         """The checkpoints that a rollback may yet need. The last update is untried, and may prove the bad one."""
-        targets, unsettled = self.targets(), self._unsettled()
-        before = [step for step in targets if step < last_update]
-        return (before[-1:] or targets[:1]) + ([unsettled.to_step] if unsettled else [])
+        unsettled = self._unsettled()
+        return self.targets(since=last_update)[:1] + ([unsettled.to_step] if unsettled else [])
 
     def go_back(self, last_update: int) -> Rollback:
         """Replace the run's state with one from before `last_update`, the suspect if the samples are not."""
