@@ -241,6 +241,7 @@ class Folder(RuleBasedStateMachine):
     def begin(self, load, pruning):
         self.half_pruned = []
         self.launch(Command(load, pruning=pruning), steps=6)
+        self.leave_a_file_in_each_step()
 
     @rule(steps=st.integers(1, 5))
     def requeue(self, steps):
@@ -303,12 +304,12 @@ class Folder(RuleBasedStateMachine):
             flip_byte(folder / name, -5)
         known.whole &= name == "history.json"
 
-    @precondition(lambda self: saved_steps(self.root))
     @rule()
-    def leave_a_file_in_a_step(self):
-        file = step_folder(self.root, saved_steps(self.root)[-1]) / f"notes-{len(self.owners)}.txt"
-        file.write_text("mine")
-        self.keep(file, owner=None)
+    def leave_a_file_in_each_step(self):
+        for step in saved_steps(self.root):
+            file = step_folder(self.root, step) / f"notes-{len(self.owners)}.txt"
+            file.write_text("mine")
+            self.keep(file, owner=None)
 
     @invariant()
     def plain_names_hold_one_line(self):
