@@ -9,7 +9,7 @@ import torch
 
 from megafp8.cli import failures, run
 from megafp8.errors import UserError
-from tests.runs import GPT, run_command, torchrun_command
+from tests.runs import GPT, PACKAGE, run_command, torchrun_command
 
 
 def ended(command, capsys):
@@ -91,4 +91,4 @@ def test_a_rank_that_alone_runs_out_of_memory_says_so_and_the_other_adds_nothing
     result = run_command(torchrun_command(2, GPT, corpus, "--extension greedy.py:IT"), cwd=tmp_path)
     (message,) = re.findall("megafp8: error: .*", result.stderr)
     assert "Rank 1 ran out of host memory" in message
-    assert result.stderr.count("Traceback") == 1 and "/megafp8/" not in result.stderr  # The one is torchrun's own.
+    assert result.stderr.count("Traceback") == 1 and PACKAGE not in result.stderr  # The one is torchrun's own.

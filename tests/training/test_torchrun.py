@@ -16,6 +16,7 @@ from megafp8.training import run
 from tests.ranks import start_ranks
 from tests.reference import assert_tensors_close
 from tests.runs import (
+    PACKAGE,
     ROOT,
     assert_identical,
     free_port,
@@ -46,7 +47,7 @@ def test_a_mistake_gives_one_message_and_status_2_from_every_worker(mistake, cau
     ours, _, launchers = result.stderr.partition("Traceback")
     (message,) = (line for line in ours.splitlines() if "torch/distributed" not in line)
     assert message.startswith("megafp8: error: ") and cause in message
-    assert re.findall(r"exitcode *: (-?\d+)", launchers) == ["2", "2"] and "/megafp8/" not in launchers
+    assert re.findall(r"exitcode *: (-?\d+)", launchers) == ["2", "2"] and PACKAGE not in launchers
     assert result.stdout == "" and not any(tmp_path.iterdir())
 
 
