@@ -17,7 +17,6 @@ from megafp8.parallel import Box
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
-PACKAGE = f"{Path(megafp8.__file__).parent}/"  # As a traceback names it. The clone may be called megafp8 too.
 SIZES = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --init-method-std 0.1
     --micro-batch-size 2 --global-batch-size 4 --train-iters 4 --lr 3e-3 --eval-iters 0 --device cpu
     --tokenizer-type NullTokenizer --vocab-size 67 --hidden-dropout 0 --attention-dropout 0"""

@@ -9,7 +9,8 @@ import torch
 
 from megafp8.cli import failures, run
 from megafp8.errors import UserError
-from tests.runs import GPT, PACKAGE, run_command, torchrun_command
+from megafp8.training.guards.watchdog import PACKAGE
+from tests.runs import GPT, run_command, torchrun_command
 
 
 def ended(command, capsys):

@@ -13,10 +13,10 @@ import pytest
 from megafp8.checkpoint.folder import saved_steps
 from megafp8.files import SCRATCH
 from megafp8.training import run
+from megafp8.training.guards.watchdog import PACKAGE
 from tests.ranks import start_ranks
 from tests.reference import assert_tensors_close
 from tests.runs import (
-    PACKAGE,
     ROOT,
     assert_identical,
     free_port,
