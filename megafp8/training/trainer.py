@@ -64,8 +64,9 @@ class Trainer:
         if folder := self._lineage.root:
             self._saver = Saver(folder, config, run.engine.grid, run.tokenizer.files(), run.flags)
         # The step whose state is in the folder, or on its way there. That may be another program's checkpoint.
-        is_saved = (run.resumed and run.origin.goes_on) or run.progress.iteration in self._lineage.saved_steps()
-        self._saved_at = run.progress.iteration if is_saved else None
+        step = run.progress.iteration
+        is_saved = (run.resumed and run.origin.goes_on) or step in self._lineage.saved_steps(since=step)
+        self._saved_at = step if is_saved else None
         self._open_save: _OpenSave | None = None
         self._exit_due = False
         self.load_state_dict(run.progress.extras)
@@ -133,7 +134,7 @@ class Trainer:
         if asked.stop:
             self._reporter.event("stop", "a callback")
             return False
-        if self._rolls_back and not self._rollbacks.targets():
+        if self._rolls_back and not self._rollbacks.targets(since=run.progress.iteration):
             self._saved_at = None
             self._save("a first checkpoint for --spike-action rollback")
         while run.progress.iteration < run.batches.iterations:

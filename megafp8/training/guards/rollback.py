@@ -37,7 +37,10 @@ class Rollbacks:
         return any(each.first_step <= step <= each.last_step for each in self.history)
 
     def targets(self, since: int = 0) -> list[int]:
-        """The line's checkpoints since the last launch that branched or changed the training, oldest first."""
+        """The line's checkpoints from the last launch that branched or changed the training on, oldest first.
+
+        Of those before step `since`, only the newest.
+        """
         boundary = self._run.line.boundary or 0
         return [step for step in self._lineage.saved_steps(since) if step >= boundary]
 
