@@ -88,7 +88,7 @@ def main() -> None:
     config = Config.from_args([*FLAGS.split(), "--num-layers", args.layers, *flags])
     run = build_run(config, Origin(), torch.device("cuda" if torch.cuda.is_available() else "cpu"), Control())
     for bucket in run.engine.optimizer.buckets:  # Some disks write zeros faster than anything else.
-        for moment in bucket.state.values():
+        for moment in bucket.held.state.values():
             moment.values.view(torch.uint8).random_(64)
     tensors: dict[str, torch.Tensor] = {}
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:

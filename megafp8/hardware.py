@@ -29,6 +29,7 @@ class Gpu:
     memory_gb_per_second: float
     link_gb_per_second: float  # To a GPU of the same node: NVLink, or PCIe through the host.
     network_gb_per_second: float  # Each GPU's share of its node's network.
+    host_gb_per_second: float = 32  # To the host's memory, over PCIe 4 or, at 64, PCIe 5.
     per_node: int = 8
     block_scales: bool = False  # Whether its FP8 products take a scale for each block. If not, those are decoded.
     driver_name: str | None = None  # The part of the driver's name that tells this card. Without it, a run has no MFU.
@@ -45,6 +46,7 @@ GPUS = {
         memory_gb_per_second=3350,
         link_gb_per_second=450,
         network_gb_per_second=50,
+        host_gb_per_second=64,
         block_scales=True,
         driver_name="H100",
         variants=(Variant("H100 PCIe", bf16_tflops=756), Variant("H100 NVL", bf16_tflops=835)),
@@ -58,6 +60,7 @@ GPUS = {
         memory_gb_per_second=4800,
         link_gb_per_second=450,
         network_gb_per_second=50,
+        host_gb_per_second=64,
         block_scales=True,
         driver_name="H200",
         variants=(Variant("H200 NVL", bf16_tflops=835),),
@@ -71,6 +74,7 @@ GPUS = {
         memory_gb_per_second=7700,
         link_gb_per_second=900,
         network_gb_per_second=50,
+        host_gb_per_second=64,
     ),
     "a100-40": Gpu(
         name="A100 40GB",

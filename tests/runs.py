@@ -23,6 +23,7 @@ SIZES = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 
 GPT = f"{SIZES} --ffn-hidden-size 48"
 LLAMA = f"""{GPT} --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
     --untie-embeddings-and-output-weights --group-query-attention --num-query-groups 2"""
+EVERYTHING = "--offload optimizer activations gradients weights"
 
 
 def words(*flags):

@@ -1,6 +1,7 @@
 """Make gloo as unforgiving as a GPU about the buffers of a transfer in flight.
 
 Until `wait`, an output holds NaN, and touching it or the input fails the test. Gloo alone would usually have finished.
+Copies to and from the host are held to the same. A buffer for a passing block holds NaN before and after its use.
 """
 
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from unittest.mock import patch
 
 import torch
 
-from megafp8.parallel import Group, Pending
+from megafp8.optim.weights import StreamedWeights
+from megafp8.parallel import Group, HostLink, Pending
 
 
 class Withheld:
@@ -51,5 +53,24 @@ def strict_transfers():
         outputs, results = ([tensor for is_send, _, tensor in some if not is_send] for some in (transfers, copies))
         return Pending(torch.empty(0), [real, Withheld(sent, outputs, results, open_transfers)])
 
-    with patch.object(Group, "_start", strict_start), patch.object(Group, "exchange", strict_exchange):
+    def strict_copy(link, source, target, direction):
+        assert link.holds(source) != link.holds(target)
+        return [Withheld([source], [target], [source.clone()], open_transfers)]
+
+    def strict_room(link, count, dtype):
+        buffer = room(link, count, dtype)
+        _bytes(buffer).fill_(0xFF)
+        return buffer
+
+    def strict_release(weights):
+        whole = weights._arrival.wait()
+        release(weights)
+        _bytes(whole).fill_(0xFF)
+
+    room, release = HostLink.room, StreamedWeights.release
+    with (
+        patch.multiple(Group, _start=strict_start, exchange=strict_exchange),
+        patch.multiple(HostLink, _start=strict_copy, room=strict_room),
+        patch.object(StreamedWeights, "release", strict_release),
+    ):
         yield open_transfers

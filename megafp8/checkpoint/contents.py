@@ -12,7 +12,7 @@ from megafp8.kernels import GROUP
 from megafp8.kernels.definitions.state import Moment, join_master
 from megafp8.model import GPT, Parameter
 from megafp8.optim import Optimizer
-from megafp8.optim.optimizer import owns
+from megafp8.optim.offsets import owns
 from megafp8.optim.rule import Segment
 from megafp8.parallel import Box, Grid
 
@@ -28,7 +28,7 @@ class OwnedBox(NamedTuple):
 def owned_boxes(model: GPT, optimizer: Optimizer, grid: Grid, with_state: bool, values: bool) -> Iterator[OwnedBox]:
     """Views of the live state, or short-lived copies. Without `values`, only shapes and types are meant."""
     for segment in optimizer.segments(whole=False, longest=CHUNK):
-        masters = _masters(segment) if values else torch.empty(len(segment.weights), device="meta")
+        masters = _masters(segment, optimizer.device) if values else torch.empty(len(segment.weights), device="meta")
         yield from _boxes("", segment, masters)
         if not with_state:
             continue
@@ -47,9 +47,9 @@ def code_names(name: str, tp_rank: int) -> tuple[str, str]:
     return f"{name}/tp{tp_rank}/codes", f"{name}/tp{tp_rank}/scales"
 
 
-def _masters(segment: Segment) -> Tensor:
-    weights, extra = segment.weights, segment.extra
-    masters = new_chunk(weights.shape, torch.float32, weights.device)
+def _masters(segment: Segment, device: torch.device) -> Tensor:
+    weights, extra = segment.weights.to(device), None if segment.extra is None else segment.extra.to(device)
+    masters = new_chunk(weights.shape, torch.float32, device)
     for at in cached_spans(masters):
         masters[at] = join_master(weights[at], None if extra is None else extra[at])
     return masters

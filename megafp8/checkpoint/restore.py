@@ -75,7 +75,7 @@ def restore_weights(optimizer: Optimizer, reader: BoxReader, threads: int = 1) -
     """More `threads` need a `reader` that keeps no state."""
 
     def restore(segment: Segment) -> None:
-        masters, weights, extra = _gathered(segment, reader), segment.weights, segment.extra
+        masters, weights, extra = _gathered(segment, reader, optimizer.device), segment.weights, segment.extra
         for at in cached_spans(masters):
             split_master(masters[at], weights[at], None if extra is None else extra[at])
 
@@ -88,7 +88,7 @@ def restore_state(optimizer: Optimizer, checkpoint: Checkpoint | None, tp: Group
     def restore(segment: Segment) -> None:
         for slot, moment in segment.state.items():
             if checkpoint:
-                _restore_moment(checkpoint, slot, segment, moment, tp)
+                _restore_moment(checkpoint, slot, segment, moment, tp, optimizer.device)
             else:
                 for tensor in moment:
                     if tensor is not None:
@@ -119,7 +119,9 @@ def _for_each_segment(optimizer: Optimizer, restore: Callable[[Segment], None], 
         list((pool.map if threads > 1 else map)(restore, segments))
 
 
-def _restore_moment(checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, tp: Group) -> None:
+def _restore_moment(
+    checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, tp: Group, device: torch.device
+) -> None:
     def read(name: str, box: Box) -> Tensor:
         return checkpoint.read(f"{slot}/{name}", box)
 
@@ -127,7 +129,7 @@ def _restore_moment(checkpoint: Checkpoint, slot: str, segment: Segment, moment:
     if moment.values.dtype == torch.float32:
         segment.parameter.fill(moment.values, segment.offset, read)
     elif not checkpoint.copy_codes(name, (tp.rank, tp.size), segment.offset, moment):
-        values = _gathered(segment, read)
+        values = _gathered(segment, read, device)
         for at in cached_spans(values):
             if slot == FIRST:
                 encode_first_moment(values[at], moment.part(at))
@@ -135,7 +137,8 @@ def _restore_moment(checkpoint: Checkpoint, slot: str, segment: Segment, moment:
                 encode_second_moment(values[at], moment.part(at), make_key("restore", name), segment.offset + at.start)
 
 
-def _gathered(segment: Segment, reader: BoxReader) -> Tensor:
-    flat = new_chunk(segment.weights.shape, torch.float32, segment.weights.device)
+def _gathered(segment: Segment, reader: BoxReader, device: torch.device) -> Tensor:
+    """On the device, wherever the segment is, so that it is rounded there in any case."""
+    flat = new_chunk(segment.weights.shape, torch.float32, device)
     segment.parameter.fill(flat, segment.offset, reader)
     return flat

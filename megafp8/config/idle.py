@@ -8,6 +8,7 @@ from megafp8.config.config import Config
 from megafp8.config.data import TokenizerConfig
 from megafp8.config.flags import build, spelling
 from megafp8.config.megatron import idle_line
+from megafp8.config.parallel import NOTHING, STRATEGIES
 from megafp8.console import remark
 
 _IDLE = "no effect here: "
@@ -47,7 +48,7 @@ def name_idle_flags(idle: Mapping[str, str]) -> None:
 
 
 def cases(config: Config) -> Iterator[Case]:
-    for part in (_model, _precision, _layout, _optimizer, _data, _run, _log):
+    for part in (_model, _precision, _layout, _sharding, _optimizer, _data, _run, _log):
         yield from part(config)
     yield from tokenizer_cases(config.tokenizer.tokenizer_type)
 
@@ -93,6 +94,22 @@ def _layout(config: Config) -> Iterator[Case]:
     yield not config.bf16_gradients, "without BF16 gradients", "grad_reduce_method"
     yield compute.recompute_granularity != "full", "without full recomputation", "recompute_method recompute_num_layers"
     yield compute.recompute_granularity != "selective", "without selective recomputation", "recompute_modules"
+
+
+def _sharding(config: Config) -> Iterator[Case]:
+    parallel = config.parallel
+    strategy, instances = "data_parallel_sharding_strategy", "num_distributed_optimizer_instances"
+    fsdp, no_reshard = "use_megatron_fsdp use_torch_fsdp2", "torch_fsdp2_no_reshard_after_forward"
+    ranks, is_named = parallel.dp * parallel.cp, parallel.data_parallel_sharding_strategy in STRATEGIES
+    yield ranks == 1, "with one copy of the model", f"{fsdp} {no_reshard} {strategy} {instances}"
+    yield not is_named, f"it is none of {', '.join(STRATEGIES)}", strategy
+    yield is_named, "--data-parallel-sharding-strategy decides", no_reshard
+    yield not parallel.use_torch_fsdp2, "without --use-torch-fsdp2", no_reshard
+    yield parallel.strategy == NOTHING, "nothing is sharded", f"{fsdp} {instances}"
+    yield not parallel.divides_into_instances, f"it does not divide the {ranks} data-parallel ranks", instances
+    yield parallel.shard_ranks == 1, "each instance has one rank", f"use_distributed_optimizer {fsdp} {strategy}"
+    yield parallel.cpu_offloading_num_layers < 0, "it is negative", "cpu_offloading_num_layers"
+    yield parallel.streams_weights, "the weights do not stay on the device", "fp8_weight_cache fp8_weight_cache_layers"
 
 
 def _optimizer(config: Config) -> Iterator[Case]:

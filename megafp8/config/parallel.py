@@ -7,6 +7,10 @@ from megafp8.arithmetic import ceil_div
 from megafp8.config import limits
 from megafp8.config.flags import flag
 
+# What each strategy shards over the data-parallel ranks, from nothing to the state, the gradients and the weights.
+STRATEGIES = NOTHING, STATE, GRADIENTS, WEIGHTS = "no_shard", "optim", "optim_grads", "optim_grads_params"
+OFFLOADABLE = "optimizer", "activations", "gradients", "weights"
+
 
 @dataclass(frozen=True)
 class ParallelConfig:
@@ -26,13 +30,29 @@ class ParallelConfig:
     account_for_embedding_in_pipeline_split: bool = flag(False, "Count the embedding as a layer in the split.")
     account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer in the split.")
     use_distributed_optimizer: bool = flag(False, "Shard the optimizer's state over data-parallel ranks.")
+    use_megatron_fsdp: bool = flag(False, "Shard the gradients and the weights too.")
+    use_torch_fsdp2: bool = flag(False, "The same.")
+    torch_fsdp2_no_reshard_after_forward: bool = flag(False, "With that flag, keep the weights whole.")
+    # Megatron's scripts have always been free to give any value to this flag and the next.
+    data_parallel_sharding_strategy: str | None = flag(
+        None, f"What to shard instead: {', '.join(STRATEGIES)}.", may_be_empty=True
+    )
+    num_distributed_optimizer_instances: int = flag(
+        1, "Shard within N groups of neighbours, and replicate across them."
+    )
+    offload: tuple[str, ...] = flag((), "What to keep in the host's memory.", choices=OFFLOADABLE)
+    optimizer_cpu_offload: bool = flag(False, "The same as --offload optimizer.")
+    fine_grained_activation_offloading: bool = flag(False, "The same as --offload activations.")
+    cpu_offloading_num_layers: int = flag(0, "Offload the activations of the first N blocks only.")
     grad_reduce_in_bf16: bool = flag(False, "Keep and send the blocks' gradients in BF16.")
     grad_reduce_method: str = flag(
         "all-to-all",
         "For BF16 gradients: all-to-all sums in FP32; reduce-scatter rounds at every hop.",
         choices=["all-to-all", "reduce-scatter"],
     )
-    ddp_bucket_size: int = flag(40_000_000, "Parameters in a gradient bucket.", at_least=1)
+    ddp_bucket_size: int = flag(
+        40_000_000, "Parameters in a gradient bucket, which also ends with its block.", at_least=1
+    )
     make_vocab_size_divisible_by: int = flag(
         128, "Pad each rank's embedding rows to a multiple of N.", at_least=1, at_most=limits.MAX_VOCABULARY
     )
@@ -67,6 +87,64 @@ class ParallelConfig:
     @property
     def overlaps_tp(self) -> bool:
         return self.tp_comm_overlap and self.splits_tokens
+
+    @property
+    def strategy(self) -> str:
+        """What the flags ask to shard, whether or not there are ranks to shard it over."""
+        asked = NOTHING
+        if self.data_parallel_sharding_strategy in STRATEGIES:
+            asked = self.data_parallel_sharding_strategy
+        elif self.use_torch_fsdp2 and self.torch_fsdp2_no_reshard_after_forward:
+            asked = GRADIENTS
+        elif self.use_megatron_fsdp or self.use_torch_fsdp2:
+            asked = WEIGHTS
+        return STATE if asked == NOTHING and self.use_distributed_optimizer else asked
+
+    @property
+    def divides_into_instances(self) -> bool:
+        count = self.num_distributed_optimizer_instances
+        return count > 0 and self.dp * self.cp % count == 0
+
+    @property
+    def shard_ranks(self) -> int:
+        """The ranks that share one copy of the optimizer's state."""
+        if self.strategy == NOTHING:
+            return 1
+        return self.dp * self.cp // (self.num_distributed_optimizer_instances if self.divides_into_instances else 1)
+
+    @property
+    def shards_gradients(self) -> bool:
+        return self.shard_ranks > 1 and self.strategy in (GRADIENTS, WEIGHTS)
+
+    @property
+    def shards_weights(self) -> bool:
+        """A host keeps only the weights that its rank has state for."""
+        return self.shard_ranks > 1 and (self.strategy == WEIGHTS or "weights" in self.offloaded)
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether the large weights are fetched for each use."""
+        return self.shards_weights or "weights" in self.offloaded
+
+    @property
+    def streams(self) -> bool:
+        """Whether the passes fetch or send away anything but what their layers exchange."""
+        return self.shards_gradients or bool(self.offloaded - {"optimizer"})
+
+    @property
+    def offloaded(self) -> frozenset[str]:
+        parts = set(self.offload)
+        if self.optimizer_cpu_offload:
+            parts.add("optimizer")
+        if self.fine_grained_activation_offloading or self.cpu_offloading_num_layers > 0:
+            parts.add("activations")
+        return frozenset(parts)
+
+    def offloaded_layers(self, num_layers: int) -> range:
+        """The blocks whose saved activations go to the host."""
+        if self.cpu_offloading_num_layers > 0:
+            return range(self.cpu_offloading_num_layers)
+        return range(num_layers if "activations" in self.offloaded else 0)
 
     def virtual_stages(self, num_layers: int) -> int:
         """Stages on each pipeline rank."""

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +20,14 @@ from megafp8.kernels.attention.definition import Attention, AttentionBackward, M
 
 @dataclass
 class MemoryUse:
-    """Bytes of tensors on one rank. The peak's remainder is temporaries."""
+    """Bytes of tensors on one rank. The peak's remainder is temporaries, and the blocks that are passing through."""
 
     peak_bytes: int = 0
     parameter_bytes: int = 0  # With the FP8 weight cache.
     gradient_bytes: int = 0
     optimizer_bytes: int = 0
     activation_bytes: int = 0  # The most that is held after a forward pass.
+    host_bytes: int = 0  # What is offloaded. It is no part of the others.
 
     @property
     def resident_bytes(self) -> int:
@@ -47,6 +48,7 @@ def measured(engine: Engine, tracker: "Tracker | None" = None) -> Iterator[Memor
         yield use
     use.activation_bytes = gauge.activation_bytes
     use.parameter_bytes = weights + cache_bytes(engine)
+    use.host_bytes = engine.runtime.link.host_bytes
     use.peak_bytes = resident + gauge.peak_bytes()
 
 
@@ -56,18 +58,16 @@ def cache_bytes(engine: Engine) -> int:
 
 
 def _resident(engine: Engine) -> MemoryUse:
+    def on_device(*tensors: Tensor | None) -> int:
+        return sum(each.nbytes for each in tensors if each is not None and not engine.runtime.link.holds(each))
+
     use = MemoryUse()
     for bucket in engine.optimizer.buckets:
-        use.parameter_bytes += _bytes([bucket.weights, bucket.scales])
-        use.gradient_bytes += bucket.grads.nbytes
-        own_weights = bucket.held_weights if bucket.storage.fp8_weights else None
-        use.optimizer_bytes += _bytes([bucket.extra, own_weights])
-        use.optimizer_bytes += sum(_bytes(moment) for moment in bucket.state.values())
+        held_weights, *state = bucket.held.updated()
+        use.parameter_bytes += on_device(bucket.weights.working, bucket.weights.scales)
+        use.gradient_bytes += on_device(bucket.gradients.kept if bucket.gradients else None)
+        use.optimizer_bytes += on_device(held_weights if bucket.storage.fp8_weights else None, *state)
     return use
-
-
-def _bytes(tensors: Iterable[Tensor | None]) -> int:
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 class _Gauge(Observer, ABC):
@@ -123,6 +123,9 @@ class _TensorGauge(_Gauge):
 
     def peak_bytes(self) -> int:
         return self._tracker.peak
+
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        self._tracker.resized(storage)
 
     def kernel(self, name: str, kernel: Kernel) -> Kernel:
         return kernel if self._engine.runtime.device.type == "meta" else _unwatched(kernel)  # There it does nothing.
@@ -191,6 +194,12 @@ class Tracker(TorchDispatchMode):
         self._sizes[weakref.ref(storage, self._remove)] = size = storage.nbytes()
         self.live += size
         self.peak = max(self.peak, self.live)
+
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        if (key := weakref.ref(storage)) in self._sizes:
+            self.live += storage.nbytes() - self._sizes[key]
+            self._sizes[key] = storage.nbytes()
+            self.peak = max(self.peak, self.live)
 
     def _remove(self, storage: "weakref.ref[torch.UntypedStorage]") -> None:
         self.live -= self._sizes.pop(storage)

@@ -1,5 +1,7 @@
 """How the memory meter and the planner look into a step."""
 
+from torch import UntypedStorage
+
 from megafp8.kernels.arguments import Kernel
 from megafp8.kernels.attention.definition import Attention
 from megafp8.model import Stage
@@ -12,6 +14,9 @@ class Observer:
 
     def after_forward(self) -> None:
         """A microbatch has passed forwards through one of this rank's stages."""
+
+    def resized(self, storage: UntypedStorage) -> None:
+        """An offloaded activation has given up its memory, or got some back."""
 
     def kernel(self, name: str, kernel: Kernel) -> Kernel:
         """What to call in place of a kernel."""

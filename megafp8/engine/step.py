@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from megafp8.config import Config
 from megafp8.data.loader import Microbatch
 from megafp8.engine.observer import Observer
+from megafp8.engine.streaming import StreamingGuide
 from megafp8.kernels.attention.definition import Mask
 from megafp8.model import GPT, Inputs, Runtime
 from megafp8.model.inputs import LM_LOSS
@@ -58,6 +59,9 @@ class Engine:
         self.grid = runtime.grid
         self.model = GPT(config, runtime)
         self.optimizer = Optimizer(self.model, config, runtime)
+        if config.parallel.streams:
+            guides = [StreamingGuide(stage, self.optimizer, config, runtime.link) for stage in self.model.stages]
+            self.model.stages = [replace(stage, guide=g) for stage, g in zip(self.model.stages, guides, strict=True)]
         self.loss_names = loss_names(config)
         own_tokens = config.batch.micro_batch_size * config.data.seq_length // (self.grid.cp.size * self.grid.sp.size)
         self._pipeline = Pipeline((own_tokens, config.model.hidden_size), runtime)
@@ -162,11 +166,13 @@ class Engine:
         table, attention = dict(vars(runtime.kernels)), runtime.attention
         vars(runtime.kernels).update(vars(runtime.kernels.wrapped(observer.kernel)))  # Every layer holds this table.
         runtime.attention = observer.attention(attention)
+        runtime.link.on_resize.append(observer.resized)
         self._observers.append(observer)
         try:
             yield
         finally:
             self._observers.pop()
+            runtime.link.on_resize.pop()
             vars(runtime.kernels).update(table)
             runtime.attention = attention
 

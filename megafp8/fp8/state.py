@@ -39,7 +39,7 @@ class Fp8State:
 def cached_layers(config: Config, own: Sequence[int]) -> list[int]:
     """Of one pipeline rank's layers, those whose weights' casts are cached: the first few that are in FP8."""
     precision = config.precision
-    if not precision.fp8_weight_cache:
+    if not precision.fp8_weight_cache or config.parallel.streams_weights:
         return []
     return [layer for layer in own if layer in fp8_layers(config)][: precision.fp8_weight_cache_layers]
 

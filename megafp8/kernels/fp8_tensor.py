@@ -51,6 +51,10 @@ class Fp8Tensor(NamedTuple):
         return [Fp8Tensor(*pair, self.block_rows) for pair in zip(self.data.chunk(count), scales, strict=True)]
 
 
+def tensors_of(x: Tensor | Fp8Tensor) -> tuple[Tensor, ...]:
+    return (x,) if isinstance(x, Tensor) else (x.data, x.scales)
+
+
 def block_scales(rows: int, columns: int, block_rows: int, device: torch.device) -> Tensor:
     """Room for the scales of a matrix's blocks, strided as cuBLASLt reads them."""
     row_blocks, column_blocks = ceil_div(rows, block_rows), ceil_div(columns, GROUP)

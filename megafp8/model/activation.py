@@ -7,6 +7,7 @@ from torch import Tensor
 from megafp8.fp8 import Source
 from megafp8.kernels import GROUP, Fp8Tensor, Kernels, Sink
 from megafp8.kernels.definitions.sinks import Input
+from megafp8.kernels.fp8_tensor import tensors_of
 from megafp8.model.core import CoreBackward
 from megafp8.model.inputs import Inputs
 from megafp8.model.linear import Linear
@@ -31,6 +32,8 @@ class Activation:
             self.kernels.quantize_blocks(x, saved, None)
             fused = None
         out = Source((tokens, self.width), x, partial(self._write, x, fused), partial(self._write, x, None))
+        if recorded:
+            inputs.guide.note_saved(*tensors_of(saved or x))
         return out, partial(self._backward, saved or x)
 
     def _write(self, x: Tensor, saved: Fp8Tensor | None, sink: Sink) -> None:

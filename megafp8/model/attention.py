@@ -73,6 +73,8 @@ class AttentionCore:
         else:
             by_head, attend_backward = self._attend(qkv, self._counts, inputs, recorded)
         context = Source.of(by_head.view(tokens, -1))  # Attention needs it anyway, and the projection shares that.
+        if recorded:
+            inputs.guide.note_saved(by_head, *originals)
         return context, functools.partial(self._backward, attend_backward, by_head.shape, context, table, originals)
 
     def _backward(
@@ -118,10 +120,14 @@ class AttentionCore:
         """`qkv` is `[batch, seq, heads, d]`, with these `counts` of Q, K and V heads."""
         q, k, v = qkv.split_with_sizes(counts, 2)
         if self.replacement:
-            return self.replacement.attend(q, k, v, inputs)
-        dropout = self.dropout if inputs.training else 0.0
-        key = make_key(*self._dropout_key, inputs.first_sample) if dropout else 0
-        return self.runtime.attention(q, k, v, inputs.mask, dropout, key, recorded)
+            out, backward = self.replacement.attend(q, k, v, inputs)
+        else:
+            dropout = self.dropout if inputs.training else 0.0
+            key = make_key(*self._dropout_key, inputs.first_sample) if dropout else 0
+            out, backward = self.runtime.attention(q, k, v, inputs.mask, dropout, key, recorded)
+        if recorded:
+            inputs.guide.note_saved(qkv, out)
+        return out, backward
 
     def _attend_across_ranks(self, qkv: Tensor, inputs: Inputs, recorded: bool) -> tuple[Tensor, AttentionBackward]:
         """Context parallelism: trade a stretch of every head for the whole sequence of some heads, and back."""

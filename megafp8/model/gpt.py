@@ -1,8 +1,11 @@
 """The model: the pipeline stages that one rank holds, and full recomputation."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +13,7 @@ from megafp8.config import ComputeConfig, Config
 from megafp8.fp8 import Amaxes, Fp8State
 from megafp8.model.block import Adapter, BlockBuilder, block_specs, linear_names
 from megafp8.model.embedding import Embedding, vocabulary_matrix
+from megafp8.model.guide import STAY, Guide, Stop
 from megafp8.model.inputs import Inputs
 from megafp8.model.layer import Layer, Residual
 from megafp8.model.loss import Head
@@ -18,40 +22,107 @@ from megafp8.model.rope import rope_table
 from megafp8.model.runtime import Gradient, Runtime, Tape, unwind
 
 
-@dataclass(frozen=True)
-class Stage:
-    embedding: Embedding | None
-    segments: Sequence[tuple[Sequence[Layer], bool]]  # Runs of layers, and whether each is recomputed whole.
-    head: Head | None
+class Block(NamedTuple):
+    number: int  # In the whole model.
+    layers: Sequence[Layer]
 
     @property
     def parameters(self) -> list[Parameter]:
-        """In the order of their use."""
-        parts = [self.embedding, *(layer for layers, _ in self.segments for layer in layers), self.head]
-        return [parameter for part in parts if part for parameter in part.parameters]
+        return [parameter for layer in self.layers for parameter in layer.parameters]
+
+
+class Span(NamedTuple):
+    """Consecutive blocks. Within it, each layer's norm adds the branch of the layer before."""
+
+    blocks: Sequence[Block]
+    recomputed: bool  # Whole, from its input.
+
+
+@dataclass(frozen=True)
+class Stage:
+    embedding: Embedding | None
+    spans: Sequence[Span]
+    head: Head | None
+    guide: Guide = STAY
+
+    @property
+    def parameters_by_part(self) -> list[Sequence[Parameter]]:
+        """Of the embedding, each block and the head, in the order of their use."""
+        parts = [self.embedding, *(block for span in self.spans for block in span.blocks), self.head]
+        return [part.parameters for part in parts if part]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [parameter for part in self.parameters_by_part for parameter in part]
+
+    @property
+    def stops(self) -> list[Stop]:
+        """What `forward` passes through, as it counts them for the guide."""
+        stops = [Stop(self.embedding.parameters, None)] if self.embedding else []
+        for blocks, recomputed in self.spans:
+            for together in [blocks] if recomputed else [[block] for block in blocks]:
+                stops.append(Stop([each for block in together for each in block.parameters], together[0].number))
+        return stops
 
     def forward(self, x: Tensor | None, inputs: Inputs, tape: Tape | None) -> Tensor:
         """From the previous stage's `[own tokens, hidden]`, or from the tokens, up to but not through the head."""
+        if inputs.guide is not self.guide:
+            inputs = dataclasses.replace(inputs, guide=self.guide)
+        places = itertools.count()
+
+        def cross() -> None:
+            self.guide.cross(next(places), tape)
+
         if self.embedding:
+            cross()
             x = self.embedding.forward(inputs, tape)
         assert x is not None
-        for layers, recomputed in self.segments:
-            if recomputed and tape is not None:
-                tape.append(functools.partial(_recompute, layers, x, inputs))
-            x = _through(layers, x, inputs, None if recomputed else tape, replay=False)
+        for blocks, recomputed in self.spans:
+            if not recomputed:
+                x = _through(blocks, x, inputs, tape, before_block=cross)
+                continue
+            cross()
+            if tape is not None:
+                self.guide.note_saved(x)
+                tape.append(functools.partial(_recompute, blocks, x, inputs))
+            x = _through(blocks, x, inputs, tape=None)
+        cross()
         return x
 
+    def evaluate(self, x: Tensor, inputs: Inputs) -> None:
+        """Take the last stage's output through the head, for its losses alone."""
+        assert self.head
+        self.guide.enter_head(training=False)
+        self.head.evaluate(x, inputs)
+        self.guide.leave_head()
 
-def _through(layers: Sequence[Layer], x: Tensor, inputs: Inputs, tape: Tape | None, replay: bool) -> Tensor:
-    stream, amaxes = Residual(x), Amaxes(2 * len(layers), x.device)  # One for each linear layer, in each pass.
-    for layer in layers:
-        stream = layer.forward(stream, inputs, amaxes, tape, replay)
+    def loss_gradient(self, x: Tensor, inputs: Inputs) -> Tensor:
+        """The loss forms its gradient as it goes, so the head opens the backward pass. The tape follows at once."""
+        assert self.head
+        self.guide.enter_head(training=True)
+        return self.head.backward(x, inputs)
+
+
+def _through(
+    blocks: Sequence[Block],
+    x: Tensor,
+    inputs: Inputs,
+    tape: Tape | None,
+    replay: bool = False,
+    before_block: Callable[[], None] = lambda: None,
+) -> Tensor:
+    linears = 2 * sum(len(block.layers) for block in blocks)
+    stream, amaxes = Residual(x), Amaxes(linears, x.device)  # One for each linear layer, in each pass.
+    for block in blocks:
+        before_block()
+        for layer in block.layers:
+            stream = layer.forward(stream, inputs, amaxes, tape, replay)
     return stream.summed()
 
 
-def _recompute(layers: Sequence[Layer], x: Tensor, inputs: Inputs, grad: Gradient) -> Gradient:
+def _recompute(blocks: Sequence[Block], x: Tensor, inputs: Inputs, grad: Gradient) -> Gradient:
     tape: Tape = []
-    _through(layers, x, inputs, tape, replay=True)
+    _through(blocks, x, inputs, tape, replay=True)
     return unwind(tape, grad)
 
 
@@ -77,7 +148,7 @@ class GPT:
             blocks = []
             for block in blocks_by_stage[stage]:
                 builder = BlockBuilder(block, config, runtime, self.fp8, rope)
-                blocks.append(builder.build(specs[block]))
+                blocks.append(Block(block, builder.build(specs[block])))
                 self.adapters += builder.adapters
             head = None
             if stage == len(blocks_by_stage) - 1:
@@ -86,19 +157,17 @@ class GPT:
                 else:
                     weight = vocabulary_matrix("embedding.weight" if model.tied else "output.weight", config, grid)
                 head = Head(weight, config, runtime)
-            self.stages.append(Stage(embedding, _segments(blocks, config.compute), head))
+            self.stages.append(Stage(embedding, _spans(blocks, config.compute), head))
         self.parameters = list(dict.fromkeys(parameter for stage in self.stages for parameter in stage.parameters))
 
 
-def _segments(blocks: Sequence[Sequence[Layer]], config: ComputeConfig) -> list[tuple[list[Layer], bool]]:
-    """Join the blocks into runs of layers, and say of each whether it is recomputed whole."""
+def _spans(blocks: Sequence[Block], config: ComputeConfig) -> list[Span]:
     count = config.recompute_num_layers
-    groups: list[tuple[Sequence[Sequence[Layer]], bool]]
     if config.recompute_granularity != "full":
-        groups = [(blocks, False)]
+        spans = [Span(blocks, recomputed=False)]
     elif config.recompute_method == "block":  # The first few, each by itself.
-        groups = [([block], True) for block in blocks[:count]]
-        groups.append((blocks[count:], False))
+        spans = [*(Span([block], recomputed=True) for block in blocks[:count]), Span(blocks[count:], recomputed=False)]
     else:
-        groups = [(blocks[start : start + count], True) for start in range(0, len(blocks), count)]
-    return [([layer for block in group for layer in block], recomputed) for group, recomputed in groups if group]
+        spans = [Span(blocks[start : start + count], recomputed=True) for start in range(0, len(blocks), count)]
+    spans = [span._replace(blocks=[block for block in span.blocks if block.layers]) for span in spans]
+    return [span for span in spans if span.blocks]

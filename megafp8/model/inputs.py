@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megafp8.kernels.attention.definition import Mask
+from megafp8.model.guide import STAY, Guide
 from megafp8.parallel import Totals
 
 LM_LOSS = "lm_loss"  # Its name in the totals, the metrics and the log.
@@ -28,3 +29,4 @@ class Inputs:
     first_sample: int = 0  # Decides the attention dropout.
     training: bool = False
     totals: Totals | None = None  # Where the unmasked tokens' losses are added up; None if nobody asks for them.
+    guide: Guide = STAY  # Of the stage that it is in. Each layer tells it what it saves.

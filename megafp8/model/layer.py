@@ -30,5 +30,6 @@ class Layer(Protocol):
         """Add the backward pass to the `tape`, if there is one. That calls `grad_ready` once on each parameter.
 
         It may overwrite `stream.branch`, but not `stream.x`, which an earlier layer may have saved. A `replay` repeats
-        an earlier call for the sake of its tape, so it must give the same bits, and add nothing to the totals.
+        an earlier call for the sake of its tape, so it must give the same bits, and add nothing to the totals. The
+        large tensors that it saves can be offloaded if it names them to `inputs.guide`.
         """

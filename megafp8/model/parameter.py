@@ -67,6 +67,7 @@ class Parameter:
         self.memo = WeightMemo()
         self.wait: Callable[[], object] = lambda: None  # Returns once `data` has arrived.
         self.on_complete: Callable[[], None] = lambda: None  # Called once the step's gradient is whole.
+        self.completes_each_microbatch = False  # If so, `on_complete` is called for each microbatch's gradient.
         self.begin_step(1, rounding=None)
 
     @property
@@ -85,6 +86,19 @@ class Parameter:
         self._stale = True  # The buffer still holds the last step's gradient.
         self._rounding = rounding
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the step's last contribution to the gradient has been made."""
+        return not self._remaining
+
+    def forget_gradient(self) -> None:
+        """`grad` holds nothing of use, so the next contribution overwrites it."""
+        self._stale = True
+
+    def rounding_key(self) -> int | None:
+        """For the random bits of the next addition to a BF16 sum; None if the step rounds to nearest."""
+        return None if self._rounding is None else make_key(*self._rounding, self.name, self._remaining)
+
     def grad_total(self) -> Tensor:
         """The gradient so far, to be added to."""
         if self._stale:
@@ -94,20 +108,23 @@ class Parameter:
 
     def add_product(self, product: Callable[[Tensor, bool], None], kernels: Kernels) -> None:
         """Add a GEMM's result, given as `product(out, accumulate)`. A step's first one overwrites the old gradient."""
-        if self._stale or self._rounding is None or self.grad.dtype == torch.float32:
+        if self._stale or self.grad.dtype == torch.float32 or (key := self.rounding_key()) is None:
             product(self.grad, not self._stale)
         else:
             exact = torch.empty_like(self.grad, dtype=torch.float32)
             product(exact, False)
-            key = make_key(*self._rounding, self.name, self._remaining)
             kernels.add_stochastically(exact.view(-1), self.grad.view(-1), key)
         self._stale = False
 
     def grad_ready(self) -> None:
         """An operation has made its last contribution for this microbatch."""
         self._remaining -= 1
-        if not self._remaining:
+        if not self._remaining or (self.completes_each_microbatch and not self._remaining % self.uses):
             self.on_complete()
+
+    def pass_over(self) -> None:
+        """Count a contribution, in a microbatch that a dry run leaves out."""
+        self._remaining -= 1
 
     def fill(self, flat: Tensor, offset: int, reader: BoxReader) -> None:
         """Fill `flat`, which stands for this parameter's elements from `offset` on, with zeros in the padding."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention.definition import Attention
-from megafp8.parallel import Grid
+from megafp8.parallel import Grid, HostLink
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -36,6 +36,10 @@ class Runtime:
     attention: Attention
     grid: Grid = field(default_factory=Grid)
     around_user_code: Callable[[], AbstractContextManager[object]] = nullcontext  # A dry run counts its work there.
+    link: HostLink = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.link = HostLink(self.device, self.grid.world.traffic)
 
 
 def unwind(tape: Tape, grad: Gradient) -> Gradient:

@@ -8,6 +8,7 @@ from torch import Tensor
 from megafp8.fp8 import Amaxes, Source
 from megafp8.kernels import Fp8Tensor
 from megafp8.kernels.definitions.sinks import Input
+from megafp8.kernels.fp8_tensor import tensors_of
 from megafp8.model.core import Core, CoreBackward
 from megafp8.model.dropout import Dropout
 from megafp8.model.inputs import Inputs
@@ -73,6 +74,7 @@ class Sublayer:
             core = core_backward if keeps_core else None
             saved = Saved(saved_x or x, core, first_amax, second_amax, branch if self.after else None, inputs, amaxes)
             tape.append(partial(self._backward, saved))
+            inputs.guide.note_saved(*tensors_of(saved.x), *([branch] if self.after else []))
         bias = self.bias.read() if self.bias else None
         if self.after:
             if bias is not None:

@@ -1,72 +1,66 @@
-"""Sum gradients over the ranks that share a weight, a bucket at a time, while the backward pass goes on."""
+"""Drive the buckets' sums over the ranks, and their copies to the host, while the backward pass goes on."""
 
 import functools
-from collections import deque
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from megafp8.config import ParallelConfig
-from megafp8.model import Parameter
-from megafp8.optim.bucket import Bucket
-from megafp8.parallel import Group, Pending, Piece
+from megafp8.optim.gradients import Gradients, StreamedGradients
+from megafp8.optim.sums import Job, advance, finish
 
-ALL_TO_ALL_IN_FLIGHT = 2  # Each needs a receive buffer the size of its bucket.
+MOST_TENDED = 2  # Jobs in their first transfer. An all-to-all needs a receive buffer the size of its bucket.
 
 
 class GradientSync:
-    def __init__(self, buckets: Sequence[Bucket], config: ParallelConfig) -> None:
-        self._buckets, self._all_to_all = buckets, config.grad_reduce_method == "all-to-all"
-        self._missing: dict[Bucket, int] = {}
-        self._reducing: list[Pending] = []
-        self._exchanging: deque[tuple[Bucket, Pending]] = deque()
-        self._shared = [(bucket, *run) for bucket in buckets for run in bucket.stretches(_sharers, bucket.held)]
-        for bucket in buckets:
-            for parameter in bucket.parameters:
-                parameter.on_complete = functools.partial(self._complete, bucket)
+    def __init__(self, gradients: Sequence[Gradients], device: torch.device) -> None:
+        self._gradients, self._device = gradients, device
+        self._tended: list[Job] = []
+        self._until_end: list[Job] = []
+        self._streaming: list[Job] = []  # Each has had a block's computation for its transfer by the next `tick`.
+        self._just_started: list[Job] = []
+        for each in gradients:
+            if isinstance(each, StreamedGradients):
+                each.on_complete = functools.partial(_start, self._just_started)
+            else:
+                each.on_complete = self._tend if each.needs_tending else functools.partial(_start, self._until_end)
 
     def begin(self) -> None:
-        self._missing = {bucket: len(bucket.parameters) for bucket in self._buckets}
+        # A sum for each bucket, so that the norm's last bits do not depend on the order in which they are measured.
+        self._squares = torch.zeros(len(self._gradients), 1, dtype=torch.float64, device=self._device)
+        for gradients, squares in zip(self._gradients, self._squares.unbind(), strict=True):
+            gradients.begin_step(squares)
 
-    def finish(self) -> None:
-        """Afterwards each bucket's held gradients are whole."""
-        assert not any(self._missing.values()), "a parameter got no gradient"
-        while self._exchanging:
-            self._sum_oldest()
-        self._drain()
-        # Replicas have equal buckets, and so equal shards. Summing those last sends the least, and leaves every
-        # replica with the same bits even if their data-parallel reductions added in different orders.
-        self._reducing += [group.all_reduce(bucket.grads[span]) for bucket, group, span in self._shared]
-        self._drain()
+    def tick(self) -> None:
+        """The backward pass has reached another block. The streamed buckets of the block before the last move on."""
+        self._streaming = [job for job in self._streaming if advance(job)] + self._just_started
+        self._just_started.clear()
 
-    def _complete(self, bucket: Bucket) -> None:
-        self._missing[bucket] -= 1
-        if self._missing[bucket] or bucket.group.size == 1:
-            return
-        if bucket.grads.dtype == torch.bfloat16 and self._all_to_all:
-            # A BF16 ring rounds at every hop, and this once. It sends as many bytes, but more leave the node.
-            if len(self._exchanging) == ALL_TO_ALL_IN_FLIGHT:
-                self._sum_oldest()
-            self._exchanging.append((bucket, bucket.group.all_to_all(bucket.grads)))
-        elif bucket.sharded:
-            self._reducing.append(bucket.group.reduce_scatter(bucket.grads, bucket.grads[bucket.shard]))
-        else:
-            self._reducing.append(bucket.group.all_reduce(bucket.grads))
+    def settle(self) -> None:
+        """A backward pass has ended. Afterwards the device holds no streamed bucket."""
+        self.tick()
+        jobs, self._streaming = self._streaming, []
+        finish(jobs)
 
-    def _sum_oldest(self) -> None:
-        bucket, received = self._exchanging.popleft()
-        bucket.kernels.sum_shards(received.wait().view(bucket.group.size, -1), bucket.grads[bucket.shard])
-        if not bucket.sharded:
-            self._reducing.append(bucket.group.all_gather(bucket.grads[bucket.shard], bucket.grads))
+    def finish(self, squares: Tensor) -> None:
+        """Afterwards each bucket's held gradients are whole, and `squares` has this rank's share of their norm."""
+        while self._tended:
+            self._tend_oldest()
+        finish(self._until_end)
+        self._until_end.clear()
+        finish([gradients.ending() for gradients in self._gradients])
+        squares += self._squares.sum()
 
-    def _drain(self) -> None:
-        for pending in self._reducing:
-            pending.wait()
-        self._reducing = []
+    def _tend(self, job: Job) -> None:
+        if len(self._tended) == MOST_TENDED:
+            self._tend_oldest()
+        _start(self._tended, job)
+
+    def _tend_oldest(self) -> None:
+        _start(self._until_end, self._tended.pop(0))
 
 
-def _sharers(parameter: Parameter, piece: Piece) -> Group | None:
-    """The ranks, data-parallel ones aside, that each computed a part of this piece's gradient."""
-    if parameter.tied.size > 1:
-        return parameter.tied
-    return piece.replicas if piece.partial else None
+def _start(running: list[Job], job: Job) -> None:
+    """Start the job's next transfer, if it has one."""
+    if advance(job):
+        running.append(job)

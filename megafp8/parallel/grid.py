@@ -1,6 +1,6 @@
 """The grid of ranks: which groups a rank belongs to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -34,6 +34,14 @@ class Uses(NamedTuple):
         )
 
 
+class Sharing(NamedTuple):
+    """How the ranks that hold the same weights divide their state. Gradients are scattered, then summed again."""
+
+    shards: Group  # These ranks have one copy of it between them.
+    replicas: Group  # These have the same shard.
+    gathers: Group  # `shards` on a connection of its own, so that a block's weights do not queue behind gradients.
+
+
 @dataclass(frozen=True)
 class Grid:
     """One rank's groups. Ranks count through TP first, then CP, DP and PP, as Megatron's do."""
@@ -45,6 +53,9 @@ class Grid:
     pp: Group = SOLO
     sp: Group = SOLO  # `tp` under sequence parallelism, else a group of one.
     data: Group = SOLO  # DP and CP: the ranks that hold the same weights, and sum their gradients.
+    shards: Group = SOLO  # This and the next two divide `data`; see `Sharing`.
+    replicas: Group = SOLO
+    gathers: Group = SOLO  # A group of one unless the weights are sharded.
     stage: Group = SOLO  # TP, CP and DP: the ranks that hold the same layers.
     ends: Group = SOLO  # The first and last pipeline ranks, which both hold a tied embedding.
     kv: Group = SOLO  # The TP ranks that hold the same K and V head, when there are more ranks than heads.
@@ -59,31 +70,48 @@ class Grid:
         """
         ranks = np.arange(config.world_size).reshape(config.pp, config.dp, config.cp, config.tp)
         pipelines = ranks.reshape(config.pp, -1).T
+        data = ranks.transpose(0, 3, 1, 2).reshape(-1, config.dp * config.cp)
         partitions = {
             "world": ranks.reshape(1, -1),
             "tp": ranks.reshape(-1, config.tp),
             "cp": ranks.swapaxes(2, 3).reshape(-1, config.cp),
             "dp": np.moveaxis(ranks, 1, -1).reshape(-1, config.dp),
             "pp": pipelines,
-            "data": ranks.transpose(0, 3, 1, 2).reshape(-1, config.dp * config.cp),
+            "data": data,
             "stage": ranks.reshape(config.pp, -1),
             "ends": pipelines[:, sorted({0, config.pp - 1})],
             "kv": ranks.reshape(-1, max(1, config.tp // kv_heads)),
         }
+        instances = data.reshape(len(data), -1, config.shard_ranks)
+        if min(instances.shape[1:]) > 1:
+            partitions["shards"] = instances.reshape(-1, config.shard_ranks)
+            partitions["replicas"] = instances.swapaxes(1, 2).reshape(-1, instances.shape[1])
+        if config.shards_weights:
+            partitions["gathers"] = instances.reshape(-1, config.shard_ranks)
         connect = _connector(timedelta(minutes=config.distributed_timeout_minutes))
         traffic = Traffic()
         groups = {}
         for name, partition in partitions.items():
             for members in partition.tolist():
-                handle = connect(tuple(members)) if control and len(members) > 1 else None
+                handle = connect(_connection(name, members)) if control and len(members) > 1 else None
                 if rank in members:
                     groups[name] = Group(name, members, rank, handle, traffic)
+        groups.setdefault("shards" if config.shard_ranks > 1 else "replicas", groups["data"])
         sp = groups["tp"] if config.splits_tokens else SOLO
         return cls(**groups, sp=sp, control=control or Control())
 
+    def sharing(self, data_parallel: Group) -> Sharing:
+        """For the parameters that these ranks hold alike."""
+        if data_parallel is self.data:
+            return Sharing(self.shards, self.replicas, self.gathers)
+        return Sharing(SOLO, data_parallel, SOLO)
+
+    def communicators(self, uses: Uses) -> int:
+        return len({_connection(group.name, group.ranks) for group in self.in_use(uses)})
+
     def in_use(self, uses: Uses) -> list[Group]:
         """The groups that send anything, in an order that all ranks share. Those with equal ranks connect once."""
-        groups = [self.world, self.tp, self.cp, self.pp, self.data, self.kv]
+        groups = [self.world, self.tp, self.cp, self.pp, self.shards, self.replicas, self.gathers, self.kv]
         if uses.amax_history:
             groups.append(self.stage)
         if uses.tied_embedding:
@@ -100,7 +128,8 @@ class Grid:
         if self.world.handle is None:
             return
         for group in self.in_use(uses):
-            in_pairs = (group is self.data and uses.gradients_in_pairs) or (group is self.tp and uses.tp_in_pairs)
+            sums_gradients = group in (self.shards, self.replicas)
+            in_pairs = (sums_gradients and uses.gradients_in_pairs) or (group is self.tp and uses.tp_in_pairs)
             # NCCL picks its algorithm by the size, and a step has both tiny sums and large ones.
             for width in (1, LARGE_ELEMENTS // group.size) if device.type == "cuda" else (1,):
                 x = torch.zeros(group.size * width, device=device)
@@ -120,18 +149,29 @@ class Grid:
         self.world.traffic.latest = None
 
 
-def _connector(timeout: timedelta) -> Callable[[tuple[int, ...]], Any]:
-    """Make process groups. Equal sets of ranks share one, since each costs device memory on NCCL."""
-    made: dict[tuple[int, ...], Any] = {}
+class _Connection(NamedTuple):
+    ranks: tuple[int, ...]
+    is_for_gathers: bool
 
-    def connect(ranks: tuple[int, ...]) -> Any:
-        if ranks not in made:
+
+def _connection(name: str, ranks: Sequence[int]) -> _Connection:
+    """Groups of equal ranks share one, since each costs device memory on NCCL. Only the gathers have their own."""
+    return _Connection(tuple(ranks), name == "gathers")
+
+
+def _connector(timeout: timedelta) -> Callable[[_Connection], Any]:
+    """Make process groups, each once."""
+    made: dict[_Connection, Any] = {}
+
+    def connect(connection: _Connection) -> Any:
+        if connection not in made:
             # At normal priority a GEMM that fills every multiprocessor may start first, and nothing would overlap.
             options = None
             if dist.get_backend() == "nccl":
                 options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
                 options._timeout = timeout  # Or PyTorch warns that the two differ.
-            made[ranks] = dist.new_group(list(ranks), timeout, pg_options=options)  # The timeout is not inherited.
-        return made[ranks]
+            # The timeout is not inherited.
+            made[connection] = dist.new_group(list(connection.ranks), timeout, pg_options=options)
+        return made[connection]
 
     return connect

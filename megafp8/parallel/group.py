@@ -40,6 +40,11 @@ class Pending:
     ) -> None:
         self._result, self._works, self._held, self._traffic = result, works, held, traffic
 
+    @property
+    def buffer(self) -> Tensor:
+        """The tensor that `wait` will return. Until then it may be viewed, but not read."""
+        return self._result
+
     def wait(self) -> Tensor:
         if not (self._works or self._held):  # Every use of a weight comes through here.
             return self._result

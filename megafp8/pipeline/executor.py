@@ -59,12 +59,12 @@ class Pipeline:
     def _forward(self, stage: Stage, action: Action, inputs: Inputs, training: bool) -> None:
         tape = self._tapes.setdefault((action.microbatch, action.stage), []) if training else None
         out = stage.forward(self._mail.pop(action, None), inputs, tape)
-        if (head := stage.head) is None:
+        if stage.head is None:
             self._mail[action._replace(stage=action.stage + 1)] = out
         elif tape is None:
-            head.evaluate(out, inputs)
-        else:  # The loss forms its gradient as it goes, so it opens the backward pass.
-            tape.append(lambda hidden: Gradient(head.backward(hidden.x, inputs)))
+            stage.evaluate(out, inputs)
+        else:
+            tape.append(lambda hidden: Gradient(stage.loss_gradient(hidden.x, inputs)))
             self._mail[action._replace(backward=True)] = out
 
     def _backward(self, action: Action) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from megafp8.config import Config, ParallelConfig
@@ -11,14 +11,14 @@ from megafp8.engine.memory import MemoryUse
 from megafp8.fp8.state import cached_layers, fp8_layers
 from megafp8.hardware import Gpu
 from megafp8.model.outline import outline
+from megafp8.parallel.host import TO_CARD, TO_HOST
 from megafp8.pipeline.schedules import rank_order
-from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, Work
+from megafp8.planner.dry_run.repeats import Effect
 from megafp8.planner.dry_run.step import ROUNDS, boundary_like, microbatch_count
 from megafp8.planner.dry_run.waits import Route, exposed_seconds
+from megafp8.planner.links import busiest_link_seconds, is_outward, is_streamed, wire_seconds
 from megafp8.planner.parts import NO_RECOMPUTATION, Part, Parts
 from megafp8.planner.plan import needed_bytes
-
-COLLECTIVE_SECONDS = 10e-6
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Estimate:
     """Seconds of a step on the busiest rank, by what they are spent on."""
 
     compute: float
-    traffic: float  # Of activations, as far as it is not hidden.
+    traffic: float  # Of activations and of whatever is streamed, as far as it is not hidden.
     bubble: float
-    update: float  # Adam, and as much of the gradients' and weights' traffic as is not hidden.
+    update: float  # Adam with its copies, and as much of the gradients' and weights' traffic as is not hidden.
     tokens: int  # In the step.
     rough_bytes: int  # Only to choose what is worth a dry run. It is never shown, and decides no verdict.
 
@@ -57,8 +57,11 @@ def estimate(config: Config, parts: Parts) -> Estimate:
     stages = _stages(config, parts, count)
     used = {id(part): part for stage in stages for part in stage}
     costs = {key: _cost(part, parallel, parts.gpu) for key, part in used.items()}
-    send = _wire_seconds("pp", "send", boundary_like(config).nbytes, 1, parallel, parts.gpu)
-    by_stage = [_sum([_Cost(0, 2 * send, 0, 0, 0, 0), *(costs[id(part)] for part in stage)]) for stage in stages]
+    send = wire_seconds("pp", "send", boundary_like(config).nbytes, 1, parallel, parts.gpu)
+    by_stage = []
+    for stage in stages:
+        ends = 2 * send + (_ends_seconds(stage, parallel, parts.gpu) if parallel.streams else 0.0)
+        by_stage.append(_sum([_Cost(0, ends, 0, 0, 0, 0), *(costs[id(part)] for part in stage)]))
     ranks = [_sum(by_stage[rank :: parallel.pp]) for rank in range(parallel.pp)]
     busiest, virtual = max(ranks, key=lambda rank: rank.compute + rank.traffic), len(stages) // parallel.pp
     turns = [rank.compute + rank.traffic for rank in ranks]
@@ -79,7 +82,8 @@ def bubble_seconds(turns: Sequence[float], virtual: int, microbatches: int) -> f
 
 
 def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]:
-    compute, in_fp8 = config.compute, fp8_layers(config)
+    compute, parallel, in_fp8 = config.compute, config.parallel, fp8_layers(config)
+    offloaded = parallel.offloaded_layers(config.model.num_layers)
     spares_some = compute.recompute_granularity == "full" and compute.recompute_method == "block"
 
     by_stage, ranks = config.parallel.stage_layers(config.model.num_layers), config.parallel.pp
@@ -90,67 +94,82 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
         alike = outline(config.model, config.user_code).first_alike
 
     @functools.cache
-    def block(fp8: bool, caches: bool, spared: bool, like: int) -> Part:
+    def block(fp8: bool, caches: bool, spared: bool, offloads: bool, like: int) -> Part:
         changes: dict[str, Any] = dict(fp8_weight_cache=caches)
         if not fp8:
             changes.update(fp8_format=None, fp8_activations=config.precision.saves_fp8)
         if spared:
             changes.update(NO_RECOMPUTATION)
+        if parallel.cpu_offloading_num_layers > 0 and not offloads:
+            others = tuple(sorted(parallel.offloaded - {"activations"}))
+            changes.update(offload=others, cpu_offloading_num_layers=0, fine_grained_activation_offloading=False)
         return parts.of(config.replace(**changes), "block", microbatches, like)
 
     recomputed = compute.recompute_num_layers if spares_some else config.model.num_layers
     stages = [
-        [block(layer in in_fp8, layer in cached, at >= recomputed, alike[layer]) for at, layer in enumerate(layers)]
+        [
+            block(layer in in_fp8, layer in cached, at >= recomputed, layer in offloaded, alike[layer])
+            for at, layer in enumerate(layers)
+        ]
         for layers in by_stage
     ]
     head = parts.of(config, "head", microbatches)
     if config.model.tied and config.parallel.pp == 1:  # Its matrix is the embedding's.
-        head = Part(head.forward, head.backward, MemoryUse(), head.once - head.once)
+        head = replace(head, state=MemoryUse(), once=head.once - head.once)
     stages[0].insert(0, parts.of(config, "embedding", microbatches))
     stages[-1].append(head)
     return stages
 
 
 def exposed_traffic(part: Part, parallel: ParallelConfig, gpu: Gpu) -> float:
-    """The seconds of a microbatch's two passes in which the device waits for activations and their gradients."""
+    """The seconds of a microbatch's two passes in which the device waits for transfers, among other such parts.
+
+    It waits for activations and their gradients where the dry run did. What is streamed travels while the neighbours
+    compute, so that shows only where a link is busy for longer than the whole pass takes.
+    """
 
     @functools.cache
     def on_wire(route: Route, sent_bytes: int) -> float:
-        return _wire_seconds(*route, sent_bytes, 1, parallel, gpu)
+        return wire_seconds(*route, sent_bytes, 1, parallel, gpu)
 
-    return exposed_seconds(part.forward.events, on_wire) + exposed_seconds(part.backward.events, on_wire)
+    total = 0.0
+    for effect in part.forward, part.backward:
+        stalls = exposed_seconds([event for event in effect.events if not is_streamed(event.route)], on_wire)
+        total += max(stalls, _streaming_seconds(effect, parallel, gpu) - effect.work.seconds)
+    return total
+
+
+def _streaming_seconds(effect: Effect, parallel: ParallelConfig, gpu: Gpu) -> float:
+    return busiest_link_seconds(effect.work, filter(is_streamed, effect.work.collectives), parallel, gpu)
+
+
+def _ends_seconds(stage: Sequence[Part], parallel: ParallelConfig, gpu: Gpu) -> float:
+    """Nothing hides the fetches that open a pass through a stage, or the transfers that close it."""
+
+    def seconds(effect: Effect, outward: bool) -> float:
+        routes = [route for route in effect.work.collectives if is_streamed(route) and is_outward(route) == outward]
+        return sum(wire_seconds(*key, effect.work.sent_bytes[key], 1, parallel, gpu) for key in routes)
+
+    first, last = stage[0], stage[-1]
+    opening = seconds(first.forward, outward=False) + seconds(last.backward, outward=False)
+    return opening + seconds(last.forward, outward=True) + seconds(first.backward, outward=True)
 
 
 def _cost(part: Part, parallel: ParallelConfig, gpu: Gpu) -> _Cost:
-    def on_wires(work: Work) -> float:
-        # The part's own pipeline and the step's one small sum are not the layout's.
-        routes = [route for route in work.collectives if route[0] not in ("pp", "world")]
-        return sum(_wire_seconds(*key, work.sent_bytes[key], work.collectives[key], parallel, gpu) for key in routes)
-
-    forward, backward = part.forward.work, part.backward.work
+    once = part.once
+    copies = [route for route in once.collectives if route[0] in (TO_CARD, TO_HOST)]
+    # The part's own pipeline and the step's one small sum are not the layout's.
+    exchanges = [route for route in once.collectives if route[0] not in ("pp", "world") and route not in copies]
     return _Cost(
-        compute=forward.seconds + backward.seconds,
+        compute=part.forward.work.seconds + part.backward.work.seconds,
         traffic=exposed_traffic(part, parallel, gpu),
-        update=max(0.0, part.once.device_seconds),
-        exchange=on_wires(part.once),
+        update=max(0.0, once.device_seconds, busiest_link_seconds(once, copies, parallel, gpu)),
+        exchange=sum(
+            wire_seconds(*key, once.sent_bytes[key], once.collectives[key], parallel, gpu) for key in exchanges
+        ),
         resident_bytes=part.state.resident_bytes,
         kept_bytes=part.forward.kept_bytes,
     )
-
-
-def _wire_seconds(group: str, kind: str, sent_bytes: int, calls: int, parallel: ParallelConfig, gpu: Gpu) -> float:
-    """A group's ranks lie `stride` apart within a run of `span` neighbours, in the order that `Grid` gives them."""
-    tp, stage, world = parallel.tp, parallel.world_size // parallel.pp, parallel.world_size
-    places = {"tp": (1, tp), "kv": (1, tp), "cp": (tp, tp * parallel.cp), "data": (tp, stage), "stage": (1, stage)}
-    stride, span = places.get(group, (stage, world))
-    if span == stride:
-        return 0.0
-    rate = gpu.link_gb_per_second
-    if world > gpu.per_node and gpu.per_node % span:
-        # A ring leaves each node once, so it may use the network shares of all its ranks there.
-        sharers = 1 if kind in ("all_to_all", "send") else max(1, gpu.per_node // stride)
-        rate = min(rate, sharers * gpu.network_gb_per_second)
-    return calls * COLLECTIVE_SECONDS + sent_bytes / (rate * 1e9 * BANDWIDTH_SHARE)
 
 
 def _rough_bytes(config: Config, rank: int, stages: list[list[Part]], costs: list[_Cost], microbatches: int) -> int:
@@ -159,7 +178,7 @@ def _rough_bytes(config: Config, rank: int, stages: list[list[Part]], costs: lis
     kept = round(max(itertools.accumulate(sign * costs[stage].kept_bytes for stage, sign in order)))
     own = [part for stage in stages[rank::ranks] for part in stage]
     resident = round(sum(cost.resident_bytes for cost in costs[rank::ranks]))
-    passing = kept + max(part.backward.rise_bytes for part in own)
+    passing = kept + max(part.backward.rise_bytes for part in own) + max(part.neighbour_bytes for part in own)
     exchanging = max(part.state.peak_bytes - part.state.resident_bytes for part in own)
     return needed_bytes(config, MemoryUse(resident + max(passing, exchanging), resident, 0, 0, kept))
 

@@ -28,6 +28,7 @@ class Tuning(NamedTuple):
 
     cached_layers: int | None  # The value of --fp8-weight-cache-layers.
     notes: tuple[str, ...] = ()  # For the start-up summary.
+    host_bytes: tuple[int, ...] = ()  # What one GPU offloads, by pipeline rank.
 
 
 class OutOfMemory(RunFailed, torch.OutOfMemoryError):
@@ -50,14 +51,18 @@ def tuned_for_card(config: Config) -> Tuning:
     """Size the weight cache, name faster flags, and warn. It plans every stage, so only rank 0 does the work."""
     if config.compute.device == "cpu" and _rank() == 0:
         require_host_memory(config)
-    if config.compute.device != "cuda" or _rank() != 0 or config.eval.skip_train:
+    offloads = bool(config.parallel.offloaded)
+    if config.compute.device != "cuda" or _rank() != 0 or (config.eval.skip_train and not offloads):
         return Tuning(config.precision.fp8_weight_cache_layers)
     plan = plan_with_cache_fitted(config, this_card())
+    host_bytes = tuple(plan.host_bytes) if offloads else ()
+    if config.eval.skip_train:
+        return Tuning(config.precision.fp8_weight_cache_layers, host_bytes=host_bytes)
     try:
         notes = _advise(config, plan)
     except Exception as error:  # It tries other flags than the run's, and what fails there must not stop the run.
         notes = [f"the planner has no advice for this run: {error}"]
-    return Tuning(plan.config.precision.fp8_weight_cache_layers, tuple(notes))
+    return Tuning(plan.config.precision.fp8_weight_cache_layers, tuple(notes), host_bytes)
 
 
 def _advise(config: Config, plan: Plan) -> list[str]:

@@ -1,19 +1,43 @@
-"""Refuse a run on the CPU whose model cannot fit in this machine. The system would kill it without a word."""
+"""Refuse a run that cannot fit in its hosts' memory. The system would kill it without a word."""
 
 import os
 import re
+import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 from megafp8.config import Config
 from megafp8.console import size_text
+from megafp8.data.memory import MAX_MEMORY_SHARE, node_bytes
 from megafp8.errors import UserError
 
 MEMINFO = Path("/proc/meminfo")
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 
 
+def require_room_to_offload(config: Config, host_bytes: Sequence[int], rank: int) -> None:
+    """For every rank, before anything is allocated. `host_bytes` is one GPU's need, by pipeline rank.
+
+    Pinned memory cannot be swapped out, so swap does not count.
+    """
+    first = rank - int(os.environ.get("LOCAL_RANK", "0"))
+    if not any(host_bytes) or rank != first:
+        return
+    neighbours = range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    needed = sum(host_bytes[each * config.parallel.pp // config.parallel.world_size] for each in neighbours)
+    if needed > MAX_MEMORY_SHARE * (total := node_bytes()):
+        ranks = f"for its {len(neighbours)} ranks " if len(neighbours) > 1 else ""
+        copy = "drop --async-save, which copies the state, " if config.checkpoint.async_save else ""
+        raise UserError(
+            f"This run would run out of host memory: {socket.gethostname()} would hold {size_text(needed)} {ranks}for "
+            f"--offload, over the limit of {MAX_MEMORY_SHARE:.0%} of its {size_text(total)}. Offload fewer parts, "
+            f"{copy}keep the moments in FP8, shard over more nodes with --use-megatron-fsdp, or allow the job more "
+            "memory. `megafp8 plan` gives the sizes."
+        )
+
+
 def require_host_memory(config: Config) -> None:
-    """For rank 0, before anything is allocated."""
+    """For rank 0 of a run on the CPU, before anything is allocated."""
     if not MEMINFO.exists():
         return
     total = 1024 * sum(map(int, re.findall(r"^(?:Mem|Swap)Total: *(\d+) kB", MEMINFO.read_text(), re.MULTILINE)))
@@ -44,10 +68,11 @@ def least_bytes(config: Config, local_ranks: int) -> int:
 
 def _bytes_of_a_parameter(config: Config) -> float:
     precision, optimizer, parallel = config.precision, config.optimizer, config.parallel
-    weight = 1 if precision.fp8_param_gather else _BYTES[precision.dtype_name]
+    weight: float = 1 if precision.fp8_param_gather else _BYTES[precision.dtype_name]
+    if parallel.shards_weights:
+        weight /= parallel.shard_ranks
     if config.eval.skip_train or config.user_code.optimizer:
         return weight
-    gradient = 2 if config.bf16_gradients else 4
+    gradient = (2 if config.bf16_gradients else 4) / (parallel.shard_ranks if parallel.shards_gradients else 1)
     moments = _BYTES[optimizer.exp_avg_dtype] + _BYTES[optimizer.exp_avg_sq_dtype]
-    shards = parallel.dp * parallel.cp if parallel.use_distributed_optimizer else 1
-    return weight + gradient + moments / shards
+    return weight + gradient + moments / parallel.shard_ranks

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from megafp8.config import Config
+from megafp8.config.parallel import GRADIENTS, WEIGHTS
 from megafp8.engine.memory import MemoryUse
+from megafp8.engine.shelves import ACTIVATIONS
 from megafp8.extension.definition import Extension
 from megafp8.hardware import Gpu
-from megafp8.optim.layout import fp8_gather_obstacle
 from megafp8.optim.optimizer import STOCHASTIC_ABOVE
+from megafp8.optim.storage import fp8_gather_obstacle
+from megafp8.parallel.host import TO_HOST
 from megafp8.planner.dry_run.meter import Work
 from megafp8.planner.dry_run.repeats import Effect
 from megafp8.planner.dry_run.step import ROUNDS, DryRun, dry_run
@@ -45,11 +48,10 @@ _BLOCKS_ONLY = NO_RECOMPUTATION | dict(
     fp8_activations=None,
     fp8_weight_cache=False,
     fp8_param_gather=False,
-    main_grads_dtype="fp32",
-    grad_reduce_in_bf16=False,
-    use_precision_aware_optimizer=False,
 )
-_STATE_ONLY = dict(exp_avg_dtype="fp32", exp_avg_sq_dtype="fp32", use_distributed_optimizer=True)
+_FP32_GRADIENTS = dict(main_grads_dtype="fp32", grad_reduce_in_bf16=False, use_precision_aware_optimizer=False)
+_FP32_MOMENTS = dict(exp_avg_dtype="fp32", exp_avg_sq_dtype="fp32")
+_SHARDED_STATE = dict(use_distributed_optimizer=True, num_distributed_optimizer_instances=1)
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Part:
     backward: Effect
     state: MemoryUse
     once: Work  # What a step does besides: exchange the gradients, update and gather the weights.
+    neighbour_bytes: int  # What is streamed of it while the passes are in the parts before and after it.
 
 
 class Parts:
@@ -76,12 +79,15 @@ class Parts:
         replica = len(_KINDS) * parallel.tp * parallel.cp
         long = is_block and config.bf16_gradients and microbatches > STOCHASTIC_ABOVE
         count = STOCHASTIC_ABOVE + 1 if long else _PASSES
-        alone = config.replace(**_THREE_STAGES | ({} if is_block else _BLOCKS_ONLY), world_size=replica * parallel.dp)
+        alone = config.replace(**_THREE_STAGES, world_size=replica * parallel.dp)
+        if not is_block:
+            alone = alone.replace(**_BLOCKS_ONLY, **{} if parallel.shards_gradients else _FP32_GRADIENTS)
         if (key := (alone, kind, count)) not in self._parts:
-            holds_fp8 = fp8_gather_obstacle(alone) is None
-            passes = alone.replace(
-                **_STATE_ONLY, fp8_param_gather=holds_fp8, world_size=replica * (3 if holds_fp8 else 1)
-            )
+            passes = alone.replace(**_FP32_MOMENTS)
+            if not (parallel.streams or parallel.strategy in (GRADIENTS, WEIGHTS)):  # Then DP does not show in a pass.
+                holds_fp8 = fp8_gather_obstacle(alone) is None
+                ranks = replica * (3 if holds_fp8 else 1)
+                passes = passes.replace(**_SHARDED_STATE, fp8_param_gather=holds_fp8, world_size=ranks)
             # The state depends on no size of the batch, so take one that every layout can split.
             # A user's module, though, may insist on the real length.
             length = config.data.seq_length if config.user_code.block else 16 * parallel.tp * parallel.cp
@@ -90,7 +96,10 @@ class Parts:
             once = whole.total
             for _ in range(_PASSES):
                 once = once - whole.forward.work - whole.backward.work
-            self._parts[key] = Part(typical.forward, typical.backward, whole.memory, once)
+            shelved = typical.forward.work.sent_bytes[TO_HOST, ACTIVATIONS]
+            self._parts[key] = Part(
+                typical.forward, typical.backward, whole.memory, once, whole.streamed_bytes + shelved
+            )
         return self._parts[key]
 
     def _run(self, config: Config, kind: Kind, microbatches: int) -> DryRun:

@@ -47,6 +47,12 @@ class Plan:
         return max(needed_bytes(self.config, rank.memory) for rank in self.ranks)
 
     @property
+    def host_bytes(self) -> list[int]:
+        """What each pipeline rank's GPUs keep on their hosts, each. A save in the background copies the state there."""
+        copies = self.config.checkpoint.async_save and bool(self.config.checkpoint.save)
+        return [rank.memory.host_bytes + (rank.saved_bytes if copies else 0) for rank in self.ranks]
+
+    @property
     def fits(self) -> bool:
         return self.needed_bytes <= self.gpu.memory_bytes
 
@@ -113,4 +119,4 @@ def margin(config: Config, memory: MemoryUse) -> Margin:
 @functools.lru_cache(maxsize=1024)
 def _communicators(parallel: ParallelConfig, kv_heads: int, uses: Uses) -> int:
     """Rank 0's. No rank has more."""
-    return len({group.ranks for group in Grid.build(parallel, kv_heads, rank=0).in_use(uses)})
+    return Grid.build(parallel, kv_heads, rank=0).communicators(uses)

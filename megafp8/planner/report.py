@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from megafp8.config import Config
 from megafp8.console import size_text, table_lines
-from megafp8.hardware import Gpu
 from megafp8.model.outline import flops_per_token
 from megafp8.planner.dry_run import meter
 from megafp8.planner.dry_run.step import DryRun, has_fp8_gemm, microbatch_count
@@ -64,7 +63,7 @@ class Findings(NamedTuple):
         return fields
 
     def _assumptions(self) -> list[str]:
-        return [*self.assumed, *_speed_assumptions(self.plan.gpu)]
+        return [*self.assumed, *_speed_assumptions(self.plan)]
 
     def _option_fields(self, option: Option) -> dict[str, Any]:
         return _plan_fields(option.plan, option.estimate, self.budget) | {
@@ -92,7 +91,22 @@ def memory_lines(plan: Plan) -> list[str]:
         f"and {allocator} for the allocator.",
         f"{verdict}: it needs {size_text(plan.needed_bytes)}, and the {plan.gpu.name} has "
         f"{size_text(plan.gpu.memory_bytes)}.",
+        *_host_lines(plan),
     ]
+
+
+def _host_lines(plan: Plan) -> list[str]:
+    if not (largest := max(plan.host_bytes)):
+        return []
+    line = f"Each GPU also needs {size_text(largest)} of its host's memory"
+    if (ranks := min(plan.config.parallel.world_size, plan.gpu.per_node)) > 1:
+        line += f", so a node of {ranks} needs up to {size_text(ranks * largest)}"
+    return [f"{line}."]
+
+
+def _needs(plan: Plan) -> str:
+    on_host = f", and {size_text(largest)} on the host" if (largest := max(plan.host_bytes)) else ""
+    return f"needs {size_text(plan.needed_bytes)}{on_host}"
 
 
 def _memory_cells(config: Config, rank: DryRun) -> dict[str, str]:
@@ -125,16 +139,15 @@ def advice_lines(config: Config, ways: Sequence[Option]) -> list[str]:
             steps.append(f"use {gpus} GPUs")
         if edits := instructions(config, way.changes):
             steps.append(edits)
-        needed = size_text(way.plan.needed_bytes)
         lines.append(f"  - {'; '.join(steps)}")
-        lines.append(f"    (needs {needed}; an estimated {way.estimate.tokens_per_second:,.0f} tokens/s)")
+        lines.append(f"    ({_needs(way.plan)}; an estimated {way.estimate.tokens_per_second:,.0f} tokens/s)")
     return lines
 
 
 def faster_line(config: Config, timing: Estimate, way: Faster) -> str:
     speed = way.option.estimate.tokens_per_second
     gain = speed / timing.tokens_per_second - 1
-    result = f"an estimated {speed:,.0f} tokens/s, {gain:+.0%}; needs {size_text(way.option.plan.needed_bytes)}"
+    result = f"an estimated {speed:,.0f} tokens/s, {gain:+.0%}; {_needs(way.option.plan)}"
     if way.changes_numbers:
         result += "; changes the numbers"
     return f"{instructions(config, way.option.changes)} ({result})"
@@ -159,13 +172,16 @@ def _speed_lines(plan: Plan, timing: Estimate, budget: Budget) -> list[str]:
     return lines
 
 
-def _speed_assumptions(gpu: Gpu) -> list[str]:
+def _speed_assumptions(plan: Plan) -> list[str]:
+    gpu = plan.gpu
+    host = f"{meter.BANDWIDTH_SHARE:.0%} of {gpu.host_gb_per_second:g} GB/s to and from the host, for all GPUs at once"
     fp8 = f", FP8 ones {meter.FP8_GEMM_SHARE:.0%} of {gpu.fp8_tflops:g}" if gpu.fp8_tflops else ""
     return [
         f"for speed, that GEMMs reach {meter.GEMM_SHARE:.0%} of {gpu.bf16_tflops:g} TFLOP/s{fp8}, "
         f"and attention {meter.ATTENTION_SHARE:.0%}",
         f"{meter.BANDWIDTH_SHARE:.0%} of {gpu.memory_gb_per_second:g} GB/s to memory, of {gpu.link_gb_per_second:g} "
         f"within a node of {gpu.per_node}, and of {gpu.network_gb_per_second:g} a GPU between nodes",
+        *([host] if plan.config.parallel.offloaded else []),
         "no time for evaluation, saving or failures",
     ]
 
@@ -173,7 +189,8 @@ def _speed_assumptions(gpu: Gpu) -> list[str]:
 def _search_lines(typed: Config, options: Sequence[Option], budget: Budget) -> list[str]:
     if not options:
         return ["The search found no layout that fits."]
-    layouts = [_layout_cells(option, budget) for option in options]
+    with_host = any(option.plan.config.parallel.offloaded for option in options)
+    layouts = [_layout_cells(option, budget, with_host) for option in options]
     rows = [["", *layouts[0].keys()]]
     for place, cells in enumerate(layouts, start=1):
         rows.append([str(place), *cells.values()])
@@ -183,7 +200,7 @@ def _search_lines(typed: Config, options: Sequence[Option], budget: Budget) -> l
     return [*lines, "", "All the flags of the first:", f"  {command_line(typed.replace(**options[0].changes))}"]
 
 
-def _layout_cells(option: Option, budget: Budget) -> dict[str, str]:
+def _layout_cells(option: Option, budget: Budget, with_host: bool) -> dict[str, str]:
     """One layout's row of the table, by the columns' titles."""
     config = option.plan.config
     parallel = config.parallel
@@ -200,6 +217,8 @@ def _layout_cells(option: Option, budget: Budget) -> dict[str, str]:
         "s/step": f"{option.estimate.step_seconds:.3g}",
         "tokens/s": f"{option.estimate.tokens_per_second:,.0f}",
     }
+    if with_host:
+        cells["host"] = size_text(max(option.plan.host_bytes))
     totals = _totals(option.plan, option.estimate, budget)
     if "estimated_days" in totals:
         cells["days"] = _figure(totals["estimated_days"])
@@ -212,6 +231,7 @@ def _plan_fields(plan: Plan, timing: Estimate, budget: Budget) -> dict[str, Any]
     use = plan.largest_rank.memory
     return {
         **dataclasses.asdict(use),
+        "host_bytes": max(plan.host_bytes),
         "margin_bytes": plan.needed_bytes - use.peak_bytes,
         "fits": plan.fits,
         "cached_layers": max(rank.cached_layers for rank in plan.ranks),
@@ -246,7 +266,7 @@ def _precision(plan: Plan) -> str:
         parts.append(f"{first_moment} and {second_moment} moments")
     elif first_moment != "FP32":
         parts.append(f"{first_moment} moments")
-    if fp8_gemms and precision.fp8_weight_cache:
+    if fp8_gemms and precision.fp8_weight_cache and not config.parallel.streams_weights:
         count = precision.fp8_weight_cache_layers
         parts.append("cache" if count is None else f"cache of {count} layers")
     if precision.saves_fp8 and not fp8_gemms:

@@ -28,6 +28,7 @@ from megafp8.optim import Schedule
 from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel.grid import Control
 from megafp8.planner.fit import explained_if_out_of_memory, tuned_for_card
+from megafp8.planner.host import require_room_to_offload
 from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.changes import Change, Reach, changes_since, flag_values, mark_boundary
 from megafp8.training.origin import Origin
@@ -238,6 +239,8 @@ class _Builder:
         with control.agreed():
             tuning = tuned_for_card(config)
         tuning = control.from_first(tuning)
+        with control.agreed():
+            require_room_to_offload(config, tuning.host_bytes, control.rank)
         self._engine_notes += tuning.notes
         config = config.replace(fp8_weight_cache_layers=tuning.cached_layers)
         runtime = make_runtime(config, self._device, control)

@@ -99,8 +99,8 @@ def events_of_a_step(*flags):
     spy(run.engine.runtime.kernels, "gemm", "G")
     spy(run.engine.grid.data, "reduce_scatter", "S")
     for bucket in run.engine.optimizer.buckets:
-        for work in bucket._arrival._works:
-            bucket._arrival._works = [Announced(work, events)]
+        for work in bucket.weights._arrival._works:
+            bucket.weights._arrival._works = [Announced(work, events)]
     engines.step(run, apply=False)
     return "".join(events), len(run.engine.optimizer.buckets)
 

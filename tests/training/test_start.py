@@ -86,7 +86,9 @@ def test_what_each_flag_takes(words, weights_of, iteration, adam_steps, flags, s
         4 * iteration,
         adam_steps,
     )
-    assert all(bucket.state["exp_avg_sq"].values.any() == bool(adam_steps) for bucket in run.engine.optimizer.buckets)
+    assert all(
+        bucket.held.state["exp_avg_sq"].values.any() == bool(adam_steps) for bucket in run.engine.optimizer.buckets
+    )
     if weights_of:
         assert_identical(engines.masters(run), stored_state(saved, weights_of, moments=False))
     else:

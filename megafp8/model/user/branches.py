@@ -104,6 +104,7 @@ class UserLayer:
         x = stream.summed()
         if tape is not None:
             tape.append(partial(self._backward, x, inputs))
+            inputs.guide.note_saved(x)
         return Residual(x, self._branch.forward(x, inputs, replay))
 
     def _backward(self, x: Tensor, inputs: Inputs, gradient: Gradient) -> Gradient:

@@ -13,6 +13,7 @@ from megafp8.fp8 import Source
 from megafp8.kernels import Fp8Tensor
 from megafp8.kernels.attention.definition import AttentionBackward, Mask
 from megafp8.kernels.definitions.sinks import Input
+from megafp8.kernels.fp8_tensor import tensors_of
 from megafp8.model.core import CoreBackward
 from megafp8.model.inputs import Inputs
 from megafp8.model.linear import Linear
@@ -41,6 +42,8 @@ class UserActivation:
         if compress:
             saved = Fp8Tensor.empty(x.shape[0], x.shape[1], block_rows=1, device=x.device)
             self._kernels.quantize_blocks(x, saved, None)
+        if recorded:
+            inputs.guide.note_saved(*tensors_of(saved))
         out = self.module.forward(self.call(x), inputs)
         return Source.of(fresh(out.x, x.dtype)), partial(self._backward, saved, inputs)
 

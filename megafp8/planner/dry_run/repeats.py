@@ -38,7 +38,7 @@ class _Handover:
 
 
 class Repeating:
-    """Stands in a pipeline for a `Stage`, and for that stage's head."""
+    """Stands in a pipeline for a `Stage`."""
 
     forward_effect: Effect
     backward_effect: Effect
@@ -47,13 +47,15 @@ class Repeating:
         self, stage: Stage, microbatches: int, boundary: Callable[[], Tensor], tracker: Tracker, meter: Meter
     ) -> None:
         """`boundary` makes a tensor like those that pass between stages."""
-        self.head = self if stage.head else None
+        self.head = stage.head
+        self.most_in_flight = 0  # Microbatches between their two passes.
         self._stage, self._boundary, self._tracker, self._meter = stage, boundary, tracker, meter
         self._parameters, self._repeated = stage.parameters, range(TYPICAL + 1, microbatches - 1)
         self._forwards = self._backwards = 0
 
     def forward(self, x: Tensor | None, inputs: Inputs, tape: Tape) -> Tensor:
         index, self._forwards = self._forwards, self._forwards + 1
+        self.most_in_flight = max(self.most_in_flight, self._forwards - self._backwards)
         # Real or repeated, the inputs stay until the backward pass has been measured.
         tape.append(lambda grad, _held=inputs: self._end_backward(grad))  # type: ignore[misc]
         self._begin()
@@ -71,11 +73,9 @@ class Repeating:
             tape.append(self._begin_backward)
         return out
 
-    def backward(self, x: Tensor, inputs: Inputs) -> Tensor:
-        """The head's part, which opens the backward pass."""
-        assert self._stage.head
+    def loss_gradient(self, x: Tensor, inputs: Inputs) -> Tensor:
         self._begin()
-        return x if self._backwards in self._repeated else self._stage.head.backward(x, inputs)
+        return x if self._backwards in self._repeated else self._stage.loss_gradient(x, inputs)
 
     def _begin_backward(self, grad: Gradient) -> Gradient:
         self._begin()
@@ -86,7 +86,7 @@ class Repeating:
         if index in self._repeated:
             self._repeat(self.backward_effect)
             for parameter in self._parameters:
-                parameter.grad_ready()
+                parameter.pass_over()
         else:
             effect = self._end()
             if index <= TYPICAL:

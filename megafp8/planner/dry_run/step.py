@@ -14,11 +14,13 @@ from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
 from megafp8.engine.memory import MemoryUse, Tracker, cache_bytes, measured
 from megafp8.engine.observer import Observer
+from megafp8.engine.shelves import ACTIVATIONS
 from megafp8.hardware import Gpu
 from megafp8.model import Runtime, Stage
 from megafp8.model.runtime import DTYPES
 from megafp8.optim import Rates
 from megafp8.parallel import Grid
+from megafp8.parallel.host import TO_HOST
 from megafp8.planner.dry_run.meter import Meter, Work
 from megafp8.planner.dry_run.repeats import Effect, Repeating
 from megafp8.planner.dry_run.shortcuts import MetaTracker
@@ -35,6 +37,8 @@ class DryRun:
     cache_bytes: int
     forward: Effect  # Of a typical microbatch, in the rank's first stage.
     backward: Effect
+    saved_bytes: int  # Its share of a checkpoint.
+    streamed_bytes: int  # Of the whole weights and gradients that only pass through the device.
     total: Work  # Of the passes that were run, the gradient exchange and the update.
 
 
@@ -55,6 +59,7 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     engine, meter = dry_engine(config, gpu, pipeline_rank)
     if primed and engine.model.fp8.history:
         engine.model.fp8.history.primed = True
+    offloaded_state = engine.runtime.link.host_bytes
     taken, tracker = _enough(config, microbatches), MetaTracker()
     shortcut = _Shortcut(config, taken, microbatches, tracker, meter)
     with engine.observed_by(shortcut), measured(engine, tracker) as memory:
@@ -63,9 +68,10 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     with measured(engine, MetaTracker()) as update:
         engine.apply(outcome, 1, Rates(0.0, 0.0, 0.0))
     memory.peak_bytes = max(memory.peak_bytes, update.peak_bytes)
+    memory.host_bytes = offloaded_state + sum(map(_shelved_bytes, shortcut.stages))
     parameters = sum(parameter.numel for parameter in engine.model.parameters)
-    first = shortcut.stages[0]
-    return DryRun(memory, parameters, *cache, first.forward_effect, first.backward_effect, meter.reading())
+    passes = shortcut.stages[0].forward_effect, shortcut.stages[0].backward_effect
+    return DryRun(memory, parameters, *cache, *passes, _saved_bytes(engine), _streamed_bytes(engine), meter.reading())
 
 
 def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:
@@ -91,6 +97,31 @@ def boundary_like(config: Config) -> Tensor:
     parallel, tokens = config.parallel, config.batch.micro_batch_size * config.data.seq_length
     own = tokens // (parallel.cp * (parallel.tp if parallel.splits_tokens else 1))
     return torch.empty(own, config.model.hidden_size, dtype=DTYPES[config.precision.dtype_name], device=META)
+
+
+def _shelved_bytes(stage: Repeating) -> int:
+    """A stage has buffers on the host for as many microbatches as are ever between their two passes."""
+    return stage.most_in_flight * stage.forward_effect.work.sent_bytes[TO_HOST, ACTIVATIONS]
+
+
+def _saved_bytes(engine: Engine) -> int:
+    total = 0
+    for bucket in engine.optimizer.buckets:
+        slots = () if engine.config.checkpoint.no_save_optim else bucket.storage.slots
+        element_bytes = torch.float32.itemsize + sum(slot.dtype.itemsize for slot in slots)
+        total += element_bytes * sum(span.stop - span.start for span in bucket.offsets.counted())
+    return total
+
+
+def _streamed_bytes(engine: Engine) -> int:
+    """A gradient counts twice: one is on its way out while another is on its way in, or is being received."""
+    total = 0
+    for bucket in engine.optimizer.buckets:
+        if bucket.storage.streams_weights:
+            total += bucket.offsets.size * bucket.weights.working.itemsize
+        if bucket.storage.streams_grads and bucket.storage.grads:
+            total += 2 * bucket.offsets.size * bucket.storage.grads.itemsize
+    return total
 
 
 def _enough(config: Config, microbatches: int) -> int:

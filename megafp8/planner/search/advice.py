@@ -15,7 +15,9 @@ from megafp8.planner.plan import make_plan
 from megafp8.planner.search.choices import (
     BF16_GRADIENTS,
     FP8_MOMENTS,
+    OFFLOADS,
     RECOMPUTATIONS,
+    SHARDINGS,
     Candidate,
     Changes,
     Lever,
@@ -32,7 +34,8 @@ ATTEMPTS = 4
 def advice(config: Config, parts: Parts) -> list[Option]:
     """Up to three ways, fastest first: keep the numbers, store in fewer bits, or change the layout.
 
-    If none works on these GPUs, the one way on the fewest more, by doubling, that do.
+    If none works, sharding and offloading join the first two. Beside those stands the one way that needs neither, on
+    the fewest more GPUs, by doubling.
     """
     exact = _exact_levers(config)
     recomputation, *cheaper = exact
@@ -45,7 +48,8 @@ def advice(config: Config, parts: Parts) -> list[Option]:
         _cheapest(config, other_layouts, exact, parts),
     ]
     if not any(ways):
-        ways = [_last_resort(config, with_storage, parts)]
+        ways = [_cheapest(config, same_layout, _with_streaming(config, each), parts) for each in (exact, with_storage)]
+        ways.append(_last_resort(config, with_storage, parts))
     distinct = {way.plan.config: way for way in ways if way}
     return sorted(distinct.values(), key=lambda way: -way.estimate.tokens_per_second)
 
@@ -72,6 +76,15 @@ def _exact_levers(config: Config) -> list[Lever]:
         [dict(sequence_parallel=True)],
         [dict(use_distributed_optimizer=True)],
     ]
+
+
+def _with_streaming(config: Config, levers: Sequence[Lever]) -> list[Lever]:
+    """The micro-batch is the dearest here, since only its tokens hide what is streamed."""
+    parallel = config.parallel
+    sharding = SHARDINGS if parallel.dp * parallel.cp > 1 and not parallel.shards_weights else []
+    offloads = [each for each in OFFLOADS if parallel.offloaded < set(each["offload"])]
+    micro_batch = [lever for lever in levers if lever and "micro_batch_size" in lever[0]]
+    return [*micro_batch, offloads, sharding, *(lever for lever in levers if lever not in micro_batch)]
 
 
 def _storage_levers(config: Config) -> list[Lever]:

@@ -8,6 +8,7 @@ from megafp8.config import Config
 from megafp8.config.checks import checked
 from megafp8.config.config import sections
 from megafp8.config.flags import flag_fields, spelling
+from megafp8.config.parallel import GRADIENTS, OFFLOADABLE, WEIGHTS
 from megafp8.errors import UserError
 from megafp8.hardware import Gpu
 from megafp8.planner.estimate import Estimate
@@ -25,6 +26,18 @@ RECOMPUTATIONS = [
 ]
 BF16_GRADIENTS: Changes = dict(grad_reduce_in_bf16=True)
 FP8_MOMENTS: Changes = dict(use_precision_aware_optimizer=True, exp_avg_dtype="fp8", exp_avg_sq_dtype="fp8")
+SHARDINGS: Lever = [dict(use_megatron_fsdp=True, data_parallel_sharding_strategy=each) for each in (GRADIENTS, WEIGHTS)]
+# The optimizer's state is copied once a step, and the other parts for each microbatch.
+OFFLOADS: Lever = [
+    dict(offload=parts)
+    for parts in [
+        ("optimizer",),
+        ("optimizer", "weights"),
+        ("optimizer", "gradients"),
+        ("optimizer", "gradients", "weights"),
+        OFFLOADABLE,
+    ]
+]
 
 
 class Candidate(NamedTuple):

@@ -3,6 +3,8 @@
 A family is one layout in one precision. Its candidates differ in micro-batch size, pipeline schedule, weight cache and
 recomputation. Estimates are cheap and dry runs are not, so all candidates are ranked by estimate, and then get their
 dry runs from the fastest down. A family is done with at its first candidate that fits.
+
+Only if nothing fits does the search shard the gradients and the weights, and only if that fails does it offload.
 """
 
 import itertools
@@ -17,7 +19,9 @@ from megafp8.planner.plan import make_plan
 from megafp8.planner.search.choices import (
     BF16_GRADIENTS,
     FP8_MOMENTS,
+    OFFLOADS,
     RECOMPUTATIONS,
+    SHARDINGS,
     Candidate,
     Changes,
     Option,
@@ -42,9 +46,31 @@ def search(config: Config, parts: Parts, keep_precision: bool = False) -> list[O
     """The fastest few, each with another layout or precision. The global batch stays, and each gets a full dry run."""
     precisions = [{}] if keep_precision else _precisions(config, parts)
     families = [layout | precision for layout in _with_context(config, parts) for precision in precisions]
-    entries = []
-    for index, family in enumerate(families):
-        entries += [Entry(index, candidate) for candidate in _candidates(config, family, parts)]
+    for reliefs in _as_given, _shardings, _offloads:
+        entries = []
+        for index, family in enumerate(families):
+            for relief in reliefs(family):
+                entries += [Entry(index, candidate) for candidate in _candidates(config, family | relief, parts)]
+        if found := _fastest(entries, parts):
+            return found
+    return []
+
+
+def _as_given(family: Changes) -> list[Changes]:
+    return [{}]
+
+
+def _shardings(family: Changes) -> list[Changes]:
+    return SHARDINGS if family["use_distributed_optimizer"] else []
+
+
+def _offloads(family: Changes) -> list[Changes]:
+    """With data-parallel ranks, each host keeps only its shard."""
+    sharded = SHARDINGS[-1] if family["use_distributed_optimizer"] else {}
+    return [sharded | offload for offload in OFFLOADS]
+
+
+def _fastest(entries: list[Entry], parts: Parts) -> list[Option]:
     entries.sort(key=lambda entry: -entry.candidate.estimate.tokens_per_second)
     found: dict[int, Option] = {}  # By family.
     for index, candidate in entries:
@@ -104,7 +130,7 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
         if estimate(leanest, parts).rough_bytes > limit:
             return
         overlap = _overlap(leanest, parts)
-        for schedule, weights in itertools.product(_schedules(leanest), _weight_forms(family)):
+        for schedule, weights in itertools.product(_schedules(leanest), _weight_forms(leanest)):
             for recomputation in (NO_RECOMPUTATION, *RECOMPUTATIONS):
                 changes = base | schedule | weights | overlap | recomputation
                 changed = applied(config, changes)
@@ -138,9 +164,10 @@ def _schedules(config: Config) -> list[Changes]:
     return found
 
 
-def _weight_forms(family: Changes) -> list[Changes]:
+def _weight_forms(config: Config) -> list[Changes]:
     """FP8 GEMMs may cast the weights at each use or once a step."""
-    return [{}, dict(fp8_weight_cache=True)] if family.get("fp8_format") else [{}]
+    may_cache = config.precision.fp8_format and not config.parallel.streams_weights
+    return [{}, dict(fp8_weight_cache=True)] if may_cache else [{}]
 
 
 def _overlap(config: Config, parts: Parts) -> Changes:

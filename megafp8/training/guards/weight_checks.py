@@ -15,7 +15,7 @@ CHUNK_BYTES = 1 << 26
 
 def require_finite_weights(engine: Engine, iteration: int) -> None:
     """It raises on all ranks or on none."""
-    squares, _ = engine.grid.world.all_reduce(engine.optimizer.diagnostics()).wait().tolist()
+    squares, _ = engine.grid.world.all_reduce(engine.optimizer.diagnostics(gradients=False)).wait().tolist()
     if not math.isfinite(squares):
         raise RunFailed(
             f"The weights are not finite after step {iteration}, so they were not saved. "
@@ -32,19 +32,30 @@ def require_equal_replicas(engine: Engine, iteration: int) -> None:
 
 
 def diverged_ranks(engine: Engine) -> list[int]:
-    """The ranks whose weights differ from most of their data-parallel replicas'. In a tie, all the replicas."""
+    """The ranks whose weights differ from most of their data-parallel replicas'. In a tie, all the replicas.
+
+    A shard is compared only among the ranks that hold the same one, if there are any.
+    """
     engine.optimizer.drain()
-    checksum, grid = 0, engine.grid
+    own: dict[tuple[int, ...], int] = {}  # A checksum of all that each set of ranks holds alike.
     for bucket in engine.optimizer.buckets:
-        whole = [bucket.weights, bucket.scales, None if bucket.sharded else bucket.extra]
-        for tensor in (tensor for tensor in whole if tensor is not None):
-            for chunk in tensor.view(torch.uint8).split(CHUNK_BYTES):
-                checksum = zlib.crc32(chunk.cpu().numpy().data, checksum)
-    replicas: dict[int, dict[int, int]] = {}
-    for rank, (first, theirs) in enumerate(grid.control.gather_on_first((grid.data.ranks[0], checksum))):
-        replicas.setdefault(first, {})[rank] = theirs
-    diverged = []
-    for checksums in replicas.values():
+        everyone, replicas = bucket.parameters[0].data_parallel, bucket.storage.sharing.replicas
+        alike = [
+            (replicas if bucket.storage.streams_weights else everyone, bucket.weights.working),
+            (everyone, bucket.weights.scales),
+            (replicas, bucket.held.extra),
+        ]
+        for group, tensor in alike:
+            if tensor is not None and group.size > 1:
+                for chunk in tensor.view(torch.uint8).split(CHUNK_BYTES):
+                    own[group.ranks] = zlib.crc32(chunk.cpu().numpy().data, own.get(group.ranks, 0))
+    by_group: dict[tuple[int, int], dict[int, int]] = {}
+    named = [((ranks[0], len(ranks)), checksum) for ranks, checksum in own.items()]
+    for rank, theirs in enumerate(engine.grid.control.gather_on_first(named)):
+        for name, checksum in theirs:
+            by_group.setdefault(name, {})[rank] = checksum
+    diverged = set()
+    for checksums in by_group.values():
         counts = Counter(checksums.values())
-        diverged += [rank for rank, value in checksums.items() if 2 * counts[value] <= len(checksums)]
-    return grid.control.from_first(sorted(diverged))
+        diverged |= {rank for rank, value in checksums.items() if 2 * counts[value] <= len(checksums)}
+    return engine.grid.control.from_first(sorted(diverged))

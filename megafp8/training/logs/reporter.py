@@ -142,7 +142,8 @@ class Reporter:
     def memory(self, use: MemoryUse) -> None:
         fields = dataclasses.asdict(max(self._control.gather(use), key=lambda each: each.peak_bytes))
         self.metrics.row("memory", self._run.progress.iteration, **fields)
-        sizes = " | ".join(f"{name.removesuffix('_bytes')} {size_text(size)}" for name, size in fields.items())
+        shown = {name: size for name, size in fields.items() if size or name != "host_bytes"}
+        sizes = " | ".join(f"{name.removesuffix('_bytes')} {size_text(size)}" for name, size in shown.items())
         say(self._control, f" memory of the rank that uses most: {sizes}", last_rank=True)
 
     def _next_lr(self) -> float:
@@ -190,7 +191,8 @@ class Reporter:
     def _weight_fields(self) -> list[str]:
         """These read the device, so they are drawn only as often as the line is printed."""
         run, fields, series = self._run, [], {}
-        squares, non_zero = run.engine.grid.world.all_reduce(run.engine.optimizer.diagnostics()).wait().tolist()
+        own = run.engine.optimizer.diagnostics(gradients=self._config.log_num_zeros_in_grad)
+        squares, non_zero = run.engine.grid.world.all_reduce(own).wait().tolist()
         if self._config.log_num_zeros_in_grad:
             zeros = outline(run.config.model, run.config.user_code).parameter_count - non_zero
             fields.append(f"num zeros: {round(zeros)}")

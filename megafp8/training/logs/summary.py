@@ -3,11 +3,12 @@
 from collections import Counter
 
 from megafp8.checkpoint.extensions import record_of
-from megafp8.config import Config
+from megafp8.config import Config, ParallelConfig
 from megafp8.config.flags import spelling
+from megafp8.config.parallel import OFFLOADABLE
 from megafp8.fp8.state import fp8_layers
 from megafp8.model.outline import outline
-from megafp8.optim.layout import fp8_gather_obstacle
+from megafp8.optim.storage import fp8_gather_obstacle
 from megafp8.training.changes import Reach
 from megafp8.training.run import Run
 
@@ -70,11 +71,23 @@ def _layout(config: Config) -> str:
         parts.append("sequence parallel")
     if parallel.overlaps_tp:
         parts.append("TP traffic overlapped")
-    if parallel.use_distributed_optimizer:
-        parts.append("distributed optimizer")
+    if parallel.shard_ranks > 1:
+        parts.append(_sharding(parallel))
+    if offloaded := [part for part in OFFLOADABLE if part in parallel.offloaded]:
+        parts.append(f"on the host: {', '.join(offloaded)}")
     if kind := config.compute.recompute_granularity:
         parts.append(" ".join([f"{kind} recomputation", *config.compute.recomputed]))
     return "; ".join(parts)
+
+
+def _sharding(parallel: ParallelConfig) -> str:
+    text = "distributed optimizer"
+    large = {"gradients": parallel.shards_gradients, "weights": parallel.shards_weights}
+    if sharded := [name for name, is_sharded in large.items() if is_sharded]:
+        text += f", with sharded {' and '.join(sharded)}"
+    if parallel.shard_ranks < parallel.dp * parallel.cp:
+        text += f", in groups of {parallel.shard_ranks} ranks"
+    return text
 
 
 def _precision(config: Config, has_fp8_gemm: bool) -> str:
@@ -84,7 +97,7 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
         format = "e4m3" if precision.recipe == "blockwise" else precision.fp8_format
         emulated = ", emulated" if config.compute.device == "cpu" else ""
         parts.append(f"FP8 GEMMs in {len(fp8_layers(config))} layers ({format}, {precision.recipe}{emulated})")
-        if precision.fp8_weight_cache:
+        if precision.fp8_weight_cache and not config.parallel.streams_weights:
             count = precision.fp8_weight_cache_layers
             parts.append(f"weight casts cached in {'all layers' if count is None else f'up to {count} layers a rank'}")
     if precision.saves_fp8:

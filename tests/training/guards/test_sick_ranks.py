@@ -106,7 +106,7 @@ def test_neither_one_slow_step_nor_a_heavier_stage_makes_a_slow_rank():
 
 
 def flip_a_weight(engine, _):
-    engine.optimizer.buckets[0].weights[5] += 1e-3
+    engine.optimizer.buckets[0].weights.working[5] += 1e-3
 
 
 def drifting(*flags):
