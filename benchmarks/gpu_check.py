@@ -32,8 +32,10 @@ print(*torch.cuda.get_device_capability(), sep=".")"""
 ONE_KERNEL = "import torch; torch.ones(1, device='cuda').item()"
 GRACE_SECONDS = 5  # For a stage that is interrupted to say what it was doing. pytest prints its failures only then.
 STEPS = [("7B", "FP8"), ("7B", "BF16"), ("1.5B", "FP8"), ("1.5B", "BF16"), ("1.5B", "transformers")]
+STEPS += [("7B", "recomputed"), ("7B", "offloaded")]
 RATE_GOALS = {"7B FP8": 23_000, "1.5B FP8": 80_000}  # On an H100 SXM.
 RATIOS = [("7B FP8", "7B BF16", " (goal: 1.47)"), *((f"1.5B {p}", "1.5B transformers", "") for p in ("FP8", "BF16"))]
+RATIOS.append(("7B offloaded", "7B recomputed", " (goal: 0.85)"))
 INTERRUPTED = threading.Event()  # The stages have sessions of their own, so Ctrl-C does not reach them.
 
 
@@ -63,7 +65,8 @@ def phases(device: str) -> list[list[Stage]]:
     tests = {
         "tests: kernels": ["tests/kernels", "tests/checkpoint/test_staging.py", "--ignore", ATTENTION_TESTS],
         "tests: attention": [ATTENTION_TESTS],
-        "tests: one rank": [STEP_TESTS, "-k", "not two_ranks"],
+        "tests: one rank": [STEP_TESTS, "-k", "not two_ranks and not offload"],
+        "tests: offload": [STEP_TESTS, "-k", "offload and not two_ranks"],
         "tests: two ranks": [STEP_TESTS, "-k", "two_ranks"],
     }
     checks = [Stage("doctor", [[PYTHON, "-m", "megafp8", "doctor", "--device", device]], 150)]
@@ -77,7 +80,7 @@ def phases(device: str) -> list[list[Stage]]:
     return [
         checks,
         [Stage("time: kernels", [[*timing, "kernels"]], 90)],
-        *([Stage(f"time: {m} {t}", [[*timing, "step", "--model", m, "--trainer", t]], 120)] for m, t in STEPS),
+        *([Stage(f"time: {m} {t}", [[*timing, "step", "--model", m, "--trainer", t]], 180)] for m, t in STEPS),
     ]
 
 

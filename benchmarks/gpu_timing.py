@@ -6,6 +6,7 @@ python -m benchmarks.gpu_timing step --model 7B --trainer FP8 [--flags="--fp8-re
 
 import argparse
 import dataclasses
+import functools
 import gc
 import statistics
 import time
@@ -18,11 +19,15 @@ import torch
 from benchmarks.roofline import LEAN, QWEN_1_5B, RECIPES, Call, watch
 from benchmarks.steppers import our_step, settings, step_tokens, transformers_step
 from megafp8 import Config
+from megafp8.config.parallel import OFFLOADABLE
 from megafp8.config.presets import PRESETS
+from megafp8.data.memory import MAX_MEMORY_SHARE, node_bytes
 from megafp8.hardware import GPUS, Gpu
 from megafp8.kernels import E4M3, Fp8Tensor
 from megafp8.kernels.backends.discovery import BLOCKS, has_fp8_gemm
 from megafp8.model import Runtime
+from megafp8.parallel import HostLink, Traffic
+from megafp8.parallel.host import TO_CARD, TO_HOST
 from megafp8.parallel.launch import pick_device
 from megafp8.planner.fit import this_card
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
@@ -30,6 +35,9 @@ from megafp8.planner.plan import Plan, plan_with_cache_fitted
 BATCH = "--seq-length 1024 --micro-batch-size 8 --global-batch-size 64"
 MODELS = {"7B": f"{PRESETS['llama2-7b']} {BATCH} {LEAN}", "1.5B": f"{QWEN_1_5B} {BATCH}"}
 TRAINERS = {"FP8": f"{RECIPES['FP8 tensorwise']} --fp8-weight-cache", "BF16": "--bf16", "transformers": "--bf16"}
+# One step, with its state on the card and on the host. It is long, since the state crosses the link once a step.
+TRAINERS["recomputed"] = f"{TRAINERS['FP8']} --recompute-granularity full --micro-batch-size 32 --global-batch-size 256"
+TRAINERS["offloaded"] = f"{TRAINERS['recomputed']} --offload {' '.join(OFFLOADABLE)}"
 # What `benchmarks.roofline` finds fastest.
 LARGE_MICROBATCH = "--grad-reduce-in-bf16 --micro-batch-size 32"
 TUNED = {
@@ -94,12 +102,21 @@ def ceilings(device: torch.device, clock: Clock) -> dict[str, float]:
     found["BF16"] = 2 * side**3 / clock.seconds(lambda: a @ b.t())
     report("ceiling: copy", f"{found['copy'] / 1e9:,.0f} GB/s")
     report("ceiling: BF16 product", f"{found['BF16'] / 1e12:,.0f} TFLOP/s")
+    link = HostLink(device, Traffic())
+    on_host, on_card = link.zeros(source.numel(), source.dtype, on_host=True), source.view(-1)
+    for direction, pair in (TO_HOST, (on_card, on_host)), (TO_CARD, (on_host, on_card)):
+        seconds = clock.seconds(functools.partial(_copied, link, *pair, direction))
+        report(f"ceiling: copy {direction}", f"{source.nbytes / seconds / 1e9:,.1f} GB/s")
     if has_fp8_gemm(device):
         operands = a.to(E4M3), b.to(E4M3).t(), *[torch.ones(1, device=device)] * 2
         product = clock.seconds(lambda: torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=True))
         found["FP8"] = 2 * side**3 / product
         report("ceiling: FP8 product", f"{found['FP8'] / 1e12:,.0f} TFLOP/s")
     return found
+
+
+def _copied(link: HostLink, source: torch.Tensor, target: torch.Tensor, direction: str) -> None:
+    link.copy(source, target, direction, "timing").wait()
 
 
 def source_of(operation: str, runtime: Runtime) -> str:
@@ -183,6 +200,9 @@ def time_step(model: str, trainer: str, flags: str, device: torch.device) -> Non
     plan = fitted(config, this_card() if clock.on_gpu else ANY_GPU)
     if not plan.fits:
         print(f"SKIPPED it needs {plan.needed_bytes / 2**30:.1f} GiB, too much for this card")
+        return
+    if max(plan.host_bytes) > MAX_MEMORY_SHARE * node_bytes():
+        print(f"SKIPPED it needs {max(plan.host_bytes) / 2**30:.1f} GiB, too much for this host")
         return
     config = plan.config
     if trainer == "transformers":

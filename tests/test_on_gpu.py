@@ -10,11 +10,13 @@ import torch
 
 import megafp8
 from benchmarks import steppers
+from megafp8.parallel import HostLink, Traffic
 from megafp8.parallel.trail import Trail
 from tests.extension import zoo
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
 from tests.runs import (
+    EVERYTHING,
     GPT,
     LLAMA,
     assert_identical,
@@ -48,6 +50,8 @@ PRECISIONS = {
 }
 LAYOUTS = {
     "DP": f"{layout(sharded=True)} --ddp-bucket-size 300000 --grad-reduce-in-bf16",
+    "FSDP": "--use-megatron-fsdp --grad-reduce-in-bf16",
+    "FSDP, offloaded": f"--use-megatron-fsdp {EVERYTHING}",
     "TP": layout(tp=2, sp=True),
     "TP-overlap": f"{layout(tp=2, sp=True)} --tp-comm-overlap",
     "CP": layout(cp=2),
@@ -141,9 +145,10 @@ def new_step(precision, *flags):
     return steppers.our_step(steppers.settings(" ".join(flags), device), device)
 
 
+@pytest.mark.parametrize("offload", ["", EVERYTHING], ids=["on the card", "offloaded"])
 @pytest.mark.parametrize("precision", ["bf16", "tensorwise", "delayed", "blockwise"])
-def test_a_step_waits_for_the_device_once(precision):
-    step = new_step(precision)
+def test_a_step_waits_for_the_device_once(precision, offload):
+    step = new_step(precision, offload)
     step()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
@@ -165,6 +170,41 @@ def test_all_work_goes_to_the_current_stream():
         losses = [second() for _ in range(3)]
     torch.cuda.synchronize()
     assert losses == expected
+
+
+@pytest.mark.parametrize("slow", ["copies to the card", "copies to the host", "computation"])
+@pytest.mark.parametrize("precision", ["bf16", "tensorwise"])
+def test_offloading_changes_no_bit_whichever_stream_falls_behind(precision, slow, start, tmp_path, monkeypatch):
+    """A missing wait then reads a buffer too early, or lets its memory be used again too early."""
+    flags = start("gpt"), PRECISIONS[precision], CARD, "--deterministic-mode --num-layers 2 --global-batch-size 6"
+    train(*flags, "--train-iters 3 --save", tmp_path / "card")
+    enqueue, begin = HostLink._enqueue, HostLink._start
+
+    def late_copy(link, source, target):
+        if slow == ("copies to the card" if target.is_cuda else "copies to the host"):
+            torch.cuda._sleep(4 * 10**6)  # Clock cycles: a few milliseconds, and many times what a block takes here.
+        enqueue(link, source, target)
+
+    def late_computation(link, *arguments):
+        works = begin(link, *arguments)
+        if slow == "computation":
+            torch.cuda._sleep(4 * 10**6)
+        return works
+
+    monkeypatch.setattr(HostLink, "_enqueue", late_copy)
+    monkeypatch.setattr(HostLink, "_start", late_computation)
+    folder = tmp_path / "host"
+    for _ in range(2):
+        train(*flags, EVERYTHING, "--train-iters 3 --exit-interval 2 --async-save --save", folder, "--load", folder)
+    assert_identical(stored_state(folder, 3), stored_state(tmp_path / "card", 3))
+
+
+def test_the_hosts_buffers_are_pinned_and_no_larger_than_asked():
+    link = HostLink(torch.device("cuda", torch.cuda.current_device()), Traffic())
+    for _ in range(3):  # Pages that were not unpinned could not be pinned again.
+        buffer = link.zeros(3 << 20, torch.bfloat16, on_host=True)
+        assert buffer.is_pinned() and buffer.untyped_storage().nbytes() == 6 << 20 and not buffer.any()
+        del buffer
 
 
 @pytest.mark.parametrize("in_a_wait", [True, False])

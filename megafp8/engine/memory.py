@@ -52,6 +52,17 @@ def measured(engine: Engine, tracker: "Tracker | None" = None) -> Iterator[Memor
     use.peak_bytes = resident + gauge.peak_bytes()
 
 
+@contextmanager
+def measured_too(engine: Engine, use: MemoryUse | None, tracker: "Tracker | None" = None) -> Iterator[None]:
+    """Raise the peak of a measured step, if there is one, to that of its update. Offloaded state may take more there."""
+    if use is None:
+        yield
+        return
+    with measured(engine, tracker) as update:
+        yield
+    use.peak_bytes = max(use.peak_bytes, update.peak_bytes)
+
+
 def cache_bytes(engine: Engine) -> int:
     casts = (parameter.memo.cached for parameter in engine.model.parameters)
     return sum(cast.data.nbytes for cast in casts if cast)

@@ -14,7 +14,10 @@ MOST_TENDED = 2  # Jobs in their first transfer. An all-to-all needs a receive b
 
 class GradientSync:
     def __init__(self, gradients: Sequence[Gradients], device: torch.device) -> None:
-        self._gradients, self._device = gradients, device
+        self._gradients = gradients
+        # A sum for each bucket, so that the norm's last bits do not depend on the order in which they are measured.
+        self._squares = torch.zeros(len(gradients), 1, dtype=torch.float64, device=device)
+        self._places = self._squares.unbind()
         self._tended: list[Job] = []
         self._until_end: list[Job] = []
         self._streaming: list[Job] = []  # Each has had a block's computation for its transfer by the next `tick`.
@@ -26,9 +29,8 @@ class GradientSync:
                 each.on_complete = self._tend if each.needs_tending else functools.partial(_start, self._until_end)
 
     def begin(self) -> None:
-        # A sum for each bucket, so that the norm's last bits do not depend on the order in which they are measured.
-        self._squares = torch.zeros(len(self._gradients), 1, dtype=torch.float64, device=self._device)
-        for gradients, squares in zip(self._gradients, self._squares.unbind(), strict=True):
+        self._squares.zero_()
+        for gradients, squares in zip(self._gradients, self._places, strict=True):
             gradients.begin_step(squares)
 
     def tick(self) -> None:

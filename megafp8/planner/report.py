@@ -131,7 +131,9 @@ def _memory_cells(config: Config, rank: DryRun) -> dict[str, str]:
 def advice_lines(config: Config, ways: Sequence[Option]) -> list[str]:
     if not ways:
         return ["No flags or number of GPUs were found that make it fit. Try a shorter --seq-length, or --search."]
-    lines = ["Any one of these makes it fit, the fastest first:" if len(ways) > 1 else "This makes it fit:"]
+    same_gpus = len({way.plan.config.parallel.world_size for way in ways}) == 1
+    order = "the fastest first" if same_gpus else "on the fewest GPUs first"
+    lines = [f"Any one of these makes it fit, {order}:" if len(ways) > 1 else "This makes it fit:"]
     for way in ways:
         steps = []
         gpus = way.plan.config.parallel.world_size

@@ -9,7 +9,7 @@ from megafp8.checkpoint.interface import PartStates
 from megafp8.checkpoint.save import Saver
 from megafp8.console import say
 from megafp8.engine import Outcome
-from megafp8.engine.memory import measured
+from megafp8.engine.memory import measured, measured_too
 from megafp8.errors import RunFailed
 from megafp8.training.batches import BatchReader
 from megafp8.training.callbacks import Callbacks
@@ -176,7 +176,8 @@ class Trainer:
             progress.adam_steps += 1
             progress.trained_samples += samples
             self._spikes.last_update = progress.iteration
-            engine.apply(outcome, progress.adam_steps, facts.rates)
+            with measured_too(engine, memory):
+                engine.apply(outcome, progress.adam_steps, facts.rates)
 
         row = self._reporter.step(facts, time.perf_counter() - started, applied=not reason_to_skip)
         if reason_to_skip:

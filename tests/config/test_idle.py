@@ -21,8 +21,8 @@ def test_a_run_whose_flags_all_act_has_no_note():
 
 
 def test_one_note_names_each_flag_once_with_the_reasons_that_matter():
-    (note,) = notes("--sequence-parallel --manual-gc --use-torch-fsdp2 --manual-gc --num-workers 2")
-    assert note.startswith("no effect here: --manual-gc, --num-workers; --use-torch-fsdp2 (weights and gradients are")
+    (note,) = notes("--sequence-parallel --manual-gc --fsdp-double-buffer --manual-gc --num-workers 2")
+    assert note.startswith("no effect here: --manual-gc, --num-workers; --fsdp-double-buffer (sharding works in")
     assert note.endswith("; --sequence-parallel (without tensor parallelism)")
 
 
@@ -33,6 +33,8 @@ def test_one_note_names_each_flag_once_with_the_reasons_that_matter():
         ("--tp-comm-overlap", "--tensor-model-parallel-size 2 --sequence-parallel"),
         ("--fp8-weight-cache-layers 1", "--fp8-format hybrid --fp8-weight-cache"),
         ("--num-virtual-stages-per-pipeline-rank 1", "--pipeline-model-parallel-size 2"),
+        ("--num-distributed-optimizer-instances 1", "--use-distributed-optimizer"),
+        ("--torch-fsdp2-no-reshard-after-forward", "--use-torch-fsdp2"),
         ("--num-query-groups 2", "--group-query-attention"),
         ("--rotary-base 500", "--use-rotary-position-embeddings"),
         ("--rope-scaling-factor 4", "--position-embedding-type rope --use-rope-scaling"),
@@ -76,6 +78,13 @@ def test_a_flag_is_listed_until_the_one_it_needs_is_given(flag, wakes_it):
         ("--save folder", "--skip-train"),
         ("--log-memory-to-tensorboard --tensorboard-dir folder --device cuda", "--device cpu"),
         ("--vocab-size 9", "--tokenizer-type Llama2Tokenizer"),
+        ("--use-megatron-fsdp", "--tensor-model-parallel-size 2"),
+        ("--use-megatron-fsdp", "--data-parallel-sharding-strategy no_shard"),
+        ("--use-megatron-fsdp", "--num-distributed-optimizer-instances 2"),
+        ("--data-parallel-sharding-strategy optim", "--data-parallel-sharding-strategy zero3"),
+        ("--num-distributed-optimizer-instances 1 --use-torch-fsdp2", "--num-distributed-optimizer-instances 3"),
+        ("--num-distributed-optimizer-instances 1 --use-torch-fsdp2", "--num-distributed-optimizer-instances 0"),
+        ("--fp8-weight-cache --fp8-hybrid", "--offload weights"),
         ("--use-distributed-optimizer", "--tensor-model-parallel-size 2"),
         ("--recompute-modules mlp --recompute-activations", "--recompute-modules mlp layernorm"),
     ],
@@ -102,7 +111,7 @@ def test_the_words_that_a_repeated_list_or_path_drops_are_named():
         ("convert ./a b --no-tokenizer --vocab-file c", "--vocab-file (with --no-tokenizer)"),
         ("samples --mock-data --seq-length 4 --tokenizer-type NullTokenizer --vocab-size 9 --manual-gc", "--manual-gc"),
         ("inspect d.idx --tensors --ckpt-step 1", "--tensors, --ckpt-step (for a dataset)"),
-        ("plan --model gpt2 --num-layers 1 --use-megatron-fsdp", "--use-megatron-fsdp (weights and gradients are not"),
+        ("plan --model gpt2 --num-layers 1 --fsdp-double-buffer", "--fsdp-double-buffer (sharding works in one way"),
     ],
 )
 def test_the_other_commands_name_their_idle_flags(command, named, tmp_path, monkeypatch, capsys):

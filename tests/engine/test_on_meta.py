@@ -19,7 +19,7 @@ from megafp8.model.runtime import DTYPES
 from megafp8.optim import Rates
 from megafp8.parallel import Grid, Totals
 from tests.extension.zoo import RANDOM
-from tests.runs import GPT, LLAMA, config
+from tests.runs import EVERYTHING, GPT, LLAMA, config
 
 META, aten = torch.device("meta"), torch.ops.aten
 (FLASH,) = (library for library in LIBRARIES if library.name == "PyTorch flash")
@@ -39,6 +39,7 @@ LAYOUTS = {  # The flags, the world's size, and the ranks to try.
     "tp, cp": (f"{LLAMA} {TP} 2 --sequence-parallel --context-parallel-size 2 --qk-layernorm", 4, [3]),
     "tp overlap": (f"{LLAMA} {TP} 4 --sequence-parallel --tp-comm-overlap", 4, [1]),
     "tp, pp": (f"{GPT} {TP} 2 {PP} 2 --num-layers 4 --num-virtual-stages-per-pipeline-rank 2", 4, [0, 3]),
+    "sharded, offloaded": (f"{GPT} {PP} 2 --num-layers 4 --use-megatron-fsdp {EVERYTHING}", 4, [0, 3]),
     "extension": (
         f"{LLAMA} {TP} 2 --sequence-parallel --context-parallel-size 2 --reset-attention-mask {RANDOM}",
         4,

@@ -14,6 +14,7 @@ from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, config, layout
 
 DELAYED = "--bf16 --fp8-format hybrid --fp8-recipe delayed"
+FOUR = "--global-batch-size 8"
 RUNS = [
     f"{LLAMA} {layout(pp=2)}",
     f"{GPT} {layout(tp=2, pp=2, sp=True)} --tp-comm-overlap",
@@ -22,16 +23,18 @@ RUNS = [
     f"{LLAMA} {layout(tp=4)}",
     f"{LLAMA} {layout(cp=2, sharded=True)} --bf16 --grad-reduce-in-bf16",
     f"{LLAMA} {layout(tp=2, pp=2)} {DELAYED}",
+    f"{LLAMA} {layout(sharded=True)} --num-distributed-optimizer-instances 2 --bf16 --grad-reduce-in-bf16 {FOUR}",
+    f"{LLAMA} --use-megatron-fsdp {FOUR}",
 ]
 
 
 def routes_of_start_up_and_of_a_step():
-    """For each run: a route is a set of ranks, and whether they meet in pairs. Also the planner's communicators."""
+    """For each run: a route is a connection, and whether they meet in pairs. Also the planner's communicators."""
     found, routes = [], set()
     count = Group._count
 
     def recording(group, kind, sent_bytes):
-        routes.add((group.ranks, kind in ("all_to_all", "send")))
+        routes.add((id(group.handle), kind in ("all_to_all", "send")))
         count(group, kind, sent_bytes)
 
     with patch.object(Group, "_count", recording):

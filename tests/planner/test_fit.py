@@ -8,6 +8,7 @@ import torch
 
 import megafp8.cli
 import megafp8.training.run
+from megafp8.console import size_text
 from megafp8.errors import RunFailed
 from megafp8.parallel.launch import CONNECTIONS, connected, restore_connections
 from megafp8.planner import fit
@@ -120,3 +121,16 @@ def test_pretrain_checks_before_it_allocates_and_ends_without_a_traceback(card, 
 def test_advice_that_fails_does_not_stop_the_run(card, monkeypatch):
     monkeypatch.setattr(fit, "faster_ways", lambda *_: 1 / 0)
     assert "no advice for this run: division by zero" in fit.tuned_for_card(settled(SMALL)).notes[0]
+
+
+@pytest.mark.parametrize("flags", ["", "--skip-train --eval-iters 1"])
+def test_a_host_too_small_for_what_is_offloaded_is_refused_before_anything_is_allocated(
+    card, corpus, flags, monkeypatch
+):
+    monkeypatch.setattr("megafp8.planner.host.node_bytes", lambda: 100_000)
+    monkeypatch.setattr("megafp8.training.job.pick_device", lambda choice: torch.device("cuda", 0))
+    monkeypatch.setattr(megafp8.training.run, "make_runtime", lambda *_: pytest.fail("it went on"))
+    monkeypatch.setattr(fit, "faster_ways", lambda *_: [])
+    state = size_text(planned(LLAMA, corpus)["optimizer_bytes"])
+    with pytest.raises(ValueError, match=f"would hold {state} for --offload, over the limit of 90% of its 100.0 kB"):
+        megafp8.train(config(LLAMA, corpus, "--device cuda --optimizer-cpu-offload", flags))

@@ -1,11 +1,11 @@
-"""A run on the CPU is held against the machine's memory before it allocates."""
+"""A run on the CPU, or one that offloads, is held against the machine's memory before it allocates."""
 
 import pytest
 
 from megafp8.errors import UserError
 from megafp8.planner import host
 from tests.planner.plans import SMALL, planned, settled
-from tests.runs import GPT, train
+from tests.runs import EVERYTHING, GPT, train
 
 NARROW = "--use-precision-aware-optimizer --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8 --main-grads-dtype bf16"
 
@@ -27,3 +27,20 @@ def test_a_model_larger_than_memory_and_swap_is_refused_before_anything_is_writt
     assert not (tmp_path / "run").exists()
     host.MEMINFO.write_text("MemTotal:       100 kB\nSwapTotal:      200 kB\n")
     train(GPT, corpus, "--save", tmp_path / "run")
+
+
+def test_sharding_lowers_the_bound():
+    plan = planned(SMALL, "--use-megatron-fsdp --gpus 8")
+    held = plan["parameter_bytes"] + plan["gradient_bytes"] + plan["optimizer_bytes"]
+    assert 0.3 * held < host.least_bytes(settled(SMALL, "--use-megatron-fsdp", gpus=8), local_ranks=1) <= held
+
+
+def test_each_node_holds_its_own_ranks_offloaded_bytes_against_its_memory(monkeypatch):
+    settings = settled(SMALL, EVERYTHING, "--pipeline-model-parallel-size 2", gpus=8)
+    monkeypatch.setattr(host, "node_bytes", lambda: 100 * 10**9)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    by_pipeline_rank = 22 * 10**9, 23 * 10**9
+    host.require_room_to_offload(settings, by_pipeline_rank, rank=0)
+    with pytest.raises(UserError, match=r"92\.0 GB for its 4 ranks for --offload, over .* 90% of its 100\.0 GB"):
+        host.require_room_to_offload(settings, by_pipeline_rank, rank=4)

@@ -12,7 +12,7 @@ from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
-from megafp8.engine.memory import MemoryUse, Tracker, cache_bytes, measured
+from megafp8.engine.memory import MemoryUse, Tracker, cache_bytes, measured, measured_too
 from megafp8.engine.observer import Observer
 from megafp8.engine.shelves import ACTIVATIONS
 from megafp8.hardware import Gpu
@@ -65,9 +65,8 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     with engine.observed_by(shortcut), measured(engine, tracker) as memory:
         outcome = engine.compute_gradients([blank_microbatch(config)] * taken, iteration=1)
     cache = len(engine.model.fp8.cached_layers), cache_bytes(engine)
-    with measured(engine, MetaTracker()) as update:
+    with measured_too(engine, memory, MetaTracker()):
         engine.apply(outcome, 1, Rates(0.0, 0.0, 0.0))
-    memory.peak_bytes = max(memory.peak_bytes, update.peak_bytes)
     memory.host_bytes = offloaded_state + sum(map(_shelved_bytes, shortcut.stages))
     parameters = sum(parameter.numel for parameter in engine.model.parameters)
     passes = shortcut.stages[0].forward_effect, shortcut.stages[0].backward_effect

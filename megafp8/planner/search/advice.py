@@ -34,7 +34,7 @@ ATTEMPTS = 4
 def advice(config: Config, parts: Parts) -> list[Option]:
     """Up to three ways, fastest first: keep the numbers, store in fewer bits, or change the layout.
 
-    If none works, sharding and offloading join the first two. Beside those stands the one way that needs neither, on
+    If none works, sharding and offloading join the first two. After those comes the one way that needs neither, on
     the fewest more GPUs, by doubling.
     """
     exact = _exact_levers(config)
@@ -51,7 +51,9 @@ def advice(config: Config, parts: Parts) -> list[Option]:
         ways = [_cheapest(config, same_layout, _with_streaming(config, each), parts) for each in (exact, with_storage)]
         ways.append(_last_resort(config, with_storage, parts))
     distinct = {way.plan.config: way for way in ways if way}
-    return sorted(distinct.values(), key=lambda way: -way.estimate.tokens_per_second)
+    return sorted(
+        distinct.values(), key=lambda way: (way.plan.config.parallel.world_size, -way.estimate.tokens_per_second)
+    )
 
 
 def _last_resort(config: Config, levers: Sequence[Lever], parts: Parts) -> Option | None:

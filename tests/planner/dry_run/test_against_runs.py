@@ -14,7 +14,7 @@ from megafp8.optim import Rates
 from megafp8.planner.dry_run.step import blank_microbatch, dry_engine, dry_run, microbatch_count
 from tests.planner.plans import NARROW, planned, settled
 from tests.ranks import run_ranks
-from tests.runs import GPT, LLAMA, layout, rows, train
+from tests.runs import EVERYTHING, GPT, LLAMA, layout, rows, train
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,8 @@ SELECTIVE = "--recompute-granularity selective --recompute-modules mlp core_attn
 # gloo's thread may hold a message for a moment after its transfer, and that should stay well under 1%.
 SIZES = "--num-layers 4 --ffn-hidden-size 512 --seq-length 64 --global-batch-size 16 --train-iters 1"
 MESSAGE_BYTES = 2 * 64 * 32 * 2
-RESIDENT = "parameter_bytes", "gradient_bytes", "optimizer_bytes"
+LARGE = "--hidden-size 512 --ffn-hidden-size 1408 --num-layers 24"
+RESIDENT = "parameter_bytes", "gradient_bytes", "optimizer_bytes", "host_bytes"
 RUNS = {
     "fp32": (1, GPT, "--hidden-dropout 0.1 --attention-dropout 0.1"),
     "fp16": (1, GPT, "--fp16 --loss-scale 128"),
@@ -45,6 +46,9 @@ RUNS = {
     "dp4-fp8-gather": (4, LLAMA, f"{FP8} --fp8-param-gather {layout(sharded=True)}"),
     "tp2-pp2": (4, GPT, f"{FP8} {NARROW} {layout(tp=2, pp=2, sp=True)} {FULL} --ffn-hidden-size 2048"),
     "pp2-dp2-uneven": (4, LLAMA, f"--bf16 {layout(pp=2, sharded=True)} --decoder-first-pipeline-num-layers 1"),
+    "offloaded": (1, LLAMA, f"{FP8} {NARROW} {EVERYTHING}"),
+    "pp2-offloaded": (2, GPT, f"--bf16 {layout(pp=2, virtual=2)} {EVERYTHING} --ffn-hidden-size 2048"),
+    "dp2-fsdp": (2, LLAMA, f"{FP8} {NARROW} --use-megatron-fsdp"),
 }
 
 
@@ -87,6 +91,20 @@ def test_the_peak_grows_with_depth_as_the_operating_system_sees_it(corpus, sizes
     assert growth == pytest.approx(real, rel=0.05)
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads /proc and tunes glibc")
+@pytest.mark.parametrize("offload", ["", EVERYTHING], ids=["sharded", "offloaded too"])
+def test_each_of_four_sharded_ranks_peaks_as_the_operating_system_sees_it(corpus, offload):
+    """Beyond a tiny model's peak, which is the interpreter's and the libraries'. A CPU is its own host."""
+    common = LLAMA, corpus, FP8, NARROW, "--use-megatron-fsdp --micro-batch-size 1 --global-batch-size 8", offload
+    tiny, large = ((*common, sizes, "--train-iters 2") for sizes in ("", LARGE))
+    real = [run_ranks(4, resident_peak, True, *flags) for flags in (tiny, large)]
+    plans = [planned(*flags, "--gpus 4") for flags in (tiny, large)]
+    before, after = (plan["peak_bytes"] + plan["host_bytes"] for plan in plans)
+    for low, high in zip(*real, strict=True):
+        print(f"planned {after - before:,}, real {high - low:,}, {(after - before) / (high - low) - 1:+.1%}")
+        assert after - before == pytest.approx(high - low, rel=0.05)
+
+
 def random_config(seed):
     pick = random.Random(seed).choice
     while True:
@@ -98,6 +116,7 @@ def random_config(seed):
             pick(["", NARROW]),
             pick(["", FULL, SELECTIVE]),
             "--tp-comm-overlap" if seed % 2 else "",
+            ["", "--use-megatron-fsdp", EVERYTHING][seed % 3],
             f"--num-layers {pick([2, 3, 6])} --global-batch-size {2 * dp * pick([1, 2, 5, 11, 12])} --device cuda",
         ]
         try:
@@ -113,7 +132,8 @@ def assert_shortcuts_change_nothing(settings):
         with measured(engine) as whole:
             engine.apply(engine.compute_gradients([blank_microbatch(settings)] * count, 1), 1, Rates(0, 0, 0))
         short = dry_run(settings, card, rank, count).memory
-        assert (short.peak_bytes, short.activation_bytes) == (whole.peak_bytes, whole.activation_bytes)
+        for field in "peak_bytes", "activation_bytes", "host_bytes":
+            assert getattr(short, field) == getattr(whole, field), field
 
 
 @pytest.mark.parametrize("seed", range(10))

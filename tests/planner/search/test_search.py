@@ -78,11 +78,31 @@ def test_advice_keeps_the_global_batch():
     assert_holds(ways[0], flags, hardware)
 
 
-def test_advice_asks_for_more_gpus_only_when_no_flag_will_do():
+@pytest.mark.slow
+def test_advice_offloads_or_asks_for_more_gpus_only_when_no_other_flag_will_do():
     flags, hardware = f"{SMALL} --hidden-size 4096 --ffn-hidden-size 11008 --seq-length 512", "--gpu-memory 7"
-    (way,) = planned(flags, hardware)["advice"]
-    assert way["gpus"] == 2 and needed(planned(flags, NARROW, "--recompute-granularity full")) > 7e9
+    *offloading, more = planned(flags, hardware)["advice"]
+    assert more["gpus"] == 2 and needed(planned(flags, NARROW, "--recompute-granularity full")) > 7e9
+    assert offloading and all(way["gpus"] == 1 and way["host_bytes"] for way in offloading)
+    for way in offloading[0], more:
+        assert_holds(way, flags, hardware)
+
+
+@pytest.mark.slow
+def test_advice_shards_before_it_offloads():
+    flags = f"{SMALL} --num-layers 16 --num-attention-heads 1 --seq-length 64 --gpus 17 --fp8-activations {NARROW}"
+    hardware = f"--gpu-memory {needed(planned(flags, '--use-megatron-fsdp')) / 1e6 + 50:.0f}MB"
+    way = planned(flags, hardware)["advice"][0]
+    assert "--use-megatron-fsdp" in way["changes"] and "--offload" not in way["flags"]
     assert_holds(way, flags, hardware)
+
+
+@pytest.mark.slow
+def test_a_search_offloads_when_nothing_else_fits():
+    flags, hardware = f"{SMALL} --num-layers 16 --global-batch-size 2", "--gpu-memory 2.5"
+    (option,) = planned(flags, hardware, "--search --keep-precision")["layouts"]
+    assert "--offload optimizer" in option["changes"]
+    assert_holds(option, flags, hardware)
 
 
 def test_a_card_that_nothing_fits_is_said_to_be_one():
