@@ -1,6 +1,6 @@
 """Build, test and time everything that needs a GPU, and end with one table. It needs no network and no installation.
 
-python -m benchmarks.gpu_check [--minutes 8] [--only WORD ...] [--logs FOLDER]
+python -m benchmarks.gpu_check [--minutes 12] [--only WORD ...] [--logs FOLDER]
 
 Each stage is a process of its own, so a crash, a hang or a poisoned CUDA context costs only that stage.
 """
@@ -30,6 +30,7 @@ DESCRIBE = """import sys, torch
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
 print(*torch.cuda.get_device_capability(), sep=".")"""
 ONE_KERNEL = "import torch; torch.ones(1, device='cuda').item()"
+MINUTES = 12  # For all the stages together.
 GRACE_SECONDS = 5  # For a stage that is interrupted to say what it was doing. pytest prints its failures only then.
 STEPS = [("7B", "FP8"), ("7B", "BF16"), ("1.5B", "FP8"), ("1.5B", "BF16"), ("1.5B", "transformers")]
 STEPS += [("7B", "recomputed"), ("7B", "offloaded")]
@@ -187,7 +188,9 @@ def run_phases(chosen: Sequence[Sequence[Stage]], deadline: float, logs: Path, t
 def main() -> None:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=8, help="for all stages; each one's own limit scales with it")
+    parser.add_argument(
+        "--minutes", type=float, default=MINUTES, help="for all stages; each one's own limit scales with it"
+    )
     parser.add_argument(
         "--only", nargs="+", default=[""], metavar="WORD", help="after the build, only stages with one of these words"
     )
@@ -209,7 +212,7 @@ def main() -> None:
         signal.signal(number, lambda *_: INTERRUPTED.set())
     args.logs.mkdir(parents=True, exist_ok=True)
     scaled = [
-        [stage._replace(seconds=stage.seconds * args.minutes / 8) for stage in phase]
+        [stage._replace(seconds=stage.seconds * args.minutes / MINUTES) for stage in phase]
         for phase in filter(None, [[build_stage(capability)], *chosen])
     ]
     rows = run_phases(scaled, started + 60 * args.minutes - 2 * GRACE_SECONDS, args.logs, title)

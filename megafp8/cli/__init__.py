@@ -12,7 +12,8 @@ from megafp8.stdio import Log, Output, Results, Summary, guarded_streams
 from megafp8.version import VERSION
 
 COMMANDS = {
-    "pretrain": "train a model; the same as pretrain_gpt.py",
+    "train": "train a model, on ranks that it starts itself",
+    "pretrain": "train a model in this process, or under torchrun; the same as pretrain_gpt.py",
     "preprocess": "turn text into a token dataset",
     "merge": "join token datasets into one",
     "samples": "print the samples that a run reads",
@@ -20,17 +21,21 @@ COMMANDS = {
     "plan": "say whether a run fits in memory, and find a layout that does",
     "inspect": "describe or verify a checkpoint or a dataset",
     "convert": "export a checkpoint to Hugging Face",
+    "average": "take the mean of checkpoints",
+    "eval": "score a checkpoint on text, tokens or tasks",
     "generate": "continue a prompt from a checkpoint",
     "report": "turn metrics files into one HTML page",
     "doctor": "check the installation, the kernels and the network",
 }
 # These make files, and so go on if what they print cannot be written. What the others print is their result.
 _OUTPUTS: dict[str, Output] = {
+    "train": Log,
     "pretrain": Log,
     "preprocess": Summary,
     "merge": Summary,
     "train-tokenizer": Summary,
     "convert": Summary,
+    "average": Summary,
     "report": Summary,
 }
 

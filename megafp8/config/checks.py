@@ -9,6 +9,7 @@ from megafp8.config.flags import require_within_limits, spelling
 from megafp8.config.idle import with_idle_note
 from megafp8.config.layout_checks import layout_problems
 from megafp8.config.limits import MAX_PASSES, MAX_POSITIONS, MAX_TOKENS
+from megafp8.config.sft_checks import sft_problems
 from megafp8.errors import UserError
 
 
@@ -17,7 +18,7 @@ def checked(config: Config) -> Config:
     if not config.model.max_position_embeddings:
         config = config.replace(max_position_embeddings=config.data.seq_length)
     require_within_limits(config.model)  # It may be a checkpoint's.
-    _refuse([*_missing(config)])
+    _refuse([*_missing(config), *sft_problems(config)])
     _refuse([*_model(config), *_precision(config), *_schedule(config), *_run(config), *layout_problems(config)])
     _refuse([*_step_size(config, BatchSchedule.of(config))])
     return with_idle_note(config)
@@ -32,13 +33,14 @@ def _refuse(problems: list[str]) -> None:
 
 def _missing(config: Config) -> Iterator[str]:
     model, batch, trains = config.model, config.batch, not config.eval.skip_train
+    lengths = batch.train_iters, batch.train_samples, config.sft.train_epochs
     required = {
         "--num-layers": model.num_layers,
         "--hidden-size": model.hidden_size,
         "--num-attention-heads": model.num_attention_heads,
         "--seq-length": config.data.seq_length,
         "--micro-batch-size": batch.micro_batch_size,
-        "--train-iters or --train-samples": not trains or (batch.train_iters, batch.train_samples) != (None, None),
+        "--train-iters or --train-samples": not trains or any(length is not None for length in lengths),
         "--lr": not trains or config.rate.lr is not None,
     }
     if missing := [name for name, value in required.items() if not value]:

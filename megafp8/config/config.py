@@ -16,6 +16,7 @@ from megafp8.config.model import ComputeConfig, ModelConfig, PrecisionConfig, Ra
 from megafp8.config.optimizer import BatchConfig, OptimizerConfig, RateConfig
 from megafp8.config.parallel import ParallelConfig
 from megafp8.config.run import ControlConfig, EvalConfig, LogConfig
+from megafp8.config.sft import SftConfig
 from megafp8.extension.definition import NO_EXTENSION, Extension
 
 
@@ -33,6 +34,7 @@ class Config:
     optimizer: OptimizerConfig
     tokenizer: TokenizerConfig
     data: DataConfig
+    sft: SftConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
     log: LogConfig

@@ -9,6 +9,7 @@ from megafp8.config.data import TokenizerConfig
 from megafp8.config.flags import build, spelling
 from megafp8.config.megatron import idle_line
 from megafp8.config.parallel import NOTHING, STRATEGIES
+from megafp8.config.sft_checks import sft_cases
 from megafp8.console import remark
 
 _IDLE = "no effect here: "
@@ -48,7 +49,7 @@ def name_idle_flags(idle: Mapping[str, str]) -> None:
 
 
 def cases(config: Config) -> Iterator[Case]:
-    for part in (_model, _precision, _layout, _sharding, _optimizer, _data, _run, _log):
+    for part in (_model, _precision, _layout, _sharding, _optimizer, _data, sft_cases, _run, _log):
         yield from part(config)
     yield from tokenizer_cases(config.tokenizer.tokenizer_type)
 

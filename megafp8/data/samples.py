@@ -23,6 +23,7 @@ _READING = threading.Lock()  # Each split has a thread, and a user's splits may 
 class Drawn(NamedTuple):
     sample: Sample  # Its fields are flat arrays of whole numbers or truth values, and it fits the sequence length.
     origin: str  # For messages.
+    source: str = ""  # The dataset that it came from, as the flags name it. Validation losses are reported by it.
 
 
 class Samples(Protocol):
@@ -58,7 +59,8 @@ class TokenFileSamples:
             if len(tokens) - 1 != self._seq_length:
                 raise UserError(f"Sample {position} was read with --seq-length {len(tokens) - 1}. Give that length.")
             starts = np.cumsum([0, *map(len, pieces[:-1])]) if self._marks_documents else None
-            drawn.append(Drawn(Sample(tokens, document_starts=starts), order.corpus.dataset.prefix))
+            prefix = order.corpus.dataset.prefix
+            drawn.append(Drawn(Sample(tokens, document_starts=starts), origin=prefix, source=prefix))
         return drawn
 
     def state_dict(self, position: int) -> dict[str, Any] | None:

@@ -54,7 +54,7 @@ def measured(engine: Engine, tracker: "Tracker | None" = None) -> Iterator[Memor
 
 @contextmanager
 def measured_too(engine: Engine, use: MemoryUse | None, tracker: "Tracker | None" = None) -> Iterator[None]:
-    """Raise the peak of a measured step, if there is one, to that of its update. Offloaded state may take more there."""
+    """Raise the peak of a measured step, if there is one, to that of its update, which offloading may make higher."""
     if use is None:
         yield
         return

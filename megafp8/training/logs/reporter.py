@@ -140,7 +140,9 @@ class Reporter:
         warn(self._control, f"iteration {self._run.progress.iteration}: {reason}")
 
     def memory(self, use: MemoryUse) -> None:
-        fields = dataclasses.asdict(max(self._control.gather(use), key=lambda each: each.peak_bytes))
+        everyone = self._control.gather(use)
+        fields = dataclasses.asdict(max(everyone, key=lambda each: each.peak_bytes))
+        fields["host_bytes"] = max(each.host_bytes for each in everyone)
         self.metrics.row("memory", self._run.progress.iteration, **fields)
         shown = {name: size for name, size in fields.items() if size or name != "host_bytes"}
         sizes = " | ".join(f"{name.removesuffix('_bytes')} {size_text(size)}" for name, size in shown.items())
