@@ -7,7 +7,7 @@ import torch
 
 from megafp8.checkpoint.restore import restore_weights
 from megafp8.kernels.definitions.state import join_master
-from megafp8.model.outline import logical_shapes, outline
+from megafp8.model.outline import frozen_names, logical_shapes, outline
 from megafp8.parallel.launch import connected
 from megafp8.training.run import build_run
 from megafp8.training.start import find_origin
@@ -53,7 +53,8 @@ def _whole(run, flat, trained=False):
         for box, view in piece.views(flat(segment), segment.offset)
     ]
     model = outline(run.config.model, run.config.user_code)
-    names = [name for name in model.shapes if not (trained and name in model.frozen)]
+    frozen = {*model.frozen, *frozen_names(run.config)}
+    names = [name for name in model.shapes if not (trained and name in frozen)]
     whole = {name: torch.full(model.shapes[name], torch.nan) for name in names}
     for theirs in run.control.gather(boxes):
         for name, box, values in theirs:

@@ -7,10 +7,12 @@ from megafp8.checkpoint.interface import Checkpoint, ExtensionRecord
 from megafp8.config import Config, ModelConfig
 from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
-from megafp8.model.outline import outline
+from megafp8.model.freezing import is_frozen
+from megafp8.model.outline import frozen_names, outline
 from megafp8.optim.adamw import AdamW
 from megafp8.optim.torch_rule import users_rule
 
+NO_RULE = "no optimizer"
 HOW_TO_GIVE = "with --extension MODULE:NAME, or as an argument of train or load_model"
 
 
@@ -20,7 +22,7 @@ def record_of(config: Config) -> ExtensionRecord | None:
         return None
     model = outline(config.model, extension)
     is_standard = model.blocks == outline(config.model).blocks
-    rules = dict.fromkeys(model.frozen, "no optimizer")
+    rules = dict.fromkeys(model.frozen, NO_RULE)
     for parameter in model.trained:
         if rule := users_rule(extension, parameter):
             rules[parameter.name] = rule.name
@@ -79,6 +81,11 @@ def changed_rule(checkpoint: Checkpoint, config: Config) -> str | None:
         now, then = ours.get(name, AdamW.name), theirs.get(name, AdamW.name)
         if now != then:
             return f"{name} is updated by {now}, and was by {then}"
+    if patterns := (checkpoint.flags or {}).get("freeze"):
+        frozen = set(frozen_names(config))
+        for name in outline(config.model, config.user_code).shapes:
+            if is_frozen(name, patterns) and name not in frozen and ours.get(name) != NO_RULE:
+                return f"{name} trains, and was frozen by --freeze"
     return None
 
 

@@ -16,6 +16,7 @@ class OptimizerConfig:
     adam_beta2: float = flag(0.999, "Decay of the second moment.", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "Added to the root of the second moment.", at_least=1e-30)
     clip_grad: float = flag(1.0, "Cap on the global gradient norm; 0 for none.", at_least=0)
+    freeze: tuple[str, ...] = flag((), "Regular expressions for the names of tensors that do not train.")
     apply_wd_to_qk_layernorm: bool = flag(False, "Decay the Q and K norms' gains too.")
     calculate_per_token_loss: bool = flag(False, "Average the loss over the step's tokens, not by microbatch.")
     use_precision_aware_optimizer: bool = flag(False, "Allow the three narrower types below.")

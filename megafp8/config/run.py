@@ -17,6 +17,8 @@ class EvalConfig:
     )
     start_eval_at_iter: int = flag(0, "Skip the periodic evaluations before this step.", at_least=0)
     full_validation: bool = flag(False, "Validate on one whole pass of the validation split.")
+    fixed_validation: bool = flag(False, "Validate on the same samples every time.")
+    multiple_validation_sets: bool = flag(False, "Take --eval-iters batches from each validation dataset.")
     skip_train: bool = flag(False, "Only evaluate.")
 
 

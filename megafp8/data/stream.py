@@ -24,6 +24,7 @@ class Microbatch:
     sample_ids: np.ndarray  # int64 [b]: positions in the stream.
     # int32 offsets into the b * L tokens at which attention restarts, with 0 and b * L; None without document masks.
     document_starts: np.ndarray | None
+    sources: tuple[str, ...] = ()  # The dataset of each sample; "" where it has none.
 
 
 class SampleRules:
@@ -87,7 +88,9 @@ class SampleRules:
         document_starts = None
         if data.masks_documents:
             document_starts = np.flatnonzero(np.append(restarts(data.reset_attention_mask), True)).astype(np.int32)
-        return Microbatch(text[:, :-1].copy(), text[:, 1:].copy(), position_ids, loss_mask, sample_ids, document_starts)
+        inputs, labels = text[:, :-1].copy(), text[:, 1:].copy()
+        sources = tuple(each.source if each else "" for each in drawn)
+        return Microbatch(inputs, labels, position_ids, loss_mask, sample_ids, document_starts, sources)
 
 
 _Request = tuple[int, int, int, int | None]
@@ -99,6 +102,7 @@ class Stream:
     def __init__(self, samples: Samples, pass_length: int, rules: SampleRules, config: Config) -> None:
         self.samples = samples
         self.pass_length = pass_length  # Samples in one pass over the split.
+        self.sets = 1  # An evaluation takes this many times --eval-iters batches of it.
         self.lock = threading.Lock()  # Guards `samples`, which the prefetching thread also uses.
         self._rules, self._size, self._dp = rules, config.batch.micro_batch_size, config.parallel.dp
         self._thread = ThreadPoolExecutor(1, "megafp8-data")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from megafp8.config import Config
 from megafp8.data.loader import Microbatch
@@ -48,6 +49,7 @@ class LossSums(NamedTuple):
 
     losses: dict[str, float]
     tokens: int
+    by_sample: list[list[float]]  # The language loss, for each sample of each of this rank's microbatches.
 
 
 class Engine:
@@ -121,14 +123,20 @@ class Engine:
     def evaluate(self, microbatches: Sequence[Microbatch]) -> LossSums:
         """Run this rank's share of a global batch forwards. No state changes."""
         self.optimizer.drain()
-        totals = Totals(self.loss_names, self.runtime.device)
+        count, batch, dp = len(microbatches), len(microbatches[0].tokens), self.grid.dp
+        samples = [f"sample {index}" for index in range(dp.size * count * batch)]
+        own = [samples[start : start + batch] for start in range(0, len(samples), batch)][dp.share(dp.size * count)]
+        totals = Totals([*self.loss_names, *samples], self.runtime.device)
 
         def inputs(index: int) -> Inputs:
             return self.inputs(microbatches[index], loss_weight=0.0, training=False, totals=totals)
 
-        self._through_pipeline(len(microbatches), inputs, training=False)
+        for index, losses in self._through_pipeline(count, inputs, training=False).items():
+            if self.grid.tp.rank == 0:  # Every tensor-parallel rank has the whole loss.
+                totals.stretch(own[index][0], batch).add_(losses)
         sums = totals.read(self.grid.world, {TOKENS: self._counted_tokens(microbatches)})
-        return LossSums({name: sums[name] for name in self.loss_names}, round(sums[TOKENS]))
+        by_sample = [[sums[name] for name in names] for names in own]
+        return LossSums({name: sums[name] for name in self.loss_names}, round(sums[TOKENS]), by_sample)
 
     def inputs(
         self, microbatch: Microbatch, loss_weight: float, training: bool, totals: Totals | None = None
@@ -176,11 +184,13 @@ class Engine:
             vars(runtime.kernels).update(table)
             runtime.attention = attention
 
-    def _through_pipeline(self, microbatches: int, inputs: Callable[[int], Inputs], training: bool) -> None:
+    def _through_pipeline(
+        self, microbatches: int, inputs: Callable[[int], Inputs], training: bool
+    ) -> dict[int, Tensor]:
         stages = self.model.stages
         for observer in self._observers:
             stages = [observer.stage(stage) for stage in stages]
-        self._pipeline.execute(stages, microbatches, inputs, training, self._after_forward)
+        return self._pipeline.execute(stages, microbatches, inputs, training, self._after_forward)
 
     def _after_forward(self) -> None:
         for observer in self._observers:

@@ -42,6 +42,12 @@ class Fp8Tensor(NamedTuple):
             scales = scales[row_blocks, column_blocks]
         return Fp8Tensor(self.data[rows, columns], scales, height)
 
+    def rows(self, span: slice) -> "Fp8Tensor":
+        """Some rows, laid out as a product needs. That takes a copy of their scales, if those are of 1 x 128 blocks."""
+        assert self.block_rows <= 1
+        scales = self.scales[span].mT.contiguous().mT if self.block_rows else self.scales
+        return Fp8Tensor(self.data[span], scales, self.block_rows)
+
     def chunks(self, count: int) -> list["Fp8Tensor"]:
         """Equal runs of rows, each laid out as a product needs. That takes one copy of the scales of 1 x 128 blocks."""
         scales = [self.scales] * count

@@ -13,6 +13,7 @@ from megafp8.model.activation import Activation
 from megafp8.model.attention import AttentionCore
 from megafp8.model.core import Core
 from megafp8.model.dropout import Dropout
+from megafp8.model.freezing import Stack, stacked_unless_alike
 from megafp8.model.layer import Layer
 from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
@@ -131,21 +132,24 @@ class BlockBuilder:
         """One product for several logical matrices, whose shares are stacked by rows."""
         grid, hidden, name = self._grid, self._config.model.hidden_size, LINEARS[spec.kind][0]
 
-        def stacked(suffix: str, columns: tuple[int, ...], kind: Kind, init: Init) -> Parameter:
+        def stacked(suffix: str, columns: tuple[int, ...], kind: Kind, init: Init) -> Parameter | Stack:
             pieces = [
                 split(self._name(spec, f"{each.name}.{suffix}"), (each.rows, *columns), 0, grid.tp, each.replicas)
                 for each in outputs
             ]
-            return Parameter(self._name(spec, f"{name}.{suffix}"), pieces, kind, init, grid.data)
+            whole = Parameter(self._name(spec, f"{name}.{suffix}"), pieces, kind, init, grid.data)
+            return stacked_unless_alike(whole, self._config.optimizer.freeze)
 
         init = _init(self._config, sum(output.rows for output in outputs), hidden, branches=1)
         weight = stacked("weight", (hidden,), "matrix", init)
         bias = stacked("bias", (), "vector", Init()) if has_bias else None
         return self._linear(_within_block(spec, name), weight, bias, column=True)
 
-    def _linear(self, name: str, weight: Parameter, bias: Parameter | None, column: bool) -> Linear:
-        weight.in_fp8_gemm = self._layer in self._fp8.layers
-        fp8_wgrad = not (weight.in_fp8_gemm and self._config.precision.no_fp8_wgrad)
+    def _linear(self, name: str, weight: Parameter | Stack, bias: Parameter | Stack | None, column: bool) -> Linear:
+        in_fp8 = self._layer in self._fp8.layers
+        if isinstance(weight, Parameter):
+            weight.in_fp8_gemm = in_fp8
+        fp8_wgrad = not (in_fp8 and self._config.precision.no_fp8_wgrad)
         recipe = self._fp8.recipe(self._layer, name)
         return Linear(weight, bias, column, recipe, self._runtime, fp8_wgrad, self._config.parallel.overlaps_tp)
 

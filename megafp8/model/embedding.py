@@ -57,9 +57,11 @@ class Embedding:
 
     def _backward(self, grad: Tensor, inputs: Inputs) -> Tensor:
         grad = self.dropout.backward(grad, inputs)
-        gathered = self.grid.sp.all_gather(grad)
-        if self.positions:
+        gathered = self.grid.sp.all_gather(grad) if self.words.trains else None
+        if self.positions and self.positions.trains:
             _add_rows(self.positions, inputs.positions, grad.float())
+        if gathered is None:
+            return grad
         rows, foreign = self._own_rows(inputs.tokens)
         whole = gathered.wait().float()
         # Adding minus zero changes no number, where plus zero would change minus zero.

@@ -13,6 +13,7 @@ from megafp8.config import ComputeConfig, Config
 from megafp8.fp8 import Amaxes, Fp8State
 from megafp8.model.block import Adapter, BlockBuilder, block_specs, linear_names
 from megafp8.model.embedding import Embedding, vocabulary_matrix
+from megafp8.model.freezing import is_frozen
 from megafp8.model.guide import STAY, Guide, Stop
 from megafp8.model.inputs import Inputs
 from megafp8.model.layer import Layer, Residual
@@ -89,12 +90,13 @@ class Stage:
         cross()
         return x
 
-    def evaluate(self, x: Tensor, inputs: Inputs) -> None:
-        """Take the last stage's output through the head, for its losses alone."""
+    def evaluate(self, x: Tensor, inputs: Inputs) -> Tensor:
+        """Take the last stage's output through the head, for its losses alone. See `Head.evaluate`."""
         assert self.head
         self.guide.enter_head(training=False)
-        self.head.evaluate(x, inputs)
+        losses = self.head.evaluate(x, inputs)
         self.guide.leave_head()
+        return losses
 
     def loss_gradient(self, x: Tensor, inputs: Inputs) -> Tensor:
         """The loss forms its gradient as it goes, so the head opens the backward pass. The tape follows at once."""
@@ -159,6 +161,8 @@ class GPT:
                 head = Head(weight, config, runtime)
             self.stages.append(Stage(embedding, _spans(blocks, config.compute), head))
         self.parameters = list(dict.fromkeys(parameter for stage in self.stages for parameter in stage.parameters))
+        for parameter in self.parameters:
+            parameter.trains &= not is_frozen(parameter.pieces[0].name, config.optimizer.freeze)
 
 
 def _spans(blocks: Sequence[Block], config: ComputeConfig) -> list[Span]:

@@ -11,7 +11,8 @@ from torch import Tensor
 from megafp8.fp8 import Amaxes, Recipe, Source
 from megafp8.fp8.gemm import Matrix, multiply
 from megafp8.fp8.recipes import Role
-from megafp8.kernels import Fp8Tensor, Sink
+from megafp8.kernels import Fp8Tensor, Kernels, Sink
+from megafp8.model.freezing import Stack, parts_of, trained_rows
 from megafp8.model.operands import GatheredCast, GatheredOriginal, GradientInRounds, InputInRounds, Operand
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Runtime
@@ -24,6 +25,18 @@ def reduce_tokens(partial: Tensor, grid: Grid) -> Pending:
     return grid.tp.reduce_scatter(partial) if grid.sp.size > 1 else grid.tp.all_reduce(partial)
 
 
+def add_bias_gradient(bias: Parameter | Stack, grad: Tensor, kernels: Kernels) -> None:
+    if isinstance(bias, Stack):
+        sums = grad.new_zeros(bias.shape, dtype=torch.float32)
+        kernels.column_sums(grad, sums)
+        for part, columns in trained_rows(bias):
+            part.grad_total().add_(sums[columns])
+            part.grad_ready()
+    elif bias.trains:
+        kernels.column_sums(grad, bias.grad_total())
+        bias.grad_ready()
+
+
 class Linear:
     """Column-parallel: the outputs are split over the ranks. Row-parallel: the inputs are, and the results summed.
 
@@ -32,8 +45,8 @@ class Linear:
 
     def __init__(
         self,
-        weight: Parameter,
-        bias: Parameter | None,
+        weight: Parameter | Stack,
+        bias: Parameter | Stack | None,
         column: bool,
         recipe: Recipe,
         runtime: Runtime,
@@ -48,7 +61,7 @@ class Linear:
         self.overlaps = overlaps
         self.kernels = runtime.kernels
         self.grid = runtime.grid
-        self.parameters = [weight, bias] if bias else [weight]
+        self.parameters = [*parts_of(weight), *parts_of(bias)]
         self._weight_recipe = recipe if fp8_wgrad else Recipe()
         self._input_group, self._output_group = (self.grid.sp, SOLO) if column else (SOLO, self.grid.sp)
         self._like = torch.empty(0, dtype=runtime.dtype, device=runtime.device)
@@ -72,20 +85,25 @@ class Linear:
 
     def input_again(self, source: Source, amax: Tensor | None) -> Operand:
         """The input as the weight gradient takes it. Its gather starts now."""
+        if not self.weight.trains:
+            return Operand(rows=None, columns=None)
         return self._operand(
             self._weight_recipe, "input again", source, amax, self._input_group, rows=False, columns=True
         )
 
     def room_for_input(self, like: Tensor, amax: Tensor | None) -> tuple[Sink, Operand]:
         """The same in a row-parallel layer, for a kernel that writes it in passing. `like` has its shape and type."""
+        if not self.weight.trains:
+            return Sink(), Operand(rows=None, columns=None)
         sink, columns = self._weight_recipe.room_for_columns(like.shape, like, amax)
         return sink, Operand(rows=None, columns=columns)
 
     def backward(self, grad: Source, amaxes: Amaxes) -> "BackwardPass":
         """Cast the output's gradient and start to gather it. The two products are left for the caller to place."""
         group, recipe = self._output_group, self.recipe
-        shared = self._weight_recipe is recipe
-        if self.bias or not shared:
+        trains, sums_columns = self.weight.trains, bool(self.bias and self.bias.trains)
+        shared = self._weight_recipe is recipe or not trains
+        if sums_columns or not shared:
             grad.keeps = True
         amax, weight = self._amax_and_weight("gradient", grad, group, amaxes)
         if self.overlaps and not self.column:
@@ -95,15 +113,14 @@ class Linear:
             assert own is not None
             rows: Operand = GradientInRounds(recipe, own, group)
         else:
-            rows = self._operand(recipe, "gradient", grad, amax, group, rows=True, columns=shared)
+            rows = self._operand(recipe, "gradient", grad, amax, group, rows=True, columns=shared and trains)
         columns = (
             rows
             if shared
             else self._operand(self._weight_recipe, "gradient", grad, None, group, rows=False, columns=True)
         )
-        if self.bias:
-            self.kernels.column_sums(grad.stored(), self.bias.grad_total())
-            self.bias.grad_ready()
+        if self.bias and sums_columns:
+            add_bias_gradient(self.bias, grad.stored(), self.kernels)
         x_grad = self._like.new_empty(grad.shape[0] * group.size, self.weight.shape[1])
         return BackwardPass(self, rows, columns, weight, x_grad)
 
@@ -187,11 +204,23 @@ class BackwardPass:
         return reduce_tokens(x_grad, layer.grid) if layer.column else Pending(x_grad)
 
     def add_weight_gradient(self, x: Operand) -> None:
-        kernels, weight, left, right = self._layer.kernels, self._layer.weight, self._columns.columns(), x.columns()
+        """It does nothing for a frozen weight."""
+        kernels, weight, columns = self._layer.kernels, self._layer.weight, self._columns
         del self._columns
+        if not weight.trains:
+            return
+        left, right = columns.columns(), x.columns()
+        del columns
+        if isinstance(weight, Parameter):
+            _add_product(weight, left, right, kernels)
+            return
+        for part, rows in trained_rows(weight):
+            _add_product(part, left[rows] if isinstance(left, Tensor) else left.rows(rows), right, kernels)
 
-        def product(out: Tensor, accumulate: bool) -> None:
-            multiply(kernels, left, right, out, bias=None, accumulate=accumulate)
 
-        weight.add_product(product, kernels)
-        weight.grad_ready()
+def _add_product(weight: Parameter, left: Matrix, right: Matrix, kernels: Kernels) -> None:
+    def product(out: Tensor, accumulate: bool) -> None:
+        multiply(kernels, left, right, out, bias=None, accumulate=accumulate)
+
+    weight.add_product(product, kernels)
+    weight.grad_ready()

@@ -41,9 +41,10 @@ class Head:
         multiply(self.kernels, hidden, weight, out, bias=None, accumulate=False)
         return out[:, : self.weight.pieces[0].box.size[0]]
 
-    def evaluate(self, x: Tensor, inputs: Inputs) -> None:
-        """Add the unmasked tokens' losses to the inputs' totals."""
-        self.cross_entropy(self._hidden(x), inputs, hidden_grad=None)
+    def evaluate(self, x: Tensor, inputs: Inputs) -> Tensor:
+        """Add the unmasked tokens' losses to the inputs' totals. Returns each sample's sum of them, FP64 `[batch]`."""
+        losses = torch.cat(self.cross_entropy(self._hidden(x), inputs, hidden_grad=None)) * inputs.loss_mask
+        return losses.view(inputs.batch, -1).sum(dim=1, dtype=torch.float64)
 
     def backward(self, x: Tensor, inputs: Inputs) -> Tensor:
         """As `evaluate`, and return the gradient of `x`."""
@@ -51,14 +52,19 @@ class Head:
         hidden_grad = torch.empty_like(hidden)
         self.cross_entropy(hidden, inputs, hidden_grad)
         reduced = reduce_tokens(hidden_grad, self.grid)
-        self.weight.grad_ready()
+        if self.weight.trains:
+            self.weight.grad_ready()
         return self.norm.backward(reduced.wait(), x)
 
-    def cross_entropy(self, hidden: Tensor, inputs: Inputs, hidden_grad: Tensor | None) -> None:
-        """The loss from the normalised states. `hidden_grad` gets this rank's share of a sum over the vocabulary."""
+    def cross_entropy(self, hidden: Tensor, inputs: Inputs, hidden_grad: Tensor | None) -> list[Tensor]:
+        """Each chunk's tokens' losses, from the normalised states.
+
+        `hidden_grad` gets this rank's share of a sum over the vocabulary.
+        """
         kernels, weight, box = self.kernels, self.weight.read(), self.weight.pieces[0].box
         targets, owned = inputs.labels - box.start[0], box.size[0]
         buffer = hidden.new_empty((min(len(hidden), self.chunk_tokens), len(weight)))
+        losses = []
         for start in range(0, len(hidden), self.chunk_tokens):
             rows = slice(start, start + self.chunk_tokens)
             chunk, mask = hidden[rows], inputs.loss_mask[rows]
@@ -66,7 +72,8 @@ class Head:
             multiply(kernels, chunk, weight, logits, bias=None, accumulate=False)
             kernels.loss_statistics(logits[:, :owned], targets[rows], statistics)  # Padding takes no part.
             whole = _joined(statistics, self.grid.tp)
-            self._add_to_totals(LM_LOSS, inputs, mask, whole.cross_entropy)
+            losses.append(whole.cross_entropy)
+            self._add_to_totals(LM_LOSS, inputs, mask, losses[-1])
             if self.added:
                 self._with_added_losses(logits[:, :owned], targets[rows], whole, mask, inputs, hidden_grad is not None)
             elif hidden_grad is not None:
@@ -76,7 +83,9 @@ class Head:
             if hidden_grad is not None:
                 logits[:, owned:].zero_()
                 multiply(kernels, logits, weight.t(), hidden_grad[rows], bias=None, accumulate=False)
-                self.weight.add_product(partial(self._weight_gradient, logits, chunk), kernels)
+                if self.weight.trains:
+                    self.weight.add_product(partial(self._weight_gradient, logits, chunk), kernels)
+        return losses
 
     def _with_added_losses(
         self, logits: Tensor, targets: Tensor, whole: "_Statistics", mask: Tensor, inputs: Inputs, with_gradient: bool

@@ -2,13 +2,14 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from megafp8.config import ModelConfig
 from megafp8.fp8 import Source
 from megafp8.kernels import Fp8Tensor, Sink
 from megafp8.kernels.definitions.sinks import Input
-from megafp8.model.parameter import vector
+from megafp8.model.parameter import Parameter, vector
 from megafp8.model.runtime import Runtime
 
 
@@ -38,15 +39,21 @@ class Norm:
         self, grad: Tensor, x: Input, residual_grad: Tensor | None = None, amax_out: Tensor | None = None
     ) -> Tensor:
         """The gradient of `x`, which takes the place of `grad`. Its amax goes into `amax_out`."""
-        gain_grad, bias_grad = self.gain.grad_total(), self.bias.grad_total() if self.bias else None
+        gain_grad, bias_grad = _sums_for(self.gain, grad), _sums_for(self.bias, grad) if self.bias else None
         self.kernels.norm_backward(
             grad, x, self.gain.read(), self.offset, self.eps, residual_grad, grad, gain_grad, bias_grad, amax_out
         )
         for parameter in self.parameters:
-            parameter.grad_ready()
+            if parameter.trains:
+                parameter.grad_ready()
         return grad
 
     def _normalise(
         self, x: Input, branch: Tensor | None, saved: Fp8Tensor | None, gain: Tensor, bias: Tensor | None, sink: Sink
     ) -> None:
         self.kernels.norm_forward(x, branch, gain, bias, self.offset, self.eps, sink, saved)
+
+
+def _sums_for(parameter: Parameter, grad: Tensor) -> Tensor:
+    """The kernel sums a frozen vector's gradient too, in passing. That goes to scratch."""
+    return parameter.grad_total() if parameter.trains else grad.new_zeros(parameter.shape, dtype=torch.float32)

@@ -17,6 +17,7 @@ from megafp8.extension.definition import NO_EXTENSION, Extension, ParameterInfo
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention.definition import DryAttention, Mask
 from megafp8.model.block import block_specs
+from megafp8.model.freezing import is_frozen, require_sound_patterns
 from megafp8.model.gpt import GPT
 from megafp8.model.inputs import LM_LOSS, Inputs
 from megafp8.model.runtime import DTYPES, Gradient, Runtime, Tape, unwind
@@ -67,6 +68,16 @@ def outline(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> Outline:
         frozen=[parameter.name for parameter in parameters if not parameter.trains],
         blocks=[list(map(str, block_specs(block, config))) for block in range(model.num_layers)],
     )
+
+
+def frozen_names(config: Config) -> list[str]:
+    """The logical tensors that `--freeze` keeps from training. It refuses patterns that cannot be meant."""
+    if not (patterns := config.optimizer.freeze):
+        return []
+    model = outline(config.model, config.user_code)
+    names = [name for name in model.shapes if name not in model.frozen]
+    require_sound_patterns(patterns, names)
+    return [name for name in names if is_frozen(name, patterns)]
 
 
 def logical_shapes(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> dict[str, tuple[int, ...]]:

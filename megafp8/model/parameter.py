@@ -59,6 +59,8 @@ class Parameter:
             self.pieces.append(Piece(piece.name, piece.shape, piece.box, offset, piece.replicas, piece.partial))
         self.shape = (rows or sum(piece.box.size[0] for piece in pieces), *pieces[0].box.size[1:])
         self.numel = math.prod(self.shape)
+        # Its description for users, which is of the whole model's tensors.
+        self.info = ParameterInfo(name, (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:]), kind)
         self.decays = kind != "vector"
         self.tied: Group = SOLO  # The pipeline ranks that each hold a copy, and a share of the gradient.
         self.uses = 1  # Gradient contributions in a microbatch.
@@ -69,12 +71,6 @@ class Parameter:
         self.on_complete: Callable[[], None] = lambda: None  # Called once the step's gradient is whole.
         self.completes_each_microbatch = False  # If so, `on_complete` is called for each microbatch's gradient.
         self.begin_step(1, rounding=None)
-
-    @property
-    def info(self) -> ParameterInfo:
-        """Its description for users, which is of the whole model's tensors."""
-        rows = sum(piece.shape[0] for piece in self.pieces)
-        return ParameterInfo(self.name, (rows, *self.pieces[0].shape[1:]), self.kind)
 
     def read(self) -> Tensor:
         self.wait()
@@ -118,6 +114,7 @@ class Parameter:
 
     def grad_ready(self) -> None:
         """An operation has made its last contribution for this microbatch."""
+        assert self.trains
         self._remaining -= 1
         if not self._remaining or (self.completes_each_microbatch and not self._remaining % self.uses):
             self.on_complete()

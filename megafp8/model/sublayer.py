@@ -13,7 +13,7 @@ from megafp8.model.core import Core, CoreBackward
 from megafp8.model.dropout import Dropout
 from megafp8.model.inputs import Inputs
 from megafp8.model.layer import Residual
-from megafp8.model.linear import Linear
+from megafp8.model.linear import Linear, add_bias_gradient
 from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Gradient, Tape
@@ -115,8 +115,7 @@ class Sublayer:
             grad = self.after.backward(saved.branch, grad, saved.inputs)
             saved.branch = None
         if self.bias:
-            self.first.kernels.column_sums(grad, self.bias.grad_total())
-            self.bias.grad_ready()
+            add_bias_gradient(self.bias, grad, self.first.kernels)
         return Source.of(grad, gradient.amax if grad is gradient.x else None)
 
     def _rebuilt_core(self, saved: Saved) -> CoreBackward:

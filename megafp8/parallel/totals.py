@@ -23,6 +23,10 @@ class Totals:
         """FP64 `[1]`, to be added to."""
         return self._sums.narrow(0, self._places[name], 1)
 
+    def stretch(self, first: str, count: int) -> Tensor:
+        """FP64 `[count]`: the sums that were named from `first` on."""
+        return self._sums.narrow(0, self._places[first], count)
+
     def read(self, group: Group, from_host: Mapping[str, float]) -> dict[str, float]:
         """The sums over the group, and those of the numbers that the host knows. On `meta` they are all zero."""
         host = to_device(np.array(list(from_host.values()), dtype=np.float64), self._sums.device)

@@ -22,6 +22,7 @@ class Pipeline:
         self._group = runtime.grid.pp
         self._mail: dict[Action, Tensor] = {}  # By the pass that consumes it: waiting to be sent, or to be used.
         self._tapes: dict[tuple[int, int], Tape] = {}  # By the microbatch and the stage.
+        self._evaluated: dict[int, Tensor] = {}
 
     def execute(
         self,
@@ -30,12 +31,15 @@ class Pipeline:
         inputs: Callable[[int], Inputs],
         training: bool,
         after_forward: Callable[[], None],
-    ) -> None:
+    ) -> dict[int, Tensor]:
         """Pass every microbatch through this rank's stages, and back if `training`.
 
         Each tick of the table starts some transfers, waits for those that began up to an earlier tick, and then takes
         one pass. Outputs wait as mail until they are sent, and inputs until they are used.
+
+        In an evaluation the last stage's rank gets, for each microbatch, what `Stage.evaluate` returned.
         """
+        self._evaluated = {}
         in_flight: deque[tuple[int, Pending]] = deque()
         table = build_table(self._group.size, len(stages), microbatches, training)
         for index, (transfers, wait_through, action) in enumerate(table[self._group.rank]):
@@ -49,6 +53,7 @@ class Pipeline:
             else:
                 self._forward(stages[action.stage // self._group.size], action, inputs(action.microbatch), training)
                 after_forward()
+        return self._evaluated
 
     def _buffer(self, transfer: Transfer) -> tuple[bool, int, Tensor]:
         if transfer.is_send:  # From here on only the transfer holds the output.
@@ -62,7 +67,7 @@ class Pipeline:
         if stage.head is None:
             self._mail[action._replace(stage=action.stage + 1)] = out
         elif tape is None:
-            stage.evaluate(out, inputs)
+            self._evaluated[action.microbatch] = stage.evaluate(out, inputs)
         else:
             tape.append(lambda hidden: Gradient(stage.loss_gradient(hidden.x, inputs)))
             self._mail[action._replace(backward=True)] = out

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from megafp8.config import Config, ParallelConfig
 from megafp8.engine.memory import MemoryUse
 from megafp8.fp8.state import cached_layers, fp8_layers
 from megafp8.hardware import Gpu
-from megafp8.model.outline import outline
+from megafp8.model.outline import frozen_names, outline
 from megafp8.parallel.host import TO_CARD, TO_HOST
 from megafp8.pipeline.schedules import rank_order
 from megafp8.planner.dry_run.repeats import Effect
@@ -93,9 +94,11 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     if config.user_code.block:
         alike = outline(config.model, config.user_code).first_alike
 
+    freezes = _freezes_by_block(config)
+
     @functools.cache
-    def block(fp8: bool, caches: bool, spared: bool, offloads: bool, like: int) -> Part:
-        changes: dict[str, Any] = dict(fp8_weight_cache=caches)
+    def block(fp8: bool, caches: bool, spared: bool, offloads: bool, freeze: tuple[str, ...], like: int) -> Part:
+        changes: dict[str, Any] = dict(fp8_weight_cache=caches, freeze=freeze)
         if not fp8:
             changes.update(fp8_format=None, fp8_activations=config.precision.saves_fp8)
         if spared:
@@ -108,7 +111,7 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     recomputed = compute.recompute_num_layers if spares_some else config.model.num_layers
     stages = [
         [
-            block(layer in in_fp8, layer in cached, at >= recomputed, layer in offloaded, alike[layer])
+            block(layer in in_fp8, layer in cached, at >= recomputed, layer in offloaded, freezes[layer], alike[layer])
             for at, layer in enumerate(layers)
         ]
         for layers in by_stage
@@ -119,6 +122,16 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     stages[0].insert(0, parts.of(config, "embedding", microbatches))
     stages[-1].append(head)
     return stages
+
+
+def _freezes_by_block(config: Config) -> list[tuple[str, ...]]:
+    """For each block, patterns that freeze the same tensors in a model of that block alone."""
+    found: list[tuple[str, ...]] = [()] * config.model.num_layers
+    for name in frozen_names(config):
+        if name.startswith("layers."):
+            _, block, within = name.split(".", 2)
+            found[int(block)] += (f"^{re.escape(f'layers.0.{within}')}$",)
+    return found
 
 
 def exposed_traffic(part: Part, parallel: ParallelConfig, gpu: Gpu) -> float:

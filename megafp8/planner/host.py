@@ -71,7 +71,7 @@ def _bytes_of_a_parameter(config: Config) -> float:
     weight: float = 1 if precision.fp8_param_gather else _BYTES[precision.dtype_name]
     if parallel.shards_weights:
         weight /= parallel.shard_ranks
-    if config.eval.skip_train or config.user_code.optimizer:
+    if config.eval.skip_train or config.user_code.optimizer or config.optimizer.freeze:
         return weight
     gradient = (2 if config.bf16_gradients else 4) / (parallel.shard_ranks if parallel.shards_gradients else 1)
     moments = _BYTES[optimizer.exp_avg_dtype] + _BYTES[optimizer.exp_avg_sq_dtype]

@@ -13,7 +13,7 @@ from megafp8.engine.memory import measured, measured_too
 from megafp8.errors import RunFailed
 from megafp8.training.batches import BatchReader
 from megafp8.training.callbacks import Callbacks
-from megafp8.training.evaluation import mean_losses
+from megafp8.training.evaluation import evaluate
 from megafp8.training.guards.rollback import STREAK, Rollbacks
 from megafp8.training.guards.spikes import SpikeGuard
 from megafp8.training.guards.stopping import Requests
@@ -303,10 +303,10 @@ class Trainer:
         stream = self._run.streams.valid if kind == "valid" else self._run.streams.test
         if stream is None:
             return True
-        losses = mean_losses(self._run, stream, interrupted)
-        if losses is None:
+        found = evaluate(self._run, stream, interrupted)
+        if found is None:
             return False
-        self._callbacks.call("after_evaluation", self._reporter.evaluation(kind, losses, final))
+        self._callbacks.call("after_evaluation", self._reporter.evaluation(kind, found, final))
         return True
 
     def _roll_back(self) -> None:

@@ -49,9 +49,7 @@ class Metrics:
 
     def row(self, /, kind: str, iteration: int, **fields: Any) -> None:
         """JSON has no NaN or infinity, so those become null."""
-        row = {"kind": kind, "iteration": iteration}
-        for name, value in fields.items():
-            row[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+        row = _finite({"kind": kind, "iteration": iteration, **fields})
         if self._keeps_rows:
             self.rows.append(row)
         if file := self._file:
@@ -97,6 +95,12 @@ class Metrics:
         if name not in self._failing:
             warn_alone(f"Cannot write to {name}: {error}. Training goes on without it until it works again.")
         self._failing.add(name)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(each) for name, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _has_tensorboard() -> bool:

@@ -1,6 +1,7 @@
 """Turn what happens in a run into Megatron's log lines, metrics rows and TensorBoard series."""
 
 import dataclasses
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -16,9 +17,12 @@ from megafp8.engine.memory import MemoryUse
 from megafp8.model.inputs import LM_LOSS
 from megafp8.model.outline import outline
 from megafp8.optim import Rates
+from megafp8.training.evaluation import Evaluation
 from megafp8.training.logs.metrics import Metrics
 from megafp8.training.logs.pace import Pace
 from megafp8.training.run import Run
+
+SHOWN_SOURCES = 20  # In the log, after an evaluation.
 
 
 class StepFacts(NamedTuple):
@@ -109,13 +113,16 @@ class Reporter:
             self._interval, self._first = _Interval(), False
         return row
 
-    def evaluation(self, kind: str, losses: dict[str, float], final: bool) -> dict[str, Any]:
+    def evaluation(self, kind: str, found: Evaluation, final: bool) -> dict[str, Any]:
         """Report on "valid" or "test", and return the row."""
         progress, split = self._run.progress, "validation" if kind == "valid" else kind
-        row: dict[str, Any] = {"kind": kind, "iteration": progress.iteration, **losses}
+        losses, sources = found
+        row: dict[str, Any] = {"kind": kind, "iteration": progress.iteration, **losses, "sources": sources}
         self.metrics.row(**row)
         perplexity = math.exp(min(losses[LM_LOSS], 20))
         series = {f"{_log_name(name)} {split}": loss for name, loss in losses.items()}
+        if len(sources) > 1:
+            series |= {f"lm loss {split}/{source}": loss for source, loss in sources.items()}
         if self._config.log_validation_ppl_to_tensorboard:
             series[f"lm loss {split} ppl"] = perplexity
         self.metrics.scalars(series, progress.iteration, progress.consumed_samples)
@@ -123,7 +130,7 @@ class Reporter:
         fields += [f"{name} value: {loss:.6E}" for name, loss in losses.items() if name != LM_LOSS]
         where = f" on {split} set" if final else ""
         line = f" validation loss at iteration {progress.iteration}{where} | {' | '.join(fields)} | "
-        say(self._control, line, last_rank=True)
+        say(self._control, "\n".join([line, *_source_lines(sources)]), last_rank=True)
         return row
 
     def event(self, event: str, reason: str, iteration: int | None = None) -> None:
@@ -204,6 +211,15 @@ class Reporter:
             series["params-norm"] = math.sqrt(squares)
         self.metrics.scalars(series, run.progress.iteration, run.progress.consumed_samples)
         return fields
+
+
+def _source_lines(sources: dict[str, float]) -> list[str]:
+    if len(sources) < 2:
+        return []
+    lines = [f"   lm loss {loss:.6E} on {source}" for source, loss in itertools.islice(sources.items(), SHOWN_SOURCES)]
+    if len(sources) > SHOWN_SOURCES:
+        lines.append(f"   and {len(sources) - SHOWN_SOURCES:,} more datasets, which --metrics-file records")
+    return lines
 
 
 def _log_name(loss: str) -> str:

@@ -1,0 +1,74 @@
+"""`--freeze`: which logical tensors do not train, and stacked parameters of which only some do."""
+
+import itertools
+import re
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from megafp8.errors import UserError
+from megafp8.fp8 import WeightMemo
+from megafp8.model.parameter import Parameter
+
+SHOWN_NAMES = 24
+
+
+def is_frozen(name: str, patterns: Sequence[str]) -> bool:
+    """A pattern may match anywhere in the logical tensor's name."""
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def require_sound_patterns(patterns: Sequence[str], names: Collection[str]) -> None:
+    """`names` are those of the whole model's tensors that would train."""
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UserError(f"--freeze {pattern} is no regular expression: {error}. For any text, write .*") from None
+        if not any(is_frozen(name, [pattern]) for name in names):
+            kinds = list(dict.fromkeys(re.sub(r"^layers\.\d+", "layers.N", name) for name in names))
+            shown = ", ".join(kinds if len(kinds) <= SHOWN_NAMES else [*kinds[:SHOWN_NAMES], "..."])
+            raise UserError(f"--freeze {pattern} matches no tensor that would train. They are called {shown}.")
+    if patterns and all(is_frozen(name, patterns) for name in names):
+        raise UserError("--freeze leaves no tensor to train. Narrow it, or give --skip-train in its place.")
+
+
+class Stack:
+    """Stands in a linear layer for a parameter whose logical tensors do not all train, such as Q, K and V without K.
+
+    Each is then a parameter of its own, and they are joined in a copy for each use.
+    """
+
+    scale = None  # Its parts are never held in FP8, since they must share a scale.
+    trains = True
+
+    def __init__(self, whole: Parameter) -> None:
+        self.shape = whole.shape
+        self.parts = [
+            Parameter(piece.name, [piece], whole.kind, whole.init, whole.data_parallel) for piece in whole.pieces
+        ]
+        for part in self.parts:
+            part.info = whole.info  # So that a user's optimizer chooses as it would for the whole.
+
+    @property
+    def memo(self) -> WeightMemo:
+        return next(part.memo for part in self.parts if part.trains)
+
+    def read(self) -> Tensor:
+        return torch.cat([part.read() for part in self.parts])
+
+
+def stacked_unless_alike(parameter: Parameter, patterns: Sequence[str]) -> Parameter | Stack:
+    return Stack(parameter) if len({is_frozen(piece.name, patterns) for piece in parameter.pieces}) > 1 else parameter
+
+
+def parts_of(tensor: Parameter | Stack | None) -> list[Parameter]:
+    if isinstance(tensor, Stack):
+        return tensor.parts
+    return [tensor] if tensor else []
+
+
+def trained_rows(stack: Stack) -> list[tuple[Parameter, slice]]:
+    starts = itertools.accumulate((part.shape[0] for part in stack.parts), initial=0)
+    return [(part, slice(at, at + part.shape[0])) for part, at in zip(stack.parts, starts, strict=False) if part.trains]
