@@ -3,6 +3,7 @@
 python benchmarks/planning.py time [--rounds N]
 python benchmarks/planning.py published
 python benchmarks/planning.py fits [--models NAME ...]
+python benchmarks/planning.py small-cards
 """
 
 import argparse
@@ -16,7 +17,6 @@ import time
 from typing import Any
 
 from megafp8.cli.plan import main as plan_main
-from megafp8.hardware import GPUS
 
 STATE = "--use-precision-aware-optimizer --main-grads-dtype bf16 --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8"
 FP8 = "--fp8-format hybrid"
@@ -52,6 +52,25 @@ MEGATRON_SIZES = {  # Megatron-LM reports 41 to 49% of the BF16 peak, over model
 MODELS = ["gpt2-xl", "llama3-3b", "llama2-7b", "llama3-8b", "llama2-13b", "llama3-70b"]
 SAVINGS = {"BF16": "", "FP8": FP8, "+ BF16 gradients, FP8 moments": f"{FP8} {STATE}"}
 SAVINGS["+ full recomputation"] = f"{FP8} {STATE} --recompute-granularity full"
+STEP, EVERYTHING = "--seq-length 4096 --global-batch-size 128", "optimizer activations gradients weights"
+RECOMPUTATIONS = {
+    "full": "--recompute-granularity full",
+    "selective": "--recompute-granularity selective --recompute-modules core_attn mlp",
+    "nothing": "",
+}
+ON_HOST, FULL = f"{FP8} --offload {EVERYTHING}", RECOMPUTATIONS["full"]
+SMALL_CARDS = {
+    "Llama-2-13B on one RTX 4090": f"--model llama2-13b --gpu rtx4090 {ON_HOST} --micro-batch-size 8",
+    "Llama-3-70B on one H100": f"--model llama3-70b {ON_HOST} {FULL} --micro-batch-size 16",
+    "Llama-2-13B on four A6000s": f"""--model llama2-13b --gpu a6000 --gpus 4 --use-megatron-fsdp {FULL}
+        --micro-batch-size 4""",
+}
+OFFLOADS = [  # Each with the largest micro-batch that fits, among the powers of two.
+    (EVERYTHING, "selective", 32),
+    (EVERYTHING, "full", 32),
+    (EVERYTHING, "nothing", 32),
+    ("optimizer gradients weights", "nothing", 4),
+]
 
 
 def planned(flags: str) -> dict[str, Any]:
@@ -106,19 +125,36 @@ def fits(models: list[str]) -> None:
     for model in models:
         plans = (planned(f"--model {model} --global-batch-size 64 {flags}") for flags in SAVINGS.values())
         row(model, *(f"{(plan['peak_bytes'] + plan['margin_bytes']) / 1e9:.1f}" for plan in plans))
-    header("model", *GPUS)
-    for model in models:
-        plans = (planned(f"--model {model} --global-batch-size 64 --gpu {gpu}") for gpu in GPUS)
-        row(model, *(1 if plan["fits"] else min(way["gpus"] for way in plan["advice"]) for plan in plans))
+
+
+def small_cards() -> None:
+    header("run", "needs, GB", "of the card", "host, GB", "estimated tokens/s")
+    for run, flags in SMALL_CARDS.items():
+        plan = planned(f"{STEP} {STATE} {flags}")
+        needed = plan["peak_bytes"] + plan["margin_bytes"]
+        sizes = f"{needed / 1e9:.1f}", f"{needed / plan['gpu_memory_bytes']:.0%}", f"{plan['host_bytes'] / 1e9:.0f}"
+        row(run, *sizes, f"{plan['estimated_tokens_per_second']:,.0f}")
+    header("offloaded", "recomputed", "micro-batch", "tokens/s", "with all on the card", "ratio")
+    for offload, recomputation, size in OFFLOADS:
+        flags = f"--model llama2-13b {STEP} {STATE} {FP8} {RECOMPUTATIONS[recomputation]} --micro-batch-size {size}"
+        ours, peer = planned(f"{flags} --offload {offload}"), planned(f"{flags} --fp8-weight-cache --gpu-memory 9999")
+        assert ours["fits"], flags
+        speeds = [plan["estimated_tokens_per_second"] for plan in (ours, peer)]
+        row(offload, recomputation, size, *(f"{speed:,.0f}" for speed in speeds), f"{speeds[0] / speeds[1]:.0%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["time", "published", "fits"])
+    parser.add_argument("what", choices=["time", "published", "fits", "small-cards"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--models", nargs="+", default=MODELS)
     args = parser.parse_args()
-    {"time": lambda: timings(args.rounds), "published": published, "fits": lambda: fits(args.models)}[args.what]()
+    if args.what == "time":
+        timings(args.rounds)
+    elif args.what == "fits":
+        fits(args.models)
+    else:
+        {"published": published, "small-cards": small_cards}[args.what]()
 
 
 if __name__ == "__main__":
