@@ -13,6 +13,7 @@ TOKENIZER_TYPES = [
     "HuggingFaceTokenizer",
     "PretrainedFromHF",
     "HFTokenizer",
+    "SFTTokenizer",
     "TikTokenizer",
     "NullTokenizer",
 ]

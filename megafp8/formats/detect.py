@@ -19,7 +19,8 @@ from megafp8.formats.huggingface import reader as huggingface
 from megafp8.formats.megatron.dist import open_torch_dist
 from megafp8.formats.megatron.legacy import open_legacy
 from megafp8.formats.meta import MetaCheckpoint
-from megafp8.hub import is_hub_name
+from megafp8.hub import Snapshot, is_hub_name
+from megafp8.tokenizer.huggingface import find_template
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
 HubName = NewType("HubName", str)  # OWNER/NAME.
@@ -94,7 +95,14 @@ class Place:
 def locate(name: str, step: int | None = None, hub: bool = True) -> list[Path]:
     """What `Place.offered` gives, with a model on the Hub downloaded."""
     offered = Place.of(name, histories=False).offered(step, hub)
-    return [each if isinstance(each, Path) else huggingface.download(each) for each in offered]
+    return [each if isinstance(each, Path) else fetch_whole(each).require([huggingface.CONFIG]) for each in offered]
+
+
+def fetch_whole(name: str) -> Snapshot:
+    """A model on the Hub, with its chat template."""
+    snapshot = huggingface.fetch_model(name)
+    find_template(snapshot.find)
+    return snapshot
 
 
 def open_folder(path: Path, ranks: Ranks | None = None) -> Checkpoint:

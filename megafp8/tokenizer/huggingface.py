@@ -15,6 +15,8 @@ from megafp8.errors import UserError
 from megafp8.tokenizer.prefix_space import apply_prefix_space
 from megafp8.tokenizer.reading import decoded, read_file
 
+CHAT_TEMPLATE = "chat_template.jinja"  # It takes precedence over one in the settings.
+
 _ROLES = ("bos", "eos", "unk", "pad")
 _MODEL = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
@@ -40,7 +42,10 @@ def is_on_hub(source: str) -> bool:
 
 
 def gather(source: str) -> dict[str, bytes]:
-    """Reduce a folder, its tokenizer.json or a Hub name to tokenizer.json and a complete tokenizer_config.json."""
+    """Reduce a folder, its tokenizer.json or a Hub name to tokenizer.json and a complete tokenizer_config.json.
+
+    A chat template that has a file of its own comes too.
+    """
     fetched = _provided.get(None)
     if fetched and source in fetched:
         return dict(fetched[source])
@@ -86,7 +91,18 @@ def _gather(source: str, find: Find, model_name: str) -> dict[str, bytes]:
         for role in ("bos", "eos"):
             if isinstance(token := described.get(f"{role}_token_id"), int):
                 settings[f"{role}_token"] = settings.get(f"{role}_token") or tokenizer.id_to_token(token)
-    return {_MODEL: model, _SETTINGS: json.dumps(settings, indent=2).encode()}
+    files = {_MODEL: model, _SETTINGS: json.dumps(settings, indent=2).encode()}
+    if template := _read(find_template(find)):
+        files[CHAT_TEMPLATE] = template
+    return files
+
+
+def find_template(find: Find) -> Path | None:
+    """It changes no id, so a cache without it still serves while the Hub is down."""
+    try:
+        return find(CHAT_TEMPLATE)
+    except hub.NotGiven:
+        return None
 
 
 def _added_tokens(path: Path | None, model: bytes, settings: dict[str, Any]) -> dict[str, Any]:

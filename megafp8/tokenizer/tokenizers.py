@@ -2,6 +2,7 @@
 
 import abc
 import base64
+import copy
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,12 @@ class Tokenizer(abc.ABC):
     def files(self) -> dict[str, bytes]:
         """The files that `stored_tokenizer` rebuilds this from."""
         return dict(self._files)
+
+    def with_chat_template(self, source: str) -> "Tokenizer":
+        """The same tokenizer, whose files hold this template in place of any other."""
+        changed = copy.copy(self)
+        changed._files = self._files | {huggingface.CHAT_TEMPLATE: source.encode()}
+        return changed
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -203,6 +210,7 @@ _TYPES: dict[str, type[Tokenizer]] = {
     "HuggingFaceTokenizer": _HuggingFace,
     "PretrainedFromHF": _HuggingFace,
     "HFTokenizer": _HuggingFace,
+    "SFTTokenizer": _HuggingFace,
     "TikTokenizer": _Tiktoken,
     "NullTokenizer": _Null,
 }
@@ -225,6 +233,8 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
 def stored_tokenizer(config: TokenizerConfig, folder: Path) -> Tokenizer:
     """Rebuild a tokenizer from a folder of its `files()`, whatever paths `config` names."""
     paths = {name: str(folder / name) for name, _ in _TYPES[config.tokenizer_type].sources}
+    if (template := folder / huggingface.CHAT_TEMPLATE).exists():
+        paths[template.name] = str(template)
     return _make(config, paths, str(folder), fetch=False)
 
 

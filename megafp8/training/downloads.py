@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from megafp8.config import Config
-from megafp8.formats.huggingface.reader import fetch_model
+from megafp8.formats.detect import fetch_whole
 from megafp8.parallel.grid import Control
 from megafp8.tokenizer import huggingface
 from megafp8.tokenizer.tokenizers import fetch_from_hub
@@ -25,7 +25,7 @@ def fetch_checkpoint(name: str, control: Control) -> Path:
 
     Rank 0 downloads first, so where the nodes share a cache, no other rank sends a request. Otherwise one on each does.
     """
-    snapshot = control.from_first(_patiently(lambda: fetch_model(name), control, here=control.rank == 0))
+    snapshot = control.from_first(_patiently(lambda: fetch_whole(name), control, here=control.rank == 0))
     assert snapshot
     files = list(snapshot.files)
     nodes = control.gather(socket.gethostname())

@@ -4,6 +4,7 @@ from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.reading import crc32
 from megafp8.errors import UserError
 from megafp8.parallel.grid import Control
+from megafp8.tokenizer.huggingface import CHAT_TEMPLATE
 from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.changes import Change, Reach
 
@@ -26,7 +27,7 @@ def require_same_on_all_ranks(tokenizer: Tokenizer, control: Control) -> None:
 def tokenizer_change(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[Change]:
     """Other files are a change to list, if they hold much the same vocabulary. Another vocabulary is refused."""
     ours, theirs = _checksums(tokenizer), checkpoint.tokenizer_checksums
-    if theirs is None or ours == theirs:
+    if theirs is None or ours | {CHAT_TEMPLATE: 0} == theirs | {CHAT_TEMPLATE: 0}:  # A template changes only data.
         return []
     stored = checkpoint.tokenizer()
     if stored and ours and theirs:  # NullTokenizer has no files, and gives its ids no meaning.

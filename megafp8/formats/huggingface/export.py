@@ -27,6 +27,8 @@ from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
 from megafp8.formats.huggingface.reader import CONFIG
 from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
+from megafp8.tokenizer.chat import ChatTemplate
+from megafp8.tokenizer.templates import own_template
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 _SCRATCH = f"{SCRATCH}export"
@@ -64,7 +66,7 @@ def export(
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         files["model.safetensors.index.json"] = _json(index)
-    files |= {"generation_config.json": _json(special), CONFIG: _json(config)}
+    files |= {"generation_config.json": _json(special | _answer_ends(tokenizer)), CONFIG: _json(config)}
     with _staged(folder) as scratch:
         for file, keys in split.filename_to_tensors.items():
             layout = [(key, dtype, tensors[key].shape) for key in keys]
@@ -87,6 +89,15 @@ def _special_tokens(tokenizer: Tokenizer | None) -> dict[str, int | None]:
     if tokenizer is None:
         return {"bos_token_id": None, "eos_token_id": None}
     return {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eod}
+
+
+def _answer_ends(tokenizer: Tokenizer | None) -> dict[str, list[int]]:
+    """Generation must also stop at the chat template's end token, where that is not the tokenizer's EOS."""
+    if tokenizer and own_template(tokenizer):
+        with contextlib.suppress(UserError):  # A template that we cannot render is still exported.
+            if others := ChatTemplate.of(tokenizer).stop_ids - {tokenizer.eod}:
+                return {"eos_token_id": [tokenizer.eod, *others]}
+    return {}
 
 
 def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
