@@ -7,6 +7,7 @@ from megafp8.cli.samples import Selection
 from megafp8.cli.train_tokenizer import TrainingConfig
 from megafp8.config.config import sections
 from megafp8.config.flags import flag_fields, shown_default, spelling, title
+from megafp8.config.launch import LaunchFlags
 from megafp8.config.megatron import table
 from megafp8.preprocess.documents import InputConfig
 from megafp8.preprocess.encode import OutputConfig
@@ -31,17 +32,18 @@ and [Coming from Megatron](megatron.md) lists the differences.
 
 | with a full disk or a closed pipe under its output | the command |
 |---|---|
-| `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `report` | Warns once, and finishes its work. |
+| `train`, `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `report` | Warns once, and finishes. |
 | `samples`, `plan`, `inspect`, `generate`, `doctor` | Exits with status 1 and a message, or 141 for the pipe. |
 
 ## Training
 
-`megafp8 plan` and `megafp8 samples` take these too.
+`megafp8 plan` and `megafp8 samples` take these too. [Launching](launching.md) shows how to keep them in a file.
 """
 
 
 def page() -> str:
-    parts = [INTRODUCTION, *(_section(f"### {title(section)}", section) for section in sections().values())]
+    training = [LaunchFlags, *sections().values()]
+    parts = [INTRODUCTION, *(_section(f"### {title(section)}", section) for section in training)]
     renamed = [(f"`{old}`", f"`{new}`") for old, new in table("train").renamed.items()]
     parts += [_table("### Older spellings", ("flag", "means"), renamed), *_others("train")]
     parts.append("## `megafp8 preprocess`\n\nIt also takes the flags under [Tokenizer](#tokenizer).\n")

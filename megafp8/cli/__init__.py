@@ -59,10 +59,10 @@ def run(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = N
             if (failure := explained(error, trains=output is Log)) is None:
                 raise
             report_failure(failure)
-            _exit_after_error(failure.status)
+            exit_after_error(failure.status)
 
 
-def _exit_after_error(status: int) -> None:
+def exit_after_error(status: int) -> None:
     """The process groups stay open after an error, and torch 2.11 aborts if Python shuts down around them."""
     dist = sys.modules.get("torch.distributed")
     if "TORCHELASTIC_RUN_ID" in os.environ and dist and dist.is_initialized():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,8 @@ from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import build, flag, flag_fields
 from megafp8.config.idle import name_idle_flags
+from megafp8.config.length import token_count
 from megafp8.config.limits import MAX_RANKS
-from megafp8.config.presets import PRESETS
 from megafp8.console import MAX_LOG_LINE_CHARS
 from megafp8.errors import UserError
 from megafp8.hardware import GPUS, Gpu, gpu_named, memory_bytes
@@ -41,7 +40,6 @@ class PlanFlags:
     gpu: str | None = flag(None, f"The card: {', '.join(GPUS)}; h100 if unset.")
     gpu_memory: str | None = flag(None, "The card's memory instead, in GB or with a unit, as in 24GiB.")
     gpus_per_node: int = flag(8, "GPUs that share the fast links.", at_least=1, at_most=MAX_RANKS)
-    model: str | None = flag(None, f"A Hugging Face name or folder, or one of {', '.join(PRESETS)}.", path=True)
     search: bool = flag(False, "Rank the layouts, micro-batch sizes, recomputation and precisions that fit.")
     keep_precision: bool = flag(False, "Let the search change no precision flag.")
     tokens: str | None = flag(None, "Tokens to train on, as in 300B or 2T; the run's length if unset.")
@@ -54,12 +52,13 @@ def main(argv: Sequence[str]) -> None:
     parser.add_section(PlanFlags)
     flags, launched = without_launcher(argv)
     values = parser.read(flags)
-    own = build(PlanFlags, {"gpus": launched} | values)
+    nproc = values.pop("nproc", None)
+    own = build(PlanFlags, {"gpus": launched or nproc} | values)
     for field in flag_fields(PlanFlags):
         values.pop(field.name, None)
     if own.keep_precision and not own.search:
         raise UserError("--keep-precision needs --search. Add that flag, or drop this one.")
-    if not (own.model or values.keys() - {"idle"}):
+    if not values.keys() - {"idle"}:
         raise UserError("Give a run's training flags, or a model, as in --model llama2-7b. See `megafp8 plan --help`.")
     findings = _findings(own, values)
     name_idle_flags(dict(values["idle"]))
@@ -67,7 +66,8 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _findings(own: PlanFlags, values: dict[str, Any]) -> Findings:
-    typed, assumed = typed_config(values, own.model)
+    model = values.pop("model", None)
+    typed, assumed = typed_config(values, model)
     config, learned = completed(typed, own.gpus)
     parts, tokens, layouts = Parts(_card(own)), _tokens(own, config), None
     typed = typed.replace(world_size=config.parallel.world_size)
@@ -106,10 +106,10 @@ def _card(own: PlanFlags) -> Gpu:
 
 def _tokens(own: PlanFlags, config: Config) -> int | None:
     if own.tokens is None:
-        if own.price and not (config.batch.train_iters or config.batch.train_samples):
+        if own.price and not (config.batch.train_iters or config.batch.train_samples or config.length.train_tokens):
             raise UserError("--price needs the run's length. Give --tokens, --train-iters or --train-samples.")
         return None
-    match = re.fullmatch(r"(\d{1,38}(?:\.\d*)?(?:E\d\d?)?)([KMBT]?)", own.tokens.upper())
-    if not match or not (tokens := round(float(match[1]) * 1000 ** " KMBT".index(match[2] or " "))):
-        raise UserError(f"--tokens {own.tokens} is not a count of tokens. Write it as in 300B, 1.5T or 2e12.")
-    return int(tokens)
+    try:
+        return token_count(own.tokens)
+    except UserError as error:
+        raise UserError(f"--tokens {error}.") from None

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from megafp8.config import Config
@@ -12,22 +12,22 @@ from megafp8.training.guards.signals import Signals
 START_SKEW_SECONDS = 1.5  # Between the first and the last of a node's workers reaching `main`.
 
 
-def main(argv: Sequence[str]) -> None:
+def main(argv: Sequence[str], parse: Callable[[Sequence[str]], Config] = Config.from_args) -> None:
     # When one worker exits, torchrun sends SIGTERM to the rest, and one of those may have the message to print.
     with Signals() as signals:
         launched = "TORCHELASTIC_RUN_ID" in os.environ
         if launched:  # torchrun restarts its workers after a failure or a join, and the scheduler's clock goes on.
-            signals.started -= _seconds_after_parent()
+            signals.started -= seconds_after_parent()
         try:
-            _pretrain(argv, signals, launched)
+            _pretrain(lambda: parse(argv), signals, launched)
         finally:
             if launched:
                 signals.ignore_afterwards()
 
 
-def _pretrain(argv: Sequence[str], signals: Signals, launched: bool) -> None:
+def _pretrain(parse: Callable[[], Config], signals: Signals, launched: bool) -> None:
     try:
-        config = Config.from_args(argv)
+        config = parse()
     except UserError:
         if launched:
             time.sleep(START_SKEW_SECONDS)  # So that no worker is ended before it listens for signals.
@@ -38,7 +38,7 @@ def _pretrain(argv: Sequence[str], signals: Signals, launched: bool) -> None:
     run_job(config, signals)
 
 
-def _seconds_after_parent() -> float:
+def seconds_after_parent() -> float:
     """How much later than its parent this process started, or 0 where /proc does not say."""
     try:
         stats = [Path(f"/proc/{pid}/stat").read_bytes() for pid in (os.getpid(), os.getppid())]

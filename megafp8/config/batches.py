@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from megafp8.arithmetic import ceil_div
 from megafp8.config.config import Config
+from megafp8.config.length import SUFFIXES
 from megafp8.config.limits import MAX_BATCH, MAX_BATCH_SIZES, MAX_SAMPLES
 from megafp8.errors import UserError
-
-_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 class Progress(NamedTuple):
@@ -44,7 +43,8 @@ class BatchSchedule:
                     f"{config.parallel.dp} data-parallel ranks. Use {smaller} or {smaller + unit}."
                 )
         thresholds, sizes = zip(*steps, strict=True)
-        if batch.train_samples is None:
+        length = _length_in_samples(config, first_batch=sizes[0])
+        if length is None:
             iterations = batch.train_iters or 0
             samples = _walk(steps, consumed=0, iterations=iterations).consumed
             if samples > MAX_SAMPLES:
@@ -53,11 +53,11 @@ class BatchSchedule:
                     "Shorten the run."
                 )
             return cls(thresholds, sizes, iterations, samples)
-        left, consumed = _walk(steps, consumed, samples=batch.train_samples)
+        left, consumed = _walk(steps, consumed, samples=length)
         # Only under a step schedule does Megatron take a last batch that runs past the end.
-        if batch.step_batch_size_schedule and consumed < batch.train_samples:
+        if batch.step_batch_size_schedule and consumed < length:
             left += 1
-        return cls(thresholds, sizes, iterations=iteration + left, samples=batch.train_samples)
+        return cls(thresholds, sizes, iterations=iteration + left, samples=length)
 
     @property
     def final_size(self) -> int:
@@ -69,6 +69,26 @@ class BatchSchedule:
     def samples_after(self, iterations: int, consumed: int = 0) -> int:
         steps = list(zip(self.thresholds, self.sizes, strict=True))
         return _walk(steps, consumed, iterations=iterations).consumed
+
+    def steps_within(self, samples: int, consumed: int = 0) -> int:
+        """The whole batches that so many more samples make."""
+        steps = list(zip(self.thresholds, self.sizes, strict=True))
+        return _walk(steps, consumed, samples=consumed + samples).iterations
+
+
+def _length_in_samples(config: Config, first_batch: int) -> int | None:
+    """None if the run's length is in steps."""
+    tokens, seq_length = config.length.train_tokens, config.data.seq_length
+    if tokens is None:
+        return config.batch.train_samples
+    if tokens < first_batch * seq_length:
+        raise UserError(
+            f"--train-tokens {tokens} is less than one step of {first_batch} x {seq_length} tokens. "
+            "Raise it; 300B is 300 billion."
+        )
+    if tokens // seq_length > MAX_SAMPLES:
+        raise UserError(f"--train-tokens {tokens} is over the limit of {MAX_SAMPLES:,} samples. Shorten the run.")
+    return tokens // seq_length
 
 
 def _walk(
@@ -125,7 +145,7 @@ def _named_steps(config: Config) -> list[tuple[int, int]]:
         number, suffix, size = match.groups()
         if int(size) > MAX_BATCH:
             raise UserError(f"--step-batch-size-schedule has {entry}, over the limit of {MAX_BATCH:,} samples a step.")
-        tokens = round(float(number) * _SUFFIXES[suffix])
+        tokens = round(float(number) * SUFFIXES[suffix])
         steps.append((tokens // config.data.seq_length, int(size)))
     steps.sort(key=lambda step: step[0])
     if not steps or steps[0][0] != 0:

@@ -7,6 +7,7 @@ from megafp8.config.batches import BatchSchedule
 from megafp8.config.config import Config
 from megafp8.config.flags import require_within_limits, spelling
 from megafp8.config.idle import with_idle_note
+from megafp8.config.layers import LENGTHS
 from megafp8.config.layout_checks import layout_problems
 from megafp8.config.limits import MAX_PASSES, MAX_POSITIONS, MAX_TOKENS
 from megafp8.config.sft_checks import sft_problems
@@ -24,6 +25,16 @@ def checked(config: Config) -> Config:
     return with_idle_note(config)
 
 
+def check_before_launch(config: Config) -> None:
+    """As much as can be told with no checkpoint at hand. The world size must be known."""
+    checkpoint = config.checkpoint
+    if checkpoint.use_checkpoint_args and (checkpoint.load or checkpoint.pretrained_checkpoint or checkpoint.save):
+        _refuse([*_missing(config, with_model=False), *sft_problems(config)])
+        _refuse([*_schedule(config), *_run(config)])
+    else:
+        checked(config)
+
+
 def _refuse(problems: list[str]) -> None:
     if len(problems) == 1:
         raise UserError(problems[0])
@@ -31,13 +42,13 @@ def _refuse(problems: list[str]) -> None:
         raise UserError("\n  - ".join(["The flags have problems:", *problems]))
 
 
-def _missing(config: Config) -> Iterator[str]:
+def _missing(config: Config, with_model: bool = True) -> Iterator[str]:
     model, batch, trains = config.model, config.batch, not config.eval.skip_train
-    lengths = batch.train_iters, batch.train_samples, config.sft.train_epochs
+    lengths = batch.train_iters, batch.train_samples, config.length.train_tokens, config.sft.train_epochs
     required = {
-        "--num-layers": model.num_layers,
-        "--hidden-size": model.hidden_size,
-        "--num-attention-heads": model.num_attention_heads,
+        "--num-layers": model.num_layers or not with_model,
+        "--hidden-size": model.hidden_size or not with_model,
+        "--num-attention-heads": model.num_attention_heads or not with_model,
         "--seq-length": config.data.seq_length,
         "--micro-batch-size": batch.micro_batch_size,
         "--train-iters or --train-samples": not trains or any(length is not None for length in lengths),
@@ -109,8 +120,11 @@ def _schedule(config: Config) -> Iterator[str]:
     rate = config.rate
     in_steps = _lengths_given(config, "iters")
     in_samples = _lengths_given(config, "samples")
+    lengths = [spelling(name) for name in LENGTHS if name in config.given]
     if in_steps and in_samples:
         yield f"{in_steps[0]} counts steps but {in_samples[0]} counts samples. Use one unit for all lengths."
+    elif len(lengths) > 1:
+        yield f"{' and '.join(lengths)} each give the run's length. Keep one of them."
     if rate.lr_warmup_fraction is not None and (rate.lr_warmup_iters or rate.lr_warmup_samples):
         yield "Give --lr-warmup-fraction or the warm-up's length, not both."
     if rate.lr is not None and max(rate.min_lr, rate.lr_warmup_init) > rate.lr:
@@ -156,7 +170,8 @@ def _step_size(config: Config, batches: BatchSchedule) -> Iterator[str]:
 def _lengths_given(config: Config, unit: str) -> list[str]:
     """The flags that give a length in this unit, which is "iters" or "samples"."""
     flags = []
-    if getattr(config.batch, f"train_{unit}") is not None:
+    is_from_epochs = "train_epochs" in config.given and f"train_{unit}" not in config.given
+    if getattr(config.batch, f"train_{unit}") is not None and not is_from_epochs:
         flags.append(spelling(f"train_{unit}"))
     for length in "lr_decay", "lr_warmup", "lr_wsd_decay":
         if getattr(config.rate, f"{length}_{unit}"):

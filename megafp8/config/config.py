@@ -10,11 +10,14 @@ from typing import Any
 from megafp8.config.checkpoint import CheckpointConfig
 from megafp8.config.data import DataConfig, TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
-from megafp8.config.flags import Parser, build
-from megafp8.config.megatron import MegatronParser
+from megafp8.config.flags import IDLE, Parser, build, flag_fields
+from megafp8.config.layers import UNSET, NamedModel, over_model, require_model
+from megafp8.config.length import LengthConfig
 from megafp8.config.model import ComputeConfig, ModelConfig, PrecisionConfig, RandomConfig
 from megafp8.config.optimizer import BatchConfig, OptimizerConfig, RateConfig
 from megafp8.config.parallel import ParallelConfig
+from megafp8.config.parser import TrainingParser
+from megafp8.config.presets import preset_flags
 from megafp8.config.run import ControlConfig, EvalConfig, LogConfig
 from megafp8.config.sft import SftConfig
 from megafp8.extension.definition import NO_EXTENSION, Extension
@@ -30,6 +33,7 @@ class Config:
     compute: ComputeConfig
     parallel: ParallelConfig
     batch: BatchConfig
+    length: LengthConfig
     rate: RateConfig
     optimizer: OptimizerConfig
     tokenizer: TokenizerConfig
@@ -41,9 +45,10 @@ class Config:
     control: ControlConfig
     extension: ExtensionConfig
     user_code: Extension = NO_EXTENSION  # What `--extension` names, or what `train` was given.
-    given: frozenset[str] = frozenset()  # Names of the fields that the command line set.
+    given: frozenset[str] = frozenset()  # Names of the fields that the command line, a file or `--model` set.
     idle: tuple[tuple[str, str], ...] = ()  # Megatron's flags that were given to no effect, and what to say of each.
     notes: tuple[str, ...] = ()  # Lines for the start-up summary, such as the flags without effect.
+    unread_model: NamedModel | None = None  # A `--model` that is no preset. One rank reads it, when the job starts.
 
     @classmethod
     def from_args(cls, argv: Sequence[str]) -> "Config":
@@ -53,20 +58,46 @@ class Config:
     @classmethod
     def parser(cls, prog: str = "pretrain_gpt.py", description: str = "Pretrain a GPT or Llama model.") -> Parser:
         """The training flags. A subcommand adds its own, and hands what it read to `from_values`."""
-        parser = MegatronParser(prog, description, "train")
-        for section in sections().values():
-            parser.add_section(section)
-        return parser
+        return TrainingParser(prog, description, sections().values())
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Config":
+        unread_model = None
+        if model := values.get("model"):
+            require_model(model)
+            if preset := preset_flags(model):
+                own = {name: value for name, value in values.items() if name != "model"}
+                values = over_model(cls.parser().read(preset), own)
+            else:
+                unread_model = NamedModel(model, tuple(values.get(UNSET, ())))
+        idle = dict(values.get(IDLE, ()))
+        if "nproc" in values:
+            idle["--nproc"] = "only `megafp8 train` starts ranks"
         built: dict[str, Any] = {name: build(section, values) for name, section in sections().items()}
         return cls(
             **built,
             user_code=built["extension"].loaded(),
-            given=frozenset(values) - {"idle"},
-            idle=values.get("idle", ()),
+            given=frozenset(values) - {IDLE, UNSET, "model", "nproc"},
+            idle=tuple(idle.items()),
+            unread_model=unread_model,
         )
+
+    def flags(self) -> dict[str, Any]:
+        """Every flag's value, by its field's name."""
+        return {
+            field.name: getattr(getattr(self, name), field.name)
+            for name, section in sections().items()
+            for field in flag_fields(section)
+        }
+
+    def values(self) -> dict[str, Any]:
+        """The flags that were given or are not at their defaults, from which `from_values` makes these settings."""
+        defaults = Config.from_values({}).flags()
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in self.flags().items()
+            if name in self.given or value != defaults[name]
+        }
 
     def replace(self, **changes: Any) -> "Config":
         """A copy with some fields changed, in whichever sections they live."""

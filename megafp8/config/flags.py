@@ -32,6 +32,7 @@ def flag(
     negatable: bool = False,
     path: bool = False,
     may_be_empty: bool = False,
+    parse: Callable[[str], Any] | None = None,
 ) -> Any:
     """Declare a field `some_name` as the flag `--some-name`, with other spellings in `also`.
 
@@ -40,6 +41,7 @@ def flag(
     `at_most` is one of the project's limits, which holds too for a value that comes from a file.
     An empty value, which is what an unset shell variable gives, is refused. `may_be_empty` is for a flag where
     that loses nothing, or where what needs the value asks for it. A list may then have no words, but no blank one.
+    `parse` reads a word in a form of the flag's own, and raises `UserError` for any other.
     """
     metadata = dict(
         help=help,
@@ -51,6 +53,7 @@ def flag(
         negatable=negatable,
         path=path,
         may_be_empty=may_be_empty,
+        parse=parse,
     )
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -79,6 +82,9 @@ class _StoreLast(argparse.Action):
     """
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if self.dest in parser.repeatable:
+            setattr(namespace, self.dest, [*getattr(namespace, self.dest, ()), *_words(values)])
+            return
         kept = set(_words(values))
         lost = [str(word) for word in _words(getattr(namespace, self.dest, None) or []) if word not in kept]
         if lost:
@@ -97,6 +103,7 @@ class Parser(argparse.ArgumentParser):
         self.color = False  # Python 3.14 colours the help, and standard output would show the codes escaped.
         self._names: dict[str, str] = {}  # What a message calls each of our arguments, by its key in the values.
         self._may_be_empty: set[str] = set()
+        self.repeatable: Sequence[str] = ()  # The paths and lists, by their keys, that each use of the flag adds to.
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -187,17 +194,23 @@ def _syntax(field: dataclasses.Field[Any], hint: Any) -> dict[str, Any]:
         syntax["action"] = _StoreLast
     if field.metadata["path"]:
         return dict(syntax, type=_listed_path if several else _path, metavar="PATH")
+    if field.metadata["parse"]:
+        return dict(syntax, type=functools.partial(_parsed, field.metadata["parse"]), metavar="COUNT")
     if kind is str:
         return dict(syntax, type=_word(choices), metavar=None if choices else "TEXT")
     convert = _number(kind, field.metadata["at_least"], field.metadata["below"])
     return dict(syntax, type=convert, metavar="N" if kind is int else "X")
 
 
-def _path(word: str) -> str:
+def _parsed(parse: Callable[[str], T], word: str) -> T:
     try:
-        return expanded_path(word)
+        return parse(word)
     except UserError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _path(word: str) -> str:
+    return _parsed(expanded_path, word)
 
 
 def _listed_path(word: str) -> str:

@@ -11,6 +11,7 @@ MAX_POSITIONS = 2**31 - 1  # Learned ones, or those of a window. Attention's lib
 MAX_AMAX_HISTORY = 2**20
 
 MAX_RANKS = 2**18
+MAX_LOCAL_RANKS = 256  # That `megafp8 train` starts.
 MAX_STAGES = 2 * MAX_LAYERS  # Of a pipeline, virtual ones included.
 
 MAX_BATCH = 2**30  # Samples in a step.
@@ -18,5 +19,8 @@ MAX_PASSES = 2**20  # Microbatches in a step, times the pipeline's stages. The s
 MAX_BATCH_SIZES = 100_000  # That a ramp goes through.
 MAX_STEPS = 10**12
 MAX_SAMPLES = 10**15
+
+MAX_CONFIG_BYTES = 2**21
+MAX_CONFIG_VALUES = 50_000  # In a YAML file, keys included.
 
 MAX_TIMEOUT_MINUTES = 10**8  # Libraries count nanoseconds in 64 bits.

@@ -13,7 +13,7 @@ from typing import Any
 from megafp8.config.flags import IDLE, Parser, is_empty, spelling
 from megafp8.errors import UserError
 
-_ROPE = "--use-rotary-position-embeddings"
+ROPE = "--use-rotary-position-embeddings"
 _SYNTAX: dict[str, dict[str, Any]] = {"": dict(action="store_true"), "N": dict(nargs=1), "N...": dict(nargs="*")}
 
 
@@ -114,8 +114,8 @@ class MegatronParser(Parser):
         return [name for name, rule in self._table.rules.items() if rule.refused and "*" not in name]
 
     def _renamed(self, argv: Sequence[str]) -> list[str]:
-        if _ROPE in argv:
-            argv = [*argv, _ROPE]  # In Megatron it wins wherever it stands.
+        if ROPE in argv:
+            argv = [*argv, ROPE]  # In Megatron it wins wherever it stands.
         words = []
         for word in argv:
             name, equals, value = word.partition("=")

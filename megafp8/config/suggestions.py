@@ -16,8 +16,17 @@ def unknown_words(words: Sequence[str], working: Collection[str], refused: Colle
         near = _nearest(name, [*working, *refused])
         # A slip in a refused flag's name is no call for the next most similar, which does something else.
         advice = f"Did you mean {near}?" if near in working else "See --help for the flags."
+        if name.startswith("--no-") and f"--{name[5:]}" in working and "--unset" in working and near is None:
+            advice += f" To drop --{name[5:]} from --config or --model, give --unset {name[5:]}."
         lines.append(f"Unknown flag {name}. {advice}")
     return lines
+
+
+def unknown_key(key: str, working: Collection[str], refused: Collection[str]) -> str:
+    """For a flag that is named without its leading dashes."""
+    near = _nearest(key, [*working, *refused])
+    advice = f"Did you mean {near[2:]}?" if near and near in working else "See --help for the flags."
+    return f"Unknown key {key}. {advice}"
 
 
 def _nearest(name: str, known: Sequence[str]) -> str | None:

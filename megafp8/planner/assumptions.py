@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from megafp8.checkpoint.architecture import reconciled
-from megafp8.config import Config, ModelConfig
-from megafp8.config.flags import flag_fields
-from megafp8.config.presets import PRESETS, preset_flags
+from megafp8.config import Config
+from megafp8.config.layers import layered
 from megafp8.errors import UserError
 from megafp8.formats.detect import locate, open_folder
-from megafp8.formats.huggingface.reader import read_architecture
+from megafp8.planner.named_model import model_values
 from megafp8.tokenizer.tokenizers import build_tokenizer
 
 USUAL_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "TikTokenizer": 2**17}
@@ -25,6 +24,8 @@ def without_launcher(argv: Sequence[str]) -> tuple[list[str], int | None]:
     if not words or words[0].startswith("-"):
         return words, None
     end = next((at for at, word in enumerate(words) if word.endswith(("pretrain_gpt.py", "pretrain"))), None)
+    if "train" in words[:4] and words[words.index("train") - 1].endswith("megafp8"):
+        return words[words.index("train") + 1 :], None
     if end is None:
         raise UserError(f"{words[0]!r} is no flag. Give the training flags, or the whole command with pretrain_gpt.py.")
     sizes = dict(re.findall(r"--(nnodes|nproc)(?:[-_]per[-_]node)?[ =](\S+)", " ".join(words[:end])))
@@ -46,14 +47,14 @@ def typed_config(values: dict[str, Any], model: str | None) -> tuple[Config, lis
     if not model and named and config.checkpoint.use_checkpoint_args and not _checkpoint_path(config):
         model = named
     if model:
-        described = _model_values(model)
+        described = model_values(model)
         if "seq_length" not in described:
             assumed["seq_length"] = min(described["max_position_embeddings"] or LONGEST_ASSUMED, LONGEST_ASSUMED)
         if described.get("position_embedding_type") == "rope":
             described.pop("max_position_embeddings", None)
         if not config.precision.fp16:
             assumed["bf16"] = True
-        values = described | values
+        values = layered(described, values)
     assumed["micro_batch_size"] = 1
     assumed = {name: value for name, value in assumed.items() if name not in values}
     config = Config.from_values(assumed | values)
@@ -75,25 +76,12 @@ def completed(config: Config, gpus: int | None) -> tuple[Config, list[str]]:
         changes["device"] = "cuda"
     if rate.lr is None:
         changes["lr"] = max(rate.min_lr, rate.lr_warmup_init)
-    if batch.train_iters is None and batch.train_samples is None:
+    if batch.train_iters is None and batch.train_samples is None and config.length.train_tokens is None:
         in_samples = rate.lr_decay_samples or rate.lr_warmup_samples or rate.lr_wsd_decay_samples
         changes["train_samples" if in_samples else "train_iters"] = 0
     if config.eval.skip_train:
         assumed.append("a training step, which holds more activations than --skip-train will")
     return config.replace(**changes), assumed
-
-
-def _model_values(name: str) -> dict[str, Any]:
-    if flags := preset_flags(name):
-        return Config.parser().read(flags)
-    try:
-        model = read_architecture(name)
-    except UserError as error:
-        raise UserError(f"{name} is none of the presets ({', '.join(PRESETS)}). {error}") from None
-    fields = flag_fields(ModelConfig)
-    values = {field.name: value for field in fields if (value := getattr(model, field.name)) != field.default}
-    dropout = {"hidden_dropout": 0.0, "attention_dropout": 0.0} if model.swiglu else {}
-    return {"max_position_embeddings": 0, **values, **dropout, "vocab_size": model.vocabulary}
 
 
 def _checkpoint_path(config: Config) -> Path | None:

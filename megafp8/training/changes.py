@@ -26,7 +26,7 @@ class Reach(enum.IntEnum):
 _BY_SECTION = {
     "log": Reach.OPERATION,
     **dict.fromkeys(("compute", "parallel", "eval", "checkpoint", "control", "extension"), Reach.EXECUTION),
-    **dict.fromkeys(("precision", "batch", "rate", "optimizer"), Reach.UPDATES),
+    **dict.fromkeys(("precision", "batch", "length", "rate", "optimizer"), Reach.UPDATES),
     **dict.fromkeys(("model", "random", "tokenizer", "data", "sft"), Reach.OBJECTIVE),
 }
 _BY_FLAG = {
@@ -53,12 +53,7 @@ def reaches() -> dict[str, Reach]:
 
 def flag_values(config: Config) -> dict[str, Any]:
     """Every flag by field name, as it comes back from JSON."""
-    values = {
-        field.name: getattr(getattr(config, name), field.name)
-        for name, section in sections().items()
-        for field in flag_fields(section)
-    }
-    return json.loads(json.dumps(values))
+    return json.loads(json.dumps(config.flags()))
 
 
 @functools.cache

@@ -8,11 +8,14 @@ from typing import Any
 from megafp8.checkpoint.folder import saved_steps, step_folder
 from megafp8.checkpoint.lock import claimed
 from megafp8.config import Config
+from megafp8.config.saved import save_flags
 from megafp8.console import say
 from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
+from megafp8.parallel.control import Control
 from megafp8.parallel.launch import connected, pick_device, restore_connections
 from megafp8.planner.fit import explained_if_out_of_memory
+from megafp8.planner.named_model import model_values, with_model_read
 from megafp8.training.downloads import fetched_tokenizer
 from megafp8.training.guards.signals import Signals
 from megafp8.training.guards.stopping import Requests
@@ -61,6 +64,7 @@ def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result
             return _result(save, iteration=None, rows=[])
         if save and not config.eval.skip_train:
             stack.enter_context(claimed(save, control))
+        config = _with_named_model(config, control)
         origin = find_origin(config, control)
         with fetched_tokenizer(config, control):
             run = build_run(config, origin, device, control)
@@ -68,11 +72,22 @@ def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result
         stack.enter_context(explained_if_out_of_memory(run.config))
         say(control, summary(run))
         reporter = stack.enter_context(Reporter(run, keep_rows))
+        if save and not config.eval.skip_train and control.rank == 0:
+            save_flags(config, save)
         if seconds := stall_seconds(run.config):
             stack.enter_context(watched(run.engine.grid, seconds, lambda: run.progress.iteration, reporter.stalled))
         Trainer(run, reporter, requests).run_to_end()
         run.engine.optimizer.drain()
         return _result(save, run.progress.iteration, reporter.metrics.rows)
+
+
+def _with_named_model(config: Config, control: Control) -> Config:
+    """Rank 0 alone reads it, since it may be on the Hub."""
+    if config.unread_model is None:
+        return config
+    with control.agreed():
+        described = model_values(config.unread_model.name) if control.rank == 0 else {}
+    return with_model_read(config, control.from_first(described))
 
 
 def _result(save: Path | None, iteration: int | None, rows: list[dict[str, Any]]) -> Result:

@@ -1,5 +1,6 @@
 """The few lines that say, at start-up, what is about to run."""
 
+import math
 from collections import Counter
 
 from megafp8.checkpoint.extensions import record_of
@@ -28,6 +29,7 @@ def summary(run: Run) -> str:
         ("kernels", f"{runtime.kernels.summary}; attention: {runtime.attention.name}"),
         *(("data", line) for line in run.streams.summary()),
         ("run", f"{'evaluation only' if config.eval.skip_train else length}; {run.source}"),
+        *([] if config.eval.skip_train else [("tokens", _tokens(run)), ("schedule", _schedule(run))]),
         *(("changed", change.text) for change in run.changes),
         *(("note", note) for note in (*_notes_on_start(run), *_notes(run), *config.notes)),
     ]
@@ -109,6 +111,41 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
     return "; ".join(parts)
 
 
+def _tokens(run: Run) -> str:
+    config, progress = run.config, run.progress
+    steps_left = max(0, run.batches.iterations - progress.iteration)
+    samples_left = run.batches.samples_after(steps_left, progress.consumed_samples) - progress.consumed_samples
+    left = samples_left * config.data.seq_length
+    total = progress.consumed_tokens + left
+    ratio = total / outline(config.model, config.user_code).parameter_count
+    text = f"{total:,} in all, {ratio:{',.0f' if ratio >= 100 else '.3g'}} for each parameter"
+    return f"{text}; {left:,} to go" if progress.iteration else text
+
+
+def _schedule(run: Run) -> str:
+    schedule, rate = run.schedule, run.schedule.config
+    peak, end = f"{rate.lr or 0:g}", f"{rate.min_lr:g} at step {_step_at(run, schedule.decay):,}"
+    start = f"rate {peak} from the start"
+    if schedule.warmup:
+        start = f"warm-up to a rate of {peak} by step {_step_at(run, math.ceil(schedule.warmup) - 1) + 1:,}"
+    if rate.lr_decay_style == "constant":
+        return f"{start}, then constant"
+    if rate.lr_decay_style == "WSD":
+        steady = _step_at(run, max(0, schedule.decay - schedule.tail))
+        return f"{start}, constant to step {steady:,}, then {rate.lr_wsd_decay_style} decay to {end}"
+    if rate.lr_decay_style == "inverse-square-root":
+        return f"{start}, then inverse-square-root decay, no lower than {rate.min_lr:g}"
+    return f"{start}, then {rate.lr_decay_style} decay to {end}"
+
+
+def _step_at(run: Run, samples: int) -> int:
+    """The last step that ends within so many samples of the schedule. The steps to come may have another batch size."""
+    progress = run.progress
+    if samples < progress.trained_samples:
+        return min(run.batches.steps_within(samples), progress.iteration)
+    return progress.iteration + run.batches.steps_within(samples - progress.trained_samples, progress.consumed_samples)
+
+
 def _notes_on_start(run: Run) -> list[str]:
     notes = list(run.origin.notes)
     if run.resumed and run.start and run.start.hides_flags and not run.config.eval.skip_train:
@@ -139,6 +176,9 @@ def _notes(run: Run) -> list[str]:
     adams = [spelling(name) for name in ADAMS_FLAGS if name in config.given]
     if adams and config.user_code.optimizer:
         notes.append(f"no effect on the extension's optimizer, whose state is FP32: {', '.join(adams)}")
+    had_other_length = run.progress.consumed_tokens != run.progress.consumed_samples * config.data.seq_length
+    if config.length.train_tokens and had_other_length:
+        notes.append("--train-tokens counts the samples so far as if they had this --seq-length")
     if config.batch.train_iters and len(run.batches.sizes) > 1:
         notes.append("the rate schedule's lengths in steps follow the growing batch; Megatron's end too early")
     return notes

@@ -1,0 +1,216 @@
+"""The parser of the training flags, which also reads them from the files that `--config` names.
+
+Each key of a file becomes the words that it would be on a command line, and is parsed as those.
+"""
+
+import argparse
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from megafp8.config.documents import Entry, Value, read_entries
+from megafp8.config.flags import IDLE, is_empty, spelling
+from megafp8.config.launch import LaunchFlags
+from megafp8.config.layers import UNSET, Values, layered
+from megafp8.config.megatron import ROPE, MegatronParser
+from megafp8.config.suggestions import unknown_key
+from megafp8.errors import UserError
+
+# What `--help` opens with.
+COMMON = """--config --model --nproc --pretrained-checkpoint --data-path --tokenizer-type --tokenizer-model --seq-length
+    --micro-batch-size --global-batch-size --train-tokens --lr --lr-warmup-iters --lr-decay-style --bf16 --fp8-format
+    --tensor-model-parallel-size --use-distributed-optimizer --save --save-interval"""
+SHOWN_PROBLEMS = 10
+
+_NOT_IN_FILES = {
+    "--config": "one file cannot name another. Give --config for each of them, and the later one wins",
+    "--unset": "that flag is for the command line. Here, give a key the value null or false",
+    "--help": "that flag is for the command line",
+}
+_ON = ("true", "yes", "y", "on", "1")
+_OFF = ("false", "no", "n", "off", "0")
+_WITH_COMMAS = ("--split", "--window-size")  # One word each, which a file may give as a list.
+
+
+class TrainingParser(MegatronParser):
+    """`read` gives the values of the files and the command line together."""
+
+    def __init__(self, prog: str, description: str, sections: Iterable[type]) -> None:
+        super().__init__(prog, description, "train")
+        common = self.add_argument_group("What most runs need")
+        self.add_section(LaunchFlags)
+        for section in sections:
+            self.add_section(section)
+        common._group_actions += [self._option_string_actions[name] for name in COMMON.split()]
+        self.repeatable = ("config", UNSET)
+
+    def read(self, argv: Sequence[str]) -> Values:
+        typed = super().read(argv)
+        if UNSET in typed:
+            typed[UNSET] = self._unset_fields(typed[UNSET], has_use=bool(typed.keys() & {"config", "model"}))
+        values: Values = {}
+        for path in typed.pop("config", ()):
+            values = layered(values, self._file_values(path))
+        return layered(values, typed)
+
+    def _unset_fields(self, keys: Sequence[str], has_use: bool) -> list[str]:
+        if not has_use:
+            raise UserError("--unset drops flags of --config or --model, and neither is given. Drop it.")
+        fields = []
+        for key in keys:
+            name = self._flag_named(key)
+            if name not in self.defined:
+                raise UserError(f"--unset: {unknown_key(key, self.defined, [])}")
+            fields.append(self._option_string_actions[name].dest)
+        return fields
+
+    def _file_values(self, path: str) -> Values:
+        entries = read_entries(path)
+        values: Values = {}
+        idle = {} if entries else {f"--config {path}": "it sets no flag"}
+        first: dict[str, tuple[Entry, Values]] = {}
+        problems: list[str] = []
+        # As on a command line, Megatron's switch for RoPE wins wherever it stands.
+        for entry in sorted(entries, key=lambda entry: _dashed(entry.key) == ROPE):
+            try:
+                name = self._flag_of(entry)
+                own = self._entry_values(name, entry.value)
+                action = self._option_string_actions.get(name)
+                earlier, theirs = first.setdefault(action.dest if action else name, (entry, own))
+                if theirs != own:
+                    raise UserError(f"{entry.key} is set already, by {earlier.key} at {earlier.place}. Keep one.")
+            except UserError as error:
+                problems.append(f"{entry.place}: {error}")
+                if len(problems) == SHOWN_PROBLEMS:
+                    break
+                continue
+            idle |= dict(own.get(IDLE, ()))
+            values |= own | {UNSET: [*values.get(UNSET, ()), *own.get(UNSET, ())]}
+        if problems:
+            raise UserError("\n".join(problems))
+        return values | {IDLE: tuple(idle.items())}
+
+    def _flag_named(self, key: str) -> str | None:
+        """A few of Megatron's flags have an underscore of their own."""
+        for name in _dashed(key), f"--{key.lstrip('-')}":
+            is_known = name in self._option_string_actions or name in self._table.renamed or self._table.rule(name)
+            if is_known and re.fullmatch(r"[\w-]+", name):
+                return name
+        return None
+
+    def _flag_of(self, entry: Entry) -> str:
+        """A table only groups keys, but may also start their names, as `wandb` does for `project`."""
+        alone = self._flag_named(entry.key)
+        joined = _dashed(f"{entry.table}-{entry.key}")
+        if entry.table and joined in self.defined:
+            if alone in self.defined:
+                raise UserError(
+                    f"{entry.key} under {entry.table} could be {alone} or {joined}. "
+                    "Write the one that you mean in full, outside that table."
+                )
+            return joined
+        if alone is None:
+            problem = unknown_key(entry.key, self.suggestible(), self.refused())
+            raise UserError(f"under {entry.table}: {problem}" if entry.table else problem)
+        if alone in _NOT_IN_FILES:
+            raise UserError(f"{entry.key}: {_NOT_IN_FILES[alone]}.")
+        return alone
+
+    def _entry_values(self, name: str, value: Value) -> Values:
+        key, action = name[2:], self._option_string_actions[name] if name in self.defined else None
+        unset: Values = {UNSET: [action.dest]} if action else {}
+        if value is None:
+            return unset
+        if self._is_switch(name, value):
+            if _is_on(key, value):
+                return self._parsed(key, [name])
+            if isinstance(action, argparse.BooleanOptionalAction):
+                return {action.dest: name != spelling(action.dest)}
+            return unset
+        if isinstance(value, tuple):
+            return unset | {IDLE: ((name, "its value is empty"),)}
+        if isinstance(value, bool):
+            raise UserError(f"{key} takes a value, not {str(value).lower()}. Give one, or null to leave it unset.")
+        if action and action.nargs == "*":
+            return self._list_values(action, value)
+        if isinstance(value, list) and len(value) != 1 and name not in _WITH_COMMAS and (action or not value):
+            raise UserError(f"{key} takes one value, not a list of {len(value)}.")
+        word = value if isinstance(value, str) else ",".join(value)
+        return self._parsed(key, [f"{name}={_as_typed(action, word) if action else word}"])
+
+    def _is_switch(self, name: str, value: Value) -> bool:
+        if name in self.defined:
+            return self._option_string_actions[name].nargs == 0
+        if name in self._table.renamed:  # It takes a value if it becomes a flag that waits for one.
+            last = self._option_string_actions.get(self._table.renamed[name].split()[-1])
+            return last is None or last.nargs == 0
+        rule = self._table.rule(name)
+        assert rule
+        if rule.refused and not rule.value:  # The table does not say what such a flag takes.
+            return isinstance(value, bool) or str(value).lower() in ("no", "off")
+        return not rule.value
+
+    def _parsed(self, key: str, words: Sequence[str]) -> Values:
+        try:
+            return super().read(words)
+        except UserError as error:
+            message = str(error).removesuffix(f" See `{self.prog} --help`.")
+            raise UserError(re.sub(r"^argument \S+:", f"{key}:", message)) from None
+
+    def _list_values(self, action: argparse.Action, value: str | list[str]) -> Values:
+        """Not through argparse, which would take a word that starts with a dash for a flag."""
+        name = spelling(action.dest)
+        convert: Any = action.type
+        try:
+            words = [convert(_as_typed(action, word)) for word in _list_words(value, action.metavar == "PATH")]
+        except argparse.ArgumentTypeError as error:
+            raise UserError(f"{name[2:]}: {error}.") from None
+        if any(map(is_empty, words)):
+            raise UserError(f"{name[2:]} has an empty word in its list. Remove it.")
+        return {action.dest: words} if words else self._parsed(name[2:], [name])
+
+
+def _dashed(key: str) -> str:
+    return spelling(key.lstrip("-"))
+
+
+def _is_on(key: str, value: Value) -> bool:
+    word = str(value).lower()
+    if word not in _ON + _OFF:
+        raise UserError(f"{key} is a switch. Give it true or false{f', not {value}' if value else ''}.")
+    return word in _ON
+
+
+def _list_words(value: str | list[str], are_paths: bool) -> list[str]:
+    """A string is split at its spaces, and a list's item only after a weight. A file's name is never split."""
+    if isinstance(value, str):
+        return [value] if are_paths and value and _starts_a_name(value) else value.split()
+    words = []
+    for item in value:
+        is_pair = are_paths and re.match(r"[\d.]+(e[+-]?\d+)?\s+\S", item) and not _starts_a_name(item)
+        words += item.split(maxsplit=1) if is_pair else [item]
+    return words
+
+
+def _starts_a_name(path: str) -> bool:
+    """A dataset is named by the start of its files' names."""
+    return "\0" not in path and bool(glob.glob(f"{glob.escape(os.path.expanduser(path))}*"))
+
+
+def _as_typed(action: argparse.Action, word: str) -> str:
+    """A file may write a whole number as 1e5. And no shell has been through it, to expand a variable."""
+    if action.metavar == "N" and re.fullmatch(r"\d[\d_]{0,38}(\.\d{0,38})?([eE][+-]?\d\d?)?", word):
+        with contextlib.suppress(ArithmeticError):
+            if (number := Decimal(word)) == int(number):
+                return str(int(number))
+    variable = re.match(r".*?(\$[{(A-Za-z_][^/]*)", word) if action.metavar == "PATH" else None
+    if variable and not _starts_a_name(variable[0]):
+        raise UserError(
+            f"{spelling(action.dest)[2:]} has {variable[1]}, but a file's variables are not expanded. "
+            "Write the path out, or give that flag on the command line."
+        )
+    return word

@@ -1,0 +1,35 @@
+"""The flags that `--model` stands for: a preset's, or those of a Hugging Face model's `config.json`."""
+
+from megafp8.config import Config, ModelConfig
+from megafp8.config.flags import flag_fields
+from megafp8.config.layers import UNSET, Values, over_model
+from megafp8.config.presets import PRESETS, preset_flags
+from megafp8.errors import UserError
+from megafp8.formats.huggingface.reader import read_architecture
+
+
+def model_values(name: str) -> Values:
+    if flags := preset_flags(name):
+        return Config.parser().read(flags)
+    try:
+        model = read_architecture(name)
+    except UserError as error:
+        raise UserError(f"{name} is none of the presets ({', '.join(PRESETS)}). {error}") from None
+    fields = flag_fields(ModelConfig)
+    values = {field.name: value for field in fields if (value := getattr(model, field.name)) != field.default}
+    dropout = {"hidden_dropout": 0.0, "attention_dropout": 0.0} if model.swiglu else {}
+    return {"max_position_embeddings": 0, **values, **dropout, "vocab_size": model.vocabulary}
+
+
+def with_model_read(config: Config, described: Values) -> Config:
+    """`config` with the `model_values` of its unread model beneath its own flags."""
+    assert config.unread_model
+    name, unset = config.unread_model
+    if described.get("position_embedding_type") == "rope" or not described["max_position_embeddings"]:
+        described = {field: value for field, value in described.items() if field != "max_position_embeddings"}
+    values = over_model(described, config.values() | {UNSET: unset})
+    added = {field: value for field, value in values.items() if field in config.flags().keys() - config.given}
+    notes = config.notes
+    if not (config.checkpoint.pretrained_checkpoint or config.checkpoint.load):
+        notes += (f"--model gives only the architecture; for the weights too, give --pretrained-checkpoint {name}",)
+    return config.replace(**added, given=config.given | added.keys(), unread_model=None, notes=notes)
