@@ -77,10 +77,10 @@ def decide(flags: CheckpointConfig, command: Command, places: Places) -> Origin:
 def advice_on_extending(flags: CheckpointConfig) -> str:
     """A longer run is another command, for which the flags that say where to start would count again."""
     if flags.load == flags.save and flags.ckpt_step is None and not (flags.finetune or flags.no_load_optim):
-        return "Raise --train-iters or --train-samples to extend it."
+        return "Raise --train-iters, or the flag that gives its length, to extend it."
     return (
-        f"To extend it, raise --train-iters or --train-samples, and give --load {flags.save} without --ckpt-step, "
-        "--finetune or --no-load-optim."
+        f"To extend it, raise --train-iters or the flag that gives its length, and give --load {flags.save} without "
+        "--ckpt-step, --finetune or --no-load-optim."
     )
 
 

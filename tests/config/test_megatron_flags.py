@@ -141,7 +141,7 @@ def test_a_value_that_asks_for_what_runs_anyway_is_accepted(flags):
         ("--num_layers 2", "Did you mean --num-layers?"),
         ("--laod a", "Did you mean --load?"),
         ("--zzzzzzzz", "See --help"),
-        ("--config a", "See --help"),
+        ("--settings a", "See --help"),
         ("--num-expert 8", "See --help"),
         ("--no-swiglu", "See --help"),
         ("--checkpoint-interval 5", "See --help"),
