@@ -36,7 +36,12 @@ def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, o
         facts |= {"iteration": progress.iteration, "consumed_samples": progress.consumed_samples}
         if path == step_folder(path.parent, progress.iteration):
             facts["saved_steps"] = saved_steps(path.parent)
-    if isinstance(checkpoint, NativeCheckpoint):
+    if isinstance(checkpoint, NativeCheckpoint) and checkpoint.mean_of:
+        shares: dict[str, float] = {}
+        for source, share in checkpoint.mean_of:
+            shares[source] = shares.get(source, 0.0) + share
+        facts["mean_of"] = shares
+    elif isinstance(checkpoint, NativeCheckpoint):
         facts["saved_at"] = ", ".join(f"{axis.upper()} {size}" for axis, size in checkpoint.layout.items())
     if (history := checkpoint.history) and progress and not history.is_inferred:
         facts |= {"consumed_tokens": progress.consumed_tokens, "id": history.id, "parent": history.parent or "none"}

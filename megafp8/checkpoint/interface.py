@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megafp8.checkpoint.history import History
+from megafp8.checkpoint.lazy import row_chunks
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.kernels.definitions.state import Moment
 from megafp8.model.outline import logical_shapes
@@ -107,6 +108,13 @@ class Checkpoint(ABC):
         if self.extension and self.extension.shapes:
             return {name: tuple(shape) for name, shape in self.extension.shapes.items()}
         return logical_shapes(self.model)
+
+    def boxes(self, name: str) -> list[Box]:
+        """Cover a weight with boxes of about a chunk, each of which is cheap to read."""
+        return row_chunks(self.shapes()[name])
+
+    def release(self) -> None:  # noqa: B027 (most formats keep none)
+        """Free the values that were kept for later reads."""
 
     def state_names(self) -> dict[str, list[str]]:
         """The logical tensors of the optimizer's state, by slot."""

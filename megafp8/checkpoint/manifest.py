@@ -17,6 +17,7 @@ NAME = "manifest.json"
 # A copy of the manifest's history. A large model's manifest has megabytes, and a launch looks at every step's history.
 HISTORY = "history.json"
 TOKENIZER = "tokenizer"  # The folder of its files.
+AVERAGE = "average-"  # Starts the `stretch` of a mean of checkpoints, which no run led to.
 FORMAT, VERSION = "megafp8", 2
 MAX_MANIFEST_BYTES = 2**30  # A model of 70 billion parameters has 14 MB.
 

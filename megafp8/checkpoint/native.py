@@ -31,6 +31,7 @@ _DROPOUT_FLAGS = ("hidden_dropout", "attention_dropout")
 
 class NativeCheckpoint(Checkpoint):
     format = "megafp8"
+    mean_of: list[tuple[str, float]] | None = None  # Each source's path and share, if `megafp8 average` wrote it.
 
     def __init__(self, path: Path, ranks: Ranks | None = None) -> None:
         """Where all `ranks` open it, they share the checks, and must then agree on the outcome."""
@@ -53,8 +54,16 @@ class NativeCheckpoint(Checkpoint):
     def dtype(self, name: str) -> torch.dtype:
         return DTYPES_BY_NAME[self._tensors[self._coded[name][0][0] if name in self._coded else name]["dtype"]]
 
-    def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer]:
+    def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
+        if not self.tokenizer_checksums and self._tokenizer_config.tokenizer_type != "NullTokenizer":
+            return None  # A mean of checkpoints that had none.
         return self._tokenizer_config, stored_tokenizer(self._tokenizer_config, self.path / manifest.TOKENIZER)
+
+    def boxes(self, name: str) -> list[Box]:
+        return [Box(tuple(start), tuple(size)) for _, _, start, size, _ in self._tensors[name]["boxes"]]
+
+    def release(self) -> None:
+        self._stored_box.cache_clear()
 
     def state_names(self) -> dict[str, list[str]]:
         weights, found = self.shapes(), defaultdict(list)
@@ -97,6 +106,11 @@ class NativeCheckpoint(Checkpoint):
         if content["flags"] is not None:
             self.flags = dict(content["flags"])
             self.dropouts = record(Dropouts, {name: self.flags[name] for name in _DROPOUT_FLAGS}, path)
+        if self.history.stretch.startswith(manifest.AVERAGE):  # Only weights, as in a published model.
+            command = self.history.command or {}
+            shares = zip(command["sources"], command["weights"], strict=True)
+            self.mean_of = [(str(source), float(share)) for source, share in shares]
+            self.progress = self.flags = None
         self.has_state = bool(content["has_moments"])
         self.layout = {axis: int(content["layout"][axis]) for axis in ("tp", "cp", "pp", "dp")}
         self.tokenizer_checksums = {Path(name).name: each for name, each in content["tokenizer_crc32"].items()}

@@ -50,7 +50,7 @@ class Saver:
         self, root: Path, config: Config, grid: Grid, tokenizer_files: dict[str, bytes], flags: dict[str, Any]
     ) -> None:
         self.root, self._config, self._grid, self._flags = root, config, grid, flags
-        self._tokenizer_files = {f"{manifest.TOKENIZER}/{name}": data for name, data in tokenizer_files.items()}
+        self._tokenizer_files = tokenizer_files
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._staging: Staging | None = None
         self._pending: _Save | None = None
@@ -81,7 +81,7 @@ class Saver:
         tensors: Iterable[Tensor] = (
             part.tensor for part in owned_boxes(model, optimizer, grid, with_state, values=True)
         )
-        path = scratch / f"rank_{grid.world.rank:05d}.safetensors"
+        path = scratch / _rank_file(grid.world.rank)
         if background:
             self._staging = self._staging or Staging(optimizer.device)
             written = self._writer.submit(_write, path, parts, self._staging.copies(tensors))
@@ -121,26 +121,9 @@ class Saver:
             raise
 
     def _publish(self, save: _Save, everyone: list[_Written]) -> None:
-        tensors: dict[str, dict[str, Any]] = {}
-        for written in everyone:
-            for name, tensor in written.tensors.items():
-                tensors.setdefault(name, {**tensor, "boxes": []})["boxes"] += tensor["boxes"]
-        for name, tensor in tensors.items():
-            stored = sum(math.prod(manifest.Stored(*box).size) for box in tensor["boxes"])
-            assert stored == math.prod(tensor["shape"]), f"the ranks' boxes do not cover {name}"
-        (save.scratch / manifest.TOKENIZER).mkdir()
-        for name, data in self._tokenizer_files.items():
-            write_synced(save.scratch / name, data)
-        files = {written.file: written.size for written in everyone}
-        files |= {name: len(data) for name, data in self._tokenizer_files.items()}
-        checksums = {name: zlib.crc32(data) for name, data in self._tokenizer_files.items()}
-        content = {**save.settings, "files": files, "tokenizer_crc32": checksums, "tensors": tensors}
-        write_synced(save.scratch / manifest.NAME, manifest.encode(content))
-        write_synced(save.scratch / manifest.HISTORY, manifest.encode_history(save.history))
+        _seal(save.scratch, save.settings, everyone, self._tokenizer_files)
         tracker = save.scratch.with_name(f"{save.scratch.name}.txt")
         write_synced(tracker, str(save.history.step).encode())
-        sync_folder(save.scratch / manifest.TOKENIZER)
-        sync_folder(save.scratch)
         final = step_folder(self.root, save.history.step)
         if os.path.lexists(final):  # Another program's, or one that was put here while the run went on.
             warn_alone(f"{final} was in the way, and is now {renamed(final, ABANDONED)}.")
@@ -149,7 +132,46 @@ class Saver:
         sync_folder(self.root)
 
 
+def save_alone(
+    folder: Path,
+    parts: list[OwnedBox],
+    tensors: Iterable[Tensor],
+    settings: dict[str, Any],
+    tokenizer_files: dict[str, bytes],
+) -> None:
+    """Write a whole checkpoint from one process. To publish the folder is left to the caller."""
+    _seal(folder, settings, [_write(folder / _rank_file(0), parts, tensors)], tokenizer_files)
+
+
+def _rank_file(rank: int) -> str:
+    return f"rank_{rank:05d}.safetensors"
+
+
+def _seal(folder: Path, settings: dict[str, Any], everyone: list[_Written], tokenizer_files: dict[str, bytes]) -> None:
+    """Make a checkpoint of a folder that holds every rank's file: add the tokenizer and the manifest, and sync it."""
+    tensors: dict[str, dict[str, Any]] = {}
+    for written in everyone:
+        for name, tensor in written.tensors.items():
+            tensors.setdefault(name, {**tensor, "boxes": []})["boxes"] += tensor["boxes"]
+    for name, tensor in tensors.items():
+        stored = sum(math.prod(manifest.Stored(*box).size) for box in tensor["boxes"])
+        assert stored == math.prod(tensor["shape"]), f"the ranks' boxes do not cover {name}"
+    extras = {f"{manifest.TOKENIZER}/{name}": data for name, data in tokenizer_files.items()}
+    (folder / manifest.TOKENIZER).mkdir()
+    for name, data in extras.items():
+        write_synced(folder / name, data)
+    files = {written.file: written.size for written in everyone}
+    files |= {name: len(data) for name, data in extras.items()}
+    checksums = {name: zlib.crc32(data) for name, data in extras.items()}
+    content = {**settings, "files": files, "tokenizer_crc32": checksums, "tensors": tensors}
+    write_synced(folder / manifest.NAME, manifest.encode(content))
+    write_synced(folder / manifest.HISTORY, manifest.encode_history(History(**settings["history"])))
+    sync_folder(folder / manifest.TOKENIZER)
+    sync_folder(folder)
+
+
 def _write(path: Path, parts: list[OwnedBox], tensors: Iterable[Tensor]) -> _Written:
+    """One rank's file. `parts` give only the places and types, and `tensors` their values in the same order."""
     path.parent.mkdir(exist_ok=True)
     layout = [(f"{part.name}@{','.join(map(str, part.box.start))}", part.tensor.dtype, part.box.size) for part in parts]
     described: dict[str, dict[str, Any]] = {}
