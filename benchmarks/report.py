@@ -1,6 +1,6 @@
 """Time and peak memory of `megafp8 report` on a long run's metrics, and on one ten times as long.
 
-python benchmarks/report.py [--steps N]
+python benchmarks/report.py [--steps N] [--sources N]
 
 Each figure is of a fresh process, with its start-up. The peer only parses each line with `json.loads`.
 """
@@ -21,7 +21,7 @@ PEER = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
 ALLOWED_MEMORY_GROWTH = 1.25
 
 
-def rows(steps: int) -> Iterator[dict[str, Any]]:
+def rows(steps: int, sources: int) -> Iterator[dict[str, Any]]:
     """A run that saves and evaluates every 1,000 steps, and resumes 500 steps back with a change every 20,000."""
     noise = random.Random(0)
 
@@ -42,7 +42,9 @@ def rows(steps: int) -> Iterator[dict[str, Any]]:
     for step in range(1, steps + 1):
         yield train(step)
         if step % 1000 == 0:
-            yield dict(kind="valid", iteration=step, lm_loss=2.05 + 9 / step**0.3)
+            loss = 2.05 + 9 / step**0.3
+            by_source = {f"data/part{number}": loss + noise.gauss(0, 0.1) for number in range(sources)}
+            yield dict(kind="valid", iteration=step, lm_loss=loss, sources=by_source)
             yield dict(kind="event", iteration=step, event="save", reason="--save-interval")
             for layer in range(32):
                 shares = dict(underflow=noise.random() / 100, saturated=noise.random() / 1e4)
@@ -68,14 +70,15 @@ def measured(*arguments: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000, help="of the shorter run")
-    shorter = parser.parse_args().steps
+    parser.add_argument("--sources", type=int, default=0, help="datasets with a loss of their own at each evaluation")
+    options = parser.parse_args()
     peaks = []
     print(f"{'steps':>10} {'file MB':>8} {'seconds':>8} {'peer s':>7} {'peak MB':>8} {'page kB':>8}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "metrics.jsonl")
-        for steps in shorter, 10 * shorter:
+        for steps in options.steps, 10 * options.steps:
             with open(path, "w") as file:
-                file.writelines(json.dumps(row) + "\n" for row in rows(steps))
+                file.writelines(json.dumps(row) + "\n" for row in rows(steps, options.sources))
             seconds, peak = measured("-m", "megafp8", "report", str(path))
             peer_seconds, _ = measured("-c", PEER, str(path))
             file_mb, page_kb = path.stat().st_size / 1e6, path.with_suffix(".html").stat().st_size / 1e3

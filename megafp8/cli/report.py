@@ -14,9 +14,12 @@ from megafp8.report.page import is_page, page
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 report", "Draw one or several runs on one HTML page.")
-    parser.usage = "%(prog)s METRICS_FILE... [--output FILE]"
+    parser.usage = "%(prog)s METRICS_FILE... [--output FILE] [--x-axis {steps,tokens}]"
     parser.add_path("files", nargs="+", metavar="METRICS_FILE", help="What --metrics-file wrote.")
     parser.add_path("--output", "-o", metavar="FILE", help="The page; the first file's name with .html if unset.")
+    parser.add_argument(
+        "--x-axis", choices=["steps", "tokens"], help="If unset, tokens for several runs that all count them."
+    )
     values = parser.read(argv)
     paths = [Path(name) for name in values["files"]]
     stems_differ = len({path.stem for path in paths}) == len(paths)
@@ -24,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     output = Path(values["output"]) if values["output"] else _default_output(paths[0])
     if os.path.exists(output) and any(output.samefile(path) for path in paths):
         raise UserError(f"The page would overwrite the metrics file {output}. Give another --output.")
-    text = page(runs)
+    text = page(runs, values["x_axis"])
     with staged(output, as_typed=True) as file:
         file.write(text.encode(errors="replace"))
     for path, run in zip(paths, runs, strict=True):

@@ -53,16 +53,27 @@ _LEFT_MARGIN = 62
 _RIGHT_MARGIN = 18
 _TOP_MARGIN = 10
 _BOTTOM_MARGIN = 26
+_MOST_JOINED_DOTS = 100  # More would only thicken their line.
 _SVG = "http://www.w3.org/2000/svg"
 ElementTree.register_namespace("", _SVG)  # An HTML parser knows only these two prefixes.
 ElementTree.register_namespace("xlink", "http://www.w3.org/1999/xlink")
+
+Style = Literal["line", "dots", "joined", "undone"]
 
 
 class Line(NamedTuple):
     label: str
     points: Sequence[Point]
     run: int  # The run's place on the page, which gives the colour.
-    style: Literal["line", "dots", "undone"] = "line"
+    style: Style = "line"
+
+
+class Mark(NamedTuple):
+    """An event, and where it lies on the axis."""
+
+    event: Event
+    start: float
+    end: float
 
 
 class Chart(NamedTuple):
@@ -79,28 +90,28 @@ class _Note(NamedTuple):
     tooltip: str
 
 
-def chart(title: str, lines: list[Line], events: list[Event], wide: bool = False, log: bool = False) -> Chart | None:
+def chart(title: str, lines: list[Line], marks: list[Mark], wide: bool = False, log: bool = False) -> Chart | None:
     """None if there is no point to draw."""
     if log:
         lines = [line._replace(points=_positive(line.points)) for line in lines]
     values = [value for line in lines for _, value in line.points if value is not None]
     if not values:
         return None
-    steps = [step for line in lines for step, _ in line.points]
-    steps += [step for event in events for step in (event.first, event.last)]
-    first_step = min(steps) - 1
+    places = [place for line in lines for place, _ in line.points]
+    places += [place for mark in marks for place in (mark.start, mark.end)]
+    left = min(places) - 1
     # The margin keeps the two ends apart where a float cannot tell a step from the next.
-    last_step = max(steps) + 1e-9 * abs(max(steps))
+    right = max(places) + 1e-9 * abs(max(places))
 
     # The salt makes the ids differ between charts, and stay the same from one call to the next.
     with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": title}]):
         figure, axes = _empty_figure(wide)
-        axes.set_xlim(first_step, last_step)
-        steps_per_pixel = (last_step - first_step) / axes.bbox.width
-        notes = [_draw_line(axes, line, steps_per_pixel) for line in lines if line.points]
+        axes.set_xlim(left, right)
+        units_per_pixel = (right - left) / axes.bbox.width
+        notes = [_draw_line(axes, line, units_per_pixel) for line in lines if line.points]
         _scale_values(axes, min(values), max(values), log=log)
-        marks = _marks(axes, events, steps_per_pixel)
-        return Chart(title, svg=_svg(figure, title, notes, marks), wide=wide)
+        rectangles = _rectangles(axes, marks, units_per_pixel)
+        return Chart(title, svg=_svg(figure, title, notes, rectangles), wide=wide)
 
 
 def run_colour(run: int) -> str:
@@ -143,57 +154,60 @@ def _scale_values(axes: Axes, low: float, high: float, log: bool) -> None:
 def _tick_label(value: float, _position: float) -> str:
     if 1e4 <= abs(value) < 1e6:
         return f"{value / 1e3:.4g}k"
-    if 1e6 <= abs(value) < 1e10:
-        return f"{value / 1e6:.4g}M"
+    for suffix, size in ("M", 1e6), ("B", 1e9), ("T", 1e12):
+        if size <= abs(value) < 1e3 * size:
+            return f"{value / size:.4g}{suffix}"
     return f"{value:.4g}"
 
 
-def _marks(axes: Axes, events: list[Event], steps_per_pixel: float) -> list[ElementTree.Element]:
+def _rectangles(axes: Axes, marks: list[Mark], units_per_pixel: float) -> list[ElementTree.Element]:
     """One of a kind for each pixel. Saves are short ticks, so that they do not hide the rest.
 
     They are plain rectangles, since matplotlib would take seconds for a long run's thousands of saves.
     """
     box = axes.bbox.frozen()
-    first_step = axes.get_xlim()[0]
-    marks = []
+    left = axes.get_xlim()[0]
+    rectangles = []
     for name in MARKED:
         height = 6 if name == "save" else box.height
-        by_length = sorted((each for each in events if each.name == name), key=lambda each: each.last - each.first)
-        by_pixel = {round(event.first / steps_per_pixel): event for event in by_length}
-        for event in by_pixel.values():
+        by_length = sorted((each for each in marks if each.event.name == name), key=lambda each: each.end - each.start)
+        by_pixel = {round(mark.start / units_per_pixel): mark for mark in by_length}
+        for event, start, end in by_pixel.values():
             place = {
-                "x": box.x0 + (event.first - first_step) / steps_per_pixel,
+                "x": box.x0 + (start - left) / units_per_pixel,
                 "y": _TOP_MARGIN + box.height - height,
-                "width": max((event.last - event.first) / steps_per_pixel, 1.5),
+                "width": max((end - start) / units_per_pixel, 1.5),
                 "height": height,
             }
-            mark = ElementTree.Element(f"{{{_SVG}}}rect", {key: f"{value:.1f}" for key, value in place.items()})
-            mark.attrib |= {"class": name, "fill": EVENT_COLOURS[name]}
-            tooltip = ElementTree.SubElement(mark, f"{{{_SVG}}}title")
+            rectangle = ElementTree.Element(f"{{{_SVG}}}rect", {key: f"{value:.1f}" for key, value in place.items()})
+            rectangle.attrib |= {"class": name, "fill": EVENT_COLOURS[name]}
+            tooltip = ElementTree.SubElement(rectangle, f"{{{_SVG}}}title")
             tooltip.text = f"{name} at step {event.first}: {event.reason[:300]}"
-            marks.append(mark)
-    return marks
+            rectangles.append(rectangle)
+    return rectangles
 
 
-def _draw_line(axes: Axes, line: Line, steps_per_pixel: float) -> _Note:
-    points = _thinned(line.points, steps_per_pixel)
-    steps = [float(step) for step, _ in points]
+def _draw_line(axes: Axes, line: Line, units_per_pixel: float) -> _Note:
+    points = _thinned(line.points, units_per_pixel)
+    places = [float(place) for place, _ in points]
     values = [math.nan if value is None else value for _, value in points]
-    (artist,) = axes.plot(steps, values, color=run_colour(line.run))
+    (artist,) = axes.plot(places, values, color=run_colour(line.run))
     if line.style == "dots":
         artist.set(linestyle="none", marker="o", markersize=7)
+    elif line.style == "joined" and len(points) <= _MOST_JOINED_DOTS:
+        artist.set(marker="o", markersize=4)
     elif line.style == "undone":
         artist.set(alpha=0.3)
     return _Note(artist, css_class=f"{line.style} c{line.run}", tooltip=line.label)
 
 
-def _thinned(points: Sequence[Point], steps_per_pixel: float) -> list[Point]:
+def _thinned(points: Sequence[Point], units_per_pixel: float) -> list[Point]:
     """Keep the lowest and the highest point of each column of pixels, so that no spike is lost.
 
     A lone point is both, and so becomes a line of no length, which still shows. A gap shows only at a column's edge.
     """
     kept = []
-    for _, group in itertools.groupby(points, key=lambda point: point[0] // steps_per_pixel):
+    for _, group in itertools.groupby(points, key=lambda point: point[0] // units_per_pixel):
         column = list(group)
         values = {index: value for index, (_, value) in enumerate(column) if value is not None}
         indices = [index for index in (0, len(column) - 1) if index not in values]

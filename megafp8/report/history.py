@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from megafp8.errors import UserError
+from megafp8.report.curves import Curves
 from megafp8.report.events import Events
-from megafp8.report.series import Record, Series
+from megafp8.report.series import LARGEST, Record, Series
 
 MetricsRow = dict[str, Any]
 
 MAX_ROW_CHARS = 20_000_000  # The longest is a launch's flags, with every path of its blend.
 MOST_TENSORS = 6
 _TRAIN_FIELDS = ("lm_loss", "grad_norm", "learning_rate", "tokens_per_second", "consumed_tokens")
-_LARGEST = 1e100  # Of a number that can still be drawn.
+# Any other field of a row of losses is taken for a loss that the run adds.
+_STANDARD_FIELDS = {"kind", "iteration", *_TRAIN_FIELDS, "consumed_samples", "step_seconds", "sources"}
 _KNOWN_KINDS = {"train", "valid", "test", "fp8", "memory", "config", "event", "warning"}
 _parse_start = json.JSONDecoder().raw_decode
 
@@ -31,6 +33,8 @@ class History:
         self.undone = Series(*_TRAIN_FIELDS)  # Stretches of training that the run went back over, with gaps between.
         self.valid = Series("lm_loss")
         self.test = Series("lm_loss")
+        self.added_train, self.added_valid = Curves(), Curves()  # The losses beside the language loss.
+        self.valid_sources, self.test_sources = Curves(), Curves()  # The language loss on each dataset.
         self.fp8 = Series("underflow", "saturated")  # In percent, each of the tensor where it is largest.
         self.worst_tensors: list[MetricsRow] = []  # Those that lost most, when last measured.
         self.memory: MetricsRow | None = None
@@ -45,9 +49,15 @@ class History:
             if self.train.last_step >= step:
                 self._undo_from(step)
             self.train.push(_record(row, _TRAIN_FIELDS))
-        elif kind in ("valid", "test"):
-            series = self.valid if kind == "valid" else self.test
-            series.push(_record(row, series.names))
+            if not row.keys() <= _STANDARD_FIELDS:
+                self.added_train.add(step, _added_losses(row))
+        elif kind == "valid":
+            self.valid.push(_record(row, self.valid.names))
+            self.added_valid.add(step, _added_losses(row))
+            self.valid_sources.add(step, _sources(row))
+        elif kind == "test":
+            self.test.push(_record(row, self.test.names))
+            self.test_sources.add(step, _sources(row))
         elif kind == "fp8":
             self._add_tensor(row)
         elif kind == "memory":
@@ -65,7 +75,8 @@ class History:
         self.undone.push(gap)
         while self.train.last_step >= step:
             self.undone.push(self.train.pop())
-        for series in self.valid, self.test, self.fp8:
+        curves = self.added_train, self.added_valid, self.valid_sources, self.test_sources
+        for series in self.valid, self.test, self.fp8, *(each.series for each in curves):
             while series.last_step >= step:
                 series.pop()
 
@@ -82,6 +93,14 @@ class History:
             self.worst_tensors = sorted([*worst, row], key=_share_lost, reverse=True)[:MOST_TENSORS]
 
 
+def _added_losses(row: MetricsRow) -> MetricsRow:
+    return {name: value for name, value in row.items() if name not in _STANDARD_FIELDS}
+
+
+def _sources(row: MetricsRow) -> MetricsRow:
+    return row["sources"] if isinstance(row.get("sources"), dict) else {}
+
+
 def _share_lost(row: MetricsRow) -> float:
     return (number(row, "underflow") or 0) + (number(row, "saturated") or 0)
 
@@ -90,13 +109,13 @@ def _record(row: MetricsRow, names: tuple[str, ...]) -> Record:
     """As `number` for each name, but without its call, which would take seconds over a million rows."""
     record = [row["iteration"]]
     for value in map(row.get, names):
-        record.append(value if isinstance(value, (float, int)) and -_LARGEST < value < _LARGEST else math.nan)
+        record.append(value if isinstance(value, (float, int)) and -LARGEST < value < LARGEST else math.nan)
     return record
 
 
 def number(row: MetricsRow, name: str) -> float | None:
     value = row.get(name)
-    return float(value) if isinstance(value, (float, int)) and abs(value) < _LARGEST else None
+    return float(value) if isinstance(value, (float, int)) and abs(value) < LARGEST else None
 
 
 def read_history(path: Path, name: str) -> History:

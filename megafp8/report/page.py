@@ -1,13 +1,19 @@
 """Choose the page's charts, and fill its template, which escapes every text from a file or its name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jinja2
 
 from megafp8.report import tables
-from megafp8.report.charts import EVENT_COLOURS, Chart, Line, chart, run_colour
+from megafp8.report.axis import Axis
+from megafp8.report.charts import EVENT_COLOURS, Chart, Line, Style, chart, run_colour
+from megafp8.report.curves import MOST_NAMES
 from megafp8.report.history import History
+from megafp8.report.series import Point
+from megafp8.report.sources import ranked_sources, shown_name
+
+MOST_CHARTS_OF_A_KIND = 12  # Of added losses, and of sources.
 
 
 class KeyEntry(NamedTuple):
@@ -20,7 +26,9 @@ def is_page(start: bytes) -> bool:
     return b"<title>megafp8 report</title>" in start
 
 
-def page(runs: Sequence[History]) -> str:
+def page(runs: Sequence[History], x_axis: str | None = None) -> str:
+    axis = Axis(runs, x_axis)
+    charts, added, sources = _Charts(runs, axis), _added_losses(runs), ranked_sources(runs)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("megafp8.report", package_path="."),
         autoescape=True,
@@ -32,10 +40,13 @@ def page(runs: Sequence[History]) -> str:
     return environment.get_template("page.html").render(
         overview=tables.overview(runs),
         key=_key(runs),
-        has_undone_steps=any(run.undone for run in runs),
-        charts=_charts(runs),
+        remarks=_remarks(runs, axis, added),
+        charts=charts.of_training(added[:MOST_CHARTS_OF_A_KIND]),
+        flags=tables.differing_flags(runs),
+        source_count=len(sources),
+        source_charts=charts.of_sources(list(sources)[:MOST_CHARTS_OF_A_KIND]),
         tables=[
-            tables.differing_flags(runs),
+            tables.source_losses(sources),
             tables.changes(runs),
             tables.events(runs),
             tables.memory(runs),
@@ -50,35 +61,69 @@ def _key(runs: Sequence[History]) -> list[KeyEntry]:
     return entries + [KeyEntry(name, colour) for name, colour in EVENT_COLOURS.items() if name in happened]
 
 
-def _charts(runs: Sequence[History]) -> list[Chart]:
-    events = [event for run in runs for event in run.events.marks]
-    losses = _undone_lines(runs, "lm_loss") + _lines(runs, "lm_loss")
-    losses += [
-        Line(f"{run.name}: valid", run.valid.points("lm_loss"), run=index, style="dots")
-        for index, run in enumerate(runs)
-    ]
-    norms = _undone_lines(runs, "grad_norm") + _lines(runs, "grad_norm")
-    charts = [
-        chart("Loss by step; dots are validation", losses, events, wide=True),
-        chart("Gradient norm", norms, events, log=True),
-        chart("Learning rate", _lines(runs, "learning_rate"), events),
-        chart("Tokens per second", _lines(runs, "tokens_per_second"), events),
-        chart("FP8: % of values that underflow, in the worst tensor", _worst_lines(runs, "underflow"), events),
-        chart("FP8: % of values that saturate, in the worst tensor", _worst_lines(runs, "saturated"), events),
-    ]
-    return [each for each in charts if each is not None]
+def _added_losses(runs: Sequence[History]) -> list[str]:
+    curves = [each for run in runs for each in (run.added_train, run.added_valid)]
+    return list(dict.fromkeys(name for each in curves for name in each.trends()))
 
 
-def _lines(runs: Sequence[History], name: str) -> list[Line]:
-    return [Line(f"{run.name}: train", run.train.points(name), run=index) for index, run in enumerate(runs)]
+def _remarks(runs: Sequence[History], axis: Axis, added: list[str]) -> list[str]:
+    remarks = [axis.caption]
+    if any(run.undone for run in runs):
+        remarks.append("Faint lines are steps that were undone.")
+    if len(added) > MOST_CHARTS_OF_A_KIND:
+        remarks.append(f"Of {len(added):,} added losses, the first {MOST_CHARTS_OF_A_KIND} are drawn.")
+    if any(run.valid_sources.is_cut or run.test_sources.is_cut for run in runs):
+        remarks.append(f"Only a run's first {MOST_NAMES:,} sources are read.")
+    return remarks
 
 
-def _undone_lines(runs: Sequence[History], name: str) -> list[Line]:
-    return [
-        Line(f"{run.name}: undone", run.undone.points(name), run=index, style="undone")
-        for index, run in enumerate(runs)
-    ]
+class _Charts:
+    """Each chart has a line for each run, in the run's colour, and all the runs' events."""
 
+    def __init__(self, runs: Sequence[History], axis: Axis) -> None:
+        self._runs = runs
+        self._axis = axis
+        self._marks = axis.marks()
 
-def _worst_lines(runs: Sequence[History], name: str) -> list[Line]:
-    return [Line(run.name, run.fp8.points(name), run=index) for index, run in enumerate(runs)]
+    def of_training(self, added: list[str]) -> list[Chart]:
+        marks = self._marks
+        losses = self._taken_and_undone("lm_loss")
+        losses += self._lines("valid", lambda run: run.valid.points("lm_loss"), style="dots")
+        unit = "step" if self._axis.unit == "steps" else "tokens"
+        charts = [
+            chart(f"Loss by {unit}; dots are validation", losses, marks, wide=True),
+            *map(self._added_loss, added),
+            chart("Gradient norm", self._taken_and_undone("grad_norm"), marks, log=True),
+            chart("Learning rate", self._taken("learning_rate"), marks),
+            chart("Tokens per second", self._taken("tokens_per_second"), marks),
+            chart("FP8: % of values that underflow, in the worst tensor", self._worst("underflow"), marks),
+            chart("FP8: % of values that saturate, in the worst tensor", self._worst("saturated"), marks),
+        ]
+        return [each for each in charts if each is not None]
+
+    def of_sources(self, names: list[str]) -> list[Chart]:
+        return [each for each in map(self._source, names) if each is not None]
+
+    def _added_loss(self, name: str) -> Chart | None:
+        lines = self._lines("train", lambda run: run.added_train.points(name))
+        lines += self._lines("valid", lambda run: run.added_valid.points(name), style="dots")
+        return chart(shown_name(name), lines, self._marks)
+
+    def _source(self, name: str) -> Chart | None:
+        lines = self._lines("valid", lambda run: run.valid_sources.points(name), style="joined")
+        return chart(f"Validation on {shown_name(name)}", lines, self._marks)
+
+    def _taken(self, name: str) -> list[Line]:
+        return self._lines("train", lambda run: run.train.points(name))
+
+    def _taken_and_undone(self, name: str) -> list[Line]:
+        return self._lines("undone", lambda run: run.undone.points(name), style="undone") + self._taken(name)
+
+    def _worst(self, name: str) -> list[Line]:
+        return self._lines("worst tensor", lambda run: run.fp8.points(name))
+
+    def _lines(self, label: str, points: Callable[[History], list[Point]], style: Style = "line") -> list[Line]:
+        return [
+            Line(f"{run.name}: {label}", self._axis.points(index, points(run)), run=index, style=style)
+            for index, run in enumerate(self._runs)
+        ]

@@ -12,6 +12,7 @@ Record = Sequence[float]  # The step, then a value for each name. NaN stands for
 
 CHUNK_RECORDS = 8192
 COLUMNS = 4096  # Of a thinned line: several for each pixel of the widest chart.
+LARGEST = 1e100  # Of a number that can still be drawn.
 _DIGIT_BITS = 16
 
 
@@ -59,6 +60,12 @@ class Series:
         kept = np.concatenate(list(self._chunks(name))) if len(self) <= 2 * COLUMNS else self._thinned(name)
         return [(step, None if math.isnan(value) else value) for step, value in kept.tolist()]
 
+    def chunks(self) -> Iterator[np.ndarray]:
+        """All the records, oldest first, as `[records, fields]`. A chunk may be empty."""
+        for index in range(self._stored_chunks):
+            yield self._read(index)
+        yield np.array(self._newest, np.float64).reshape(-1, 1 + len(self.names))
+
     def median(self, name: str) -> float | None:
         """Of the values above 0."""
         count = sum(int((chunk[:, 1] > 0).sum()) for chunk in self._chunks(name))
@@ -98,9 +105,7 @@ class Series:
     def _chunks(self, name: str) -> Iterator[np.ndarray]:
         """Each is `[records, 2]`: the step and the value."""
         fields = [0, 1 + self.names.index(name)]
-        for index in range(self._stored_chunks):
-            yield self._read(index)[:, fields]
-        yield np.array(self._newest, np.float64).reshape(-1, 1 + len(self.names))[:, fields]
+        return (chunk[:, fields] for chunk in self.chunks())
 
     def _read(self, index: int) -> np.ndarray:
         self._file.seek(index * self._chunk_bytes)

@@ -1,11 +1,15 @@
 """What the page's tables say, as plain text."""
 
+import itertools
 import json
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from megafp8.console import size_text
+from megafp8.report.events import MOST_LISTED
 from megafp8.report.history import History, number
+from megafp8.report.sources import SourceLoss, shown_name
 
 MEMORY_PARTS = ("peak", "parameter", "gradient", "optimizer", "activation")
 MOST_VALUE_CHARS = 200
@@ -42,8 +46,34 @@ def differing_flags(runs: Sequence[History]) -> Table:
     for name in dict.fromkeys(name for run in known for name in run.flags):
         values = [run.flags.get(name) for run in known]
         if any(value != values[0] for value in values[1:]):
-            rows.append([name, *(json.dumps(value, ensure_ascii=False)[:MOST_VALUE_CHARS] for value in values)])
-    return Table("Flags that differ, at each run's last launch", ("flag", *(run.name for run in known)), rows)
+            rows.append([name, *_where_they_differ([json.dumps(value, ensure_ascii=False) for value in values])])
+    title = "Flags that differ, at each run's last launch"
+    if unknown := [run.name for run in runs if not run.flags]:
+        title += f" (not recorded by {', '.join(unknown)})"
+    return Table(title, ("flag", *(run.name for run in known)), rows)
+
+
+def _where_they_differ(texts: list[str]) -> list[str]:
+    """Two long blends may share their first thousand paths."""
+    start = 0
+    if max(map(len, texts)) > MOST_VALUE_CHARS:
+        shared = os.path.commonprefix(texts)  # noqa: RUF071 (characters are meant)
+        start = max(0, len(shared) - MOST_VALUE_CHARS // 2)
+    end = start + MOST_VALUE_CHARS
+    return [f"{'...' if start else ''}{text[start:end]}{'...' if text[end:] else ''}" for text in texts]
+
+
+def source_losses(sources: dict[str, list[SourceLoss]]) -> Table:
+    rows: list[list[object]] = []
+    for name, losses in itertools.islice(sources.items(), MOST_LISTED):
+        for run, valid, test in losses:
+            cells = ["none"] * 4
+            if valid:
+                cells = [f"{valid.step:,.0f}", f"{valid.last:.4f}", f"{valid.lowest:.4f}", f"{valid.rise:+.4f}"]
+            rows.append([shown_name(name), run, *cells, _formatted(test.last if test else None, ".4f")])
+    if len(sources) > MOST_LISTED:
+        rows.append([f"{len(sources) - MOST_LISTED:,} more sources are in the metrics file"])
+    return Table("Loss by source", ("source", "run", "step", "validation", "lowest", "rise", "test"), rows)
 
 
 def changes(runs: Sequence[History]) -> Table:

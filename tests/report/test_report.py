@@ -13,10 +13,11 @@ from html.parser import HTMLParser
 
 import pytest
 
+import megafp8
 from megafp8.cli import main
-from megafp8.report import events, series
+from megafp8.report import curves, events, series
 from megafp8.report.history import read_history
-from tests.runs import ROOT, rows, train, words
+from tests.runs import ROOT, config, rows, train, words
 from tests.training.faults import TINY
 
 
@@ -42,6 +43,17 @@ class Page(HTMLParser):
         group = self.elements.index(("g", {"class": name}))
         return self.elements[group + 1][1]["d"]
 
+    def titles(self):
+        return [attributes["aria-label"] for tag, attributes in self.elements if tag == "svg"]
+
+    def places_in(self, name):
+        """In pixels from the left."""
+        return sorted({float(x) for x in re.findall(r"[ML]([\d.]+) ", self.path_in(name))})
+
+    def row_after(self, text, cells):
+        at = len(self.texts) - self.texts[::-1].index(text)
+        return self.texts[at : at + cells]
+
 
 def written(path, *lines):
     path.write_text("".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines))
@@ -52,6 +64,14 @@ def step(iteration, loss=1.0):
     return {"kind": "train", "iteration": iteration, "lm_loss": loss}
 
 
+def counted(*tokens):
+    return [{**step(at), "consumed_tokens": count} for at, count in enumerate(tokens, 1)]
+
+
+def evaluation(iteration, sources, kind="valid"):
+    return {"kind": kind, "iteration": iteration, "lm_loss": 1.0, "sources": sources}
+
+
 @pytest.mark.slow
 def test_real_runs_give_every_chart_and_fetch_nothing(corpus, tmp_path):
     files = tmp_path / "fp8.jsonl", tmp_path / "plain.jsonl"
@@ -59,8 +79,8 @@ def test_real_runs_give_every_chart_and_fetch_nothing(corpus, tmp_path):
     for path, flags in zip(files, (fp8, ""), strict=True):
         train(TINY, corpus, flags, "--metrics-file", path)
     page = Page(*files)
-    titles = " ".join(attributes["aria-label"] for tag, attributes in page.elements if tag == "svg")
-    assert re.fullmatch("Loss.*Gradient norm Learning rate Tokens per second FP8.*underflow.*saturate.*", titles)
+    titles = " ".join(title for title in page.titles() if not title.startswith("Validation on"))
+    assert re.fullmatch("Loss by tokens[^G]*Gradient norm Learning rate Tokens per second FP8.*under.*satur.*", titles)
     assert {"fp8", "plain", "Memory of the rank that uses most", "--iterations-to-skip"} <= set(page.texts)
     assert f"{rows(files[0], 'valid')[-1]['lm_loss']:.4f}" in page.texts and len(page.of_class("line c1")) >= 4
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.elements)
@@ -138,6 +158,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
 
     def peak_bytes(steps):
         others = [{"kind": kind, "reason": "why"} for kind in ("valid", "fp8", "memory", "warning")]
+        others += [{"kind": "test", "sources": {"a": 1.0, "b": 2.0}}, {"kind": "valid", "z_loss": 1.0}]
         lines = [row for at in range(0, 2 * steps, 2) for row in ({**step(at), **row} for row in [{}, *others])]
         path = written(tmp_path / "m", *lines, step(1))
         tracemalloc.start()
@@ -163,6 +184,97 @@ def test_launches_and_their_changes_are_shown_and_unknown_rows_are_not(tmp_path)
     assert len(page.of_class("change")) == len(page.of_class("resume")) == 1
     assert {*changes, f"change at step 1: {'; '.join(changes)}", "4,096", "seed", "71", "72"} <= set(page.texts)
     assert not re.search("future|unreadable|hidden_size", page.source)
+
+
+def test_runs_with_different_batches_meet_at_equal_tokens(tmp_path):
+    stop = {"kind": "event", "event": "stop", "iteration": 3, "reason": "asked"}
+    small = written(tmp_path / "small", *counted(100, 200, 300, 400, 500, 600, 700, 800))
+    ramped = written(tmp_path / "ramped", *counted(100, 300, 700), evaluation(3, {"web": 1}), stop)
+    page = Page(small, ramped)
+    by_hundreds = page.places_in("line c0")
+    assert page.places_in("line c1") == [by_hundreds[0], by_hundreds[2], by_hundreds[6]]
+    assert float(page.of_class("stop")[0]["x"]) == pytest.approx(by_hundreds[6], abs=0.11)  # Both are cut to tenths.
+    assert "stop at step 3: asked" in page.texts and page.titles()[0].startswith("Loss by tokens")
+    page = Page(small, ramped, "--x-axis steps")
+    assert page.places_in("line c1") == page.places_in("line c0")[:3]
+
+
+def test_steps_without_a_count_of_their_own_are_placed_by_the_others(tmp_path):
+    """The first was written by an older release, and the last two were lost in a kill."""
+    lines = counted(100, 200, 300, 400, 500)
+    resumed = written(tmp_path / "resumed", step(1), *lines[1:], lines[2])
+    page = Page(written(tmp_path / "whole", *lines), resumed)
+    assert page.places_in("line c1") == page.places_in("line c0")[:3]
+    assert page.places_in("undone c1") == page.places_in("line c0")[2:]
+
+
+def test_a_file_that_counts_no_tokens_puts_all_on_steps(tmp_path):
+    page = Page(written(tmp_path / "new", *counted(5, 50)), written(tmp_path / "old", step(1), step(2)))
+    assert page.places_in("line c0") == page.places_in("line c1")
+    assert "The charts are drawn against steps, since old does not count tokens." in page.texts
+
+
+def test_long_flags_are_shown_where_they_differ(tmp_path):
+    def launch(name):
+        paths = [*(f"common/{number}" for number in range(500)), name, *["more"] * 500]
+        return written(tmp_path / name, {"kind": "config", "iteration": 0, "flags": {"data_path": paths}})
+
+    page = Page(launch("books"), launch("code"), written(tmp_path / "old", step(1)))
+    first, second = page.row_after("data_path", 2)
+    assert '"books"' in first and '"code"' in second and len(first) < 250 and "not recorded by old" in page.source
+
+
+def test_the_sources_that_get_worse_come_first_among_thousands(tmp_path):
+    def losses(at):
+        return {f"good{number}": 9 + number / 1e4 - at for number in range(at, 3000)}
+
+    lines = [step(1), evaluation(1, losses(1) | {"worse": 3, "gap": 2, "never": None})]
+    lines += [step(2), evaluation(2, losses(2) | {"worse": 2, "gap": 2.25, "never": None})]
+    lines += [step(3), evaluation(3, {"worse": 0.5, "undone": 99}), step(3)]
+    lines += [evaluation(3, losses(3) | {"worse": 2.5, "gap": None}), evaluation(3, {"worse": 7}, "test")]
+    page = Page(written(tmp_path / "m", *lines))
+    assert page.titles()[1:4] == ["Validation on worse", "Validation on gap", "Validation on good1"]
+    assert page.row_after("worse", 6) == ["m", "3", "2.5000", "2.0000", "+0.5000", "7.0000"]
+    assert page.row_after("gap", 6) == ["m", "2", "2.2500", "2.0000", "+0.2500", "none"]
+    assert len(page.titles()) == 13 and "2,801 more sources are in the metrics file" in page.texts
+    assert not {"never", "undone"} & set(page.texts) and len(page.source) < 100_000
+
+
+def test_curves_are_those_of_plain_lists(monkeypatch):
+    monkeypatch.setattr(series, "CHUNK_RECORDS", 7)
+    monkeypatch.setattr(curves, "MOST_NAMES", 4)
+    chance, ours, expected = random.Random(0), curves.Curves(), {name: [] for name in "abcd"}
+    for at in range(200):
+        values = {name: chance.choice([None, chance.random()]) for name in chance.sample("abcd", 2)}
+        ours.add(at, values)
+        for name, value in values.items():
+            expected[name].append((at, value))
+    assert not ours.is_cut
+    ours.add(200, {"fifth": 1.0})
+    assert ours.is_cut and ours.points("fifth") == []
+    for name, points in expected.items():
+        finite = [point for point in points if point[1] is not None]
+        assert ours.points(name) == points
+        assert ours.trends()[name] == (*finite[-1], min(value for _, value in finite))
+
+
+def test_the_names_of_sources_and_losses_stay_text(tmp_path):
+    markup = """</svg>"'><script>$1^$ {{ 7 }}</script>&amp;"""
+    names = dict.fromkeys([markup, "\ud800\0\n", "", "x" * 5000 + "/end"], 1.0)
+    page = Page(written(tmp_path / "m", step(1) | names, evaluation(1, names)))
+    assert "script" not in {tag for tag, _ in page.elements} and page.texts.count(markup) == 2
+    assert {f"Validation on {markup}", r"Validation on \ud800\u0000\n"} <= set(page.titles())
+    assert page.titles()[-1].endswith("x/end") and max(map(len, page.titles())) < 250
+
+
+@pytest.mark.slow
+def test_the_losses_that_an_extension_adds_have_charts(corpus, tmp_path):
+    extension = megafp8.Extension(losses={"z_loss": lambda logits: 1e-4 * logits.logsumexp.square()})
+    megafp8.train(config(TINY, corpus, "--eval-iters 1 --metrics-file", tmp_path / "m"), extension)
+    assert Page(tmp_path / "m").titles()[1:3] == ["z_loss", "Gradient norm"]
+    history = read_history(tmp_path / "m", "")
+    for kind, added in ("train", history.added_train), ("valid", history.added_valid):
+        assert added.points("z_loss") == [(row["iteration"], row["z_loss"]) for row in rows(tmp_path / "m", kind)] != []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -199,6 +311,14 @@ def test_odd_values_still_give_a_page(loss, iteration, tmp_path):
     assert not re.search(r"\b(nan|inf)\b", page.source)
 
 
+@pytest.mark.parametrize("value", [None, 0, -1.5, 1e99, 1e300, "text", {"a": [1]}])
+def test_odd_counts_and_sources_still_give_a_page(value, tmp_path):
+    lines = {**step(1), "consumed_tokens": 8}, {**step(2), "consumed_tokens": value, "extra": value}
+    lines += evaluation(2, value), evaluation(10**17, {"a": value})
+    page = Page(written(tmp_path / "m", *lines), "--x-axis tokens")
+    assert not re.search(r"\b(nan|inf)\b", page.source)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -206,6 +326,7 @@ def test_odd_values_still_give_a_page(loss, iteration, tmp_path):
         ("other", "holds no metrics rows"),
         ("m -o m", "would overwrite"),
         ("m", "m.html exists, and is no report"),
+        ("m --x-axis tokens -o new.html", "m has no train row with consumed_tokens"),
         ("m -o m/page.html", "Cannot write"),
     ],
 )
