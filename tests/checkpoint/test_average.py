@@ -142,6 +142,13 @@ def test_megatron_s_masters_are_taken_and_not_its_rounded_weights(tmp_path):
     assert torch.equal(ours["layers.0.down.weight"], expected["decoder.layers.0.mlp.linear_fc2.weight"])
 
 
+@pytest.mark.parametrize("model", ["gpt", "llama"])
+def test_megatron_s_three_forms_of_a_model_are_one_model(model, golden, tmp_path):
+    sources = [golden / "ckpt" / model / form for form in ("torch_dist", "legacy", "hf")]
+    command("average", *sources, "-o", tmp_path)
+    assert_identical(weights_of(tmp_path), mean(list(map(weights_of, sources))))
+
+
 @pytest.mark.parametrize("version", ["version_1", "version_2"])
 def test_a_checkpoint_of_an_earlier_release_is_its_own_mean(version, tmp_path, capsys):
     command("average", *[HERE / version] * 3, "--weights 0.1 0.7 0.3 -o", tmp_path)

@@ -83,6 +83,8 @@ def test_real_runs_give_every_chart_and_fetch_nothing(corpus, tmp_path):
     assert re.fullmatch("Loss by tokens[^G]*Gradient norm Learning rate Tokens per second FP8.*under.*satur.*", titles)
     assert {"fp8", "plain", "Memory of the rank that uses most", "--iterations-to-skip"} <= set(page.texts)
     assert f"{rows(files[0], 'valid')[-1]['lm_loss']:.4f}" in page.texts and len(page.of_class("line c1")) >= 4
+    ((source, loss),) = rows(files[0], "valid")[-1]["sources"].items()
+    assert f"Validation on {source}" in page.titles() and f"{loss:.4f}" in page.texts[page.texts.index(source) :]
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.elements)
     assert all(attributes.get("xlink:href", "#").startswith("#") for _, attributes in page.elements)
     assert "url(" not in page.source and "<script" not in page.source
