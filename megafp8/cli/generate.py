@@ -9,6 +9,8 @@ from megafp8.config.extension import ExtensionConfig
 from megafp8.config.flags import Parser, build, flag
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
 from megafp8.console import print_verbatim
+from megafp8.errors import UserError
+from megafp8.inference.flags import LoadingConfig
 
 
 @dataclass(frozen=True)
@@ -20,35 +22,54 @@ class Sampling:
     temperature: float = flag(0.8, "0 always takes the likeliest token.", at_least=0)
     top_k: int = flag(40, "Choose among this many tokens; 0 for all.", at_least=0)
     seed: int = flag(1234, "Seeds the choices.", at_least=0, below=2**63)
-    device: str = flag("auto", "Where to run.", choices=["auto", "cpu", "cuda"])
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Conversation."""
+
+    chat: bool = flag(False, "Put the prompt to the model as a user's message, and print only its answer.")
+    system: str | None = flag(None, "A system message to put before it.", may_be_empty=True)
+    chat_template: str | None = flag(None, "A Jinja file to use in place of the tokenizer's template.", path=True)
+
+    def messages(self, prompt: str) -> list[dict[str, str]]:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*system, {"role": "user", "content": prompt}]
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 generate", "Continue a prompt. The tokenizer is the checkpoint's, unless flags name one.")
     parser.add_path("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
-    parser.add_section(Sampling)
-    parser.add_section(TokenizerConfig)
-    parser.add_section(ExtensionConfig)
+    for section in (Sampling, Chat, LoadingConfig, TokenizerConfig, ExtensionConfig):
+        parser.add_section(section)
     given = parser.read(argv)
-    options = build(Sampling, given)
+    options, chat, loading = build(Sampling, given), build(Chat, given), build(LoadingConfig, given)
     greedy = (options.temperature == 0, "with --temperature 0", "top_k seed")
-    name_idle_flags(idle_among(given, [greedy, *cases_without_training(given)]))
-
-    import torch
+    plain = (not chat.chat, "without --chat", "system chat_template")
+    name_idle_flags(idle_among(given, [greedy, plain, *cases_without_training(given)]))
+    if chat.chat and not options.prompt:
+        raise UserError("--chat needs a message to answer. Give it as --prompt TEXT.")
 
     from megafp8.formats.detect import chosen_tokenizer, no_tokenizer, open_checkpoint
     from megafp8.inference.model import LanguageModel
+    from megafp8.model.runtime import DTYPES
     from megafp8.parallel.launch import pick_device
+    from megafp8.tokenizer.chat import ChatTemplate
 
-    device, checkpoint = pick_device(options.device), open_checkpoint(given["checkpoint"])
+    device, checkpoint = pick_device(loading.device), open_checkpoint(given["checkpoint"], loading.ckpt_step)
     if not (chosen := chosen_tokenizer(build(TokenizerConfig, given), given, checkpoint)):
         raise no_tokenizer(checkpoint)
     tokenizer = chosen[1]
-    prompt = tokenizer.encode(options.prompt)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    if chat.chat:
+        template = ChatTemplate.of(tokenizer, chat.chat_template)
+        prompt, stops = template.prompt_ids(chat.messages(options.prompt)), template.stop_ids
+    else:
+        prompt, stops = tokenizer.encode(options.prompt), frozenset([tokenizer.eod])
+    dtype = DTYPES[loading.dtype_on(device.type)]
     model = LanguageModel(checkpoint, dtype, build(ExtensionConfig, given).loaded()).to(device)
     tokens = model.sample(
         prompt or [tokenizer.eod], options.temperature, options.top_k, tokenizer.vocab_size, options.seed
     )
-    new = itertools.takewhile(lambda token: token != tokenizer.eod, itertools.islice(tokens, options.max_new_tokens))
-    print_verbatim(tokenizer.decode([token for token in (*prompt, *new) if token != tokenizer.bos]))
+    new = list(itertools.takewhile(lambda token: token not in stops, itertools.islice(tokens, options.max_new_tokens)))
+    shown = new if chat.chat else [*prompt, *new]
+    print_verbatim(tokenizer.decode([token for token in shown if token != tokenizer.bos]))

@@ -1,1 +1,1 @@
-"""Logits and generation from a checkpoint."""
+"""Logits, generation and scores from a checkpoint."""

@@ -65,7 +65,7 @@ class AttentionCore:
         originals = self._normalised_in_place(x) if self.norms else []
         table = None
         if self._turned:
-            table = self.rope(tokens // batch)
+            table = inputs.past.angles if inputs.past and not inputs.past.is_empty else self.rope(tokens // batch)
             self.runtime.kernels.rope(x[self._turned], table, size, self.model.rotary_interleaved)
         qkv = x.view(batch, tokens // batch, -1, size)
         if self.runtime.grid.cp.size > 1:
@@ -119,6 +119,10 @@ class AttentionCore:
     ) -> tuple[Tensor, AttentionBackward]:
         """`qkv` is `[batch, seq, heads, d]`, with these `counts` of Q, K and V heads."""
         q, k, v = qkv.split_with_sizes(counts, 2)
+        if inputs.past:
+            if not inputs.past.is_empty:
+                return inputs.past.attend(self, q, k, v), _no_backward
+            inputs.past.start(self, k, v)
         if self.replacement:
             out, backward = self.replacement.attend(q, k, v, inputs)
         else:
@@ -160,3 +164,7 @@ class AttentionCore:
         """The inverse of `_to_sequence`."""
         group = self.runtime.grid.cp
         return group.all_to_all(x.unflatten(1, (group.size, -1)).movedim(1, 0).contiguous()).wait().movedim(0, 2)
+
+
+def _no_backward(grad: Tensor) -> Sequence[Tensor]:
+    raise AssertionError("A pass that attends over kept keys and values has no gradient.")

@@ -1,6 +1,7 @@
 """A microbatch as one rank sees it."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -9,6 +10,24 @@ from megafp8.model.guide import STAY, Guide
 from megafp8.parallel import Totals
 
 LM_LOSS = "lm_loss"  # Its name in the totals, the metrics and the log.
+
+
+class Past(Protocol):
+    """The keys and values of a batch's earlier tokens, in generation. `layer` tells the attention layers apart."""
+
+    @property
+    def is_empty(self) -> bool:
+        """True while the prompts pass through, which attend as in training. Later passes have one token a sample."""
+
+    @property
+    def angles(self) -> Tensor:
+        """RoPE's table, with a row for each sample's new token."""
+
+    def start(self, layer: object, k: Tensor, v: Tensor) -> None:
+        """Keep the prompts' keys and values, `[batch, seq, heads, d]`."""
+
+    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Keep the new tokens' keys and values, and attend over all that are kept. Each is `[batch, 1, heads, d]`."""
 
 
 @dataclass(frozen=True)
@@ -30,3 +49,4 @@ class Inputs:
     training: bool = False
     totals: Totals | None = None  # Where the unmasked tokens' losses are added up; None if nobody asks for them.
     guide: Guide = STAY  # Of the stage that it is in. Each layer tells it what it saves.
+    past: Past | None = None

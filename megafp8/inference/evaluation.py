@@ -1,0 +1,108 @@
+"""One evaluation from start to end: join the ranks, read the input, load the model, and score it."""
+
+import importlib.util
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from megafp8.checkpoint.interface import Checkpoint
+from megafp8.config import ParallelConfig, TokenizerConfig
+from megafp8.console import remark, warn
+from megafp8.errors import UserError
+from megafp8.extension.definition import Extension
+from megafp8.formats.detect import chosen_tokenizer, no_tokenizer, open_checkpoint
+from megafp8.inference.corpus import Cutter, measure
+from megafp8.inference.flags import DEFAULT_SEQ_LENGTH, LoadingConfig, ScoringConfig, TaskConfig
+from megafp8.inference.model import LanguageModel
+from megafp8.inference.network import Network
+from megafp8.inference.team import Team
+from megafp8.model.runtime import DTYPES
+from megafp8.parallel.control import Control
+from megafp8.parallel.launch import connected, pick_device
+from megafp8.preprocess.documents import InputConfig
+from megafp8.tokenizer.tokenizers import Tokenizer
+
+# Each rank has the whole model, so only small messages travel. The others wait while rank 0 downloads a task's data.
+_CONNECTION = ParallelConfig(distributed_backend="gloo", distributed_timeout_minutes=24 * 60)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    source: str
+    loading: LoadingConfig
+    scoring: ScoringConfig
+    text: InputConfig
+    tasks: TaskConfig
+    tokenizer: TokenizerConfig
+    given: Collection[str]  # The fields whose flags were given.
+    extension: Extension
+
+    def run(self) -> dict[str, Any] | None:
+        """The results on rank 0, and None elsewhere."""
+        if self.tasks.tasks and not importlib.util.find_spec("lm_eval"):
+            raise UserError("--tasks needs lm-eval, which is megafp8's eval extra: pip install 'megafp8[eval]'")
+        with connected(_CONNECTION, pick_device(self.loading.device)) as control:
+            with control.agreed():
+                checkpoint = open_checkpoint(self.source, self.loading.ckpt_step)
+                chosen = chosen_tokenizer(self.tokenizer, self.given, checkpoint)
+            tokenizer, seq_length = chosen[1] if chosen else None, self._seq_length(checkpoint, control)
+            if self.tasks.tasks:
+                results = self._on_tasks(checkpoint, tokenizer, seq_length, control)
+            else:
+                results = self._loss(checkpoint, tokenizer, seq_length, control)
+        if control.rank:
+            return None
+        return {**results, "seq_length": seq_length, "checkpoint": str(checkpoint.path)}
+
+    def _loss(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, seq_length: int, control: Control
+    ) -> dict[str, Any]:
+        cutter = Cutter(seq_length, checkpoint.model.vocabulary, self.scoring.limit, control)
+        if self.scoring.data_path:
+            corpus = cutter.token_file(self.scoring.data_path, tokenizer)
+        elif tokenizer:
+            corpus = cutter.text(self.text, tokenizer)
+        else:
+            raise no_tokenizer(checkpoint)
+        if control.rank == 0:
+            for note in corpus.notes:
+                remark(note)
+        return measure(self._network(checkpoint), corpus, self.scoring.batch_size, control)
+
+    def _on_tasks(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, seq_length: int, control: Control
+    ) -> dict[str, Any]:
+        if not tokenizer:
+            raise no_tokenizer(checkpoint)
+        options = self.tasks
+        with control.agreed():
+            if control.rank == 0:
+                from megafp8.inference.tasks import Tasks
+
+                tasks = Tasks(options.tasks, options.include_path, options.confirm_run_unsafe_code)
+        team = Team(self._network(checkpoint), tokenizer, seq_length, self.scoring.batch_size, control)
+        if control.rank:
+            team.serve()
+            return {}
+        samples = options.log_samples and self.scoring.json
+        results = tasks.run(team, options.num_fewshot, self.scoring.limit, options.seed, samples)
+        team.dismiss()
+        return results
+
+    def _network(self, checkpoint: Checkpoint) -> Network:
+        device = pick_device(self.loading.device)
+        dtype = DTYPES[self.loading.dtype_on(device.type)]
+        return LanguageModel(checkpoint, dtype, self.extension).to(device).network()
+
+    def _seq_length(self, checkpoint: Checkpoint, control: Control) -> int:
+        asked, positions = self.scoring.seq_length, checkpoint.model.max_position_embeddings
+        if asked is None:
+            if self.tasks.tasks:
+                return positions
+            return min(positions, (checkpoint.flags or {}).get("seq_length") or DEFAULT_SEQ_LENGTH)
+        if asked > positions:
+            cause = f"--seq-length {asked} is more than the model's {positions:,} positions"
+            if checkpoint.model.position_embedding_type == "learned_absolute":
+                raise UserError(f"{cause}. Lower it.")
+            warn(control, f"{cause}, so it will meet distances that it was not trained on.")
+        return asked

@@ -1,0 +1,51 @@
+"""The flags of `eval`, and those that `generate` shares with it. Reading them needs no torch."""
+
+from dataclasses import dataclass
+
+from megafp8.config import limits
+from megafp8.config.flags import flag
+
+DEFAULT_SEQ_LENGTH = 4096  # For a loss, where a checkpoint does not say what it was trained with.
+
+
+@dataclass(frozen=True)
+class LoadingConfig:
+    """The model."""
+
+    ckpt_step: int | None = flag(None, "Take this step instead of the latest.", at_least=0)
+    device: str = flag("auto", "Where to run.", choices=["auto", "cpu", "cuda"])
+    dtype: str | None = flag(
+        None, "What to compute in; bf16 on a GPU and fp32 on a CPU if unset.", choices=["bf16", "fp16", "fp32"]
+    )
+
+    def dtype_on(self, device_type: str) -> str:
+        return self.dtype or ("bf16" if device_type == "cuda" else "fp32")
+
+
+@dataclass(frozen=True)
+class ScoringConfig:
+    """Scoring."""
+
+    data_path: str | None = flag(None, "Score the token files PREFIX.bin and PREFIX.idx.", path=True)
+    seq_length: int | None = flag(
+        None,
+        f"Tokens that the model sees at once. If unset: for a loss, those of its training, or else its positions up "
+        f"to {DEFAULT_SEQ_LENGTH:,}; for tasks, its positions.",
+        at_least=1,
+        at_most=limits.MAX_TOKENS,
+    )
+    batch_size: int | None = flag(None, "Sequences in a pass; chosen by their length if unset.", at_least=1)
+    limit: int | None = flag(None, "Take only the first N documents, of the input or of each task.", at_least=1)
+    json: bool = flag(False, "Print the results as one JSON object.")
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    """Tasks of lm-eval."""
+
+    tasks: tuple[str, ...] = flag((), "Names, patterns or YAML files of tasks. Needs the eval extra.")
+    include_path: tuple[str, ...] = flag((), "Folders with the YAML files of your own tasks.", path=True)
+    num_fewshot: int | None = flag(None, "Examples before each question; the task's own number if unset.", at_least=0)
+    seed: int = flag(1234, "Seeds the choice of examples, and tasks that sample.", at_least=0, below=2**32)
+    log_samples: bool = flag(False, "Add each document's requests and answers to --json.")
+    confirm_run_unsafe_code: bool = flag(False, "Allow tasks that run the code which the model writes.")
