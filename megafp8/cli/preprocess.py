@@ -95,7 +95,7 @@ def _summarise(tally: Tally, reader: DocumentReader, seconds: float, append_eod:
         warn_alone(
             f"{tally.divided:,} documents hold a list of texts, first {tally.first_divided}. Each text is stored as "
             "a sequence of its own, and training shuffles sequences, so a question would be parted from its answer. "
-            "Join texts that belong together into one string."
+            "Join texts that belong together into one string. To train on conversations, give --sft their files."
         )
     if tally.unknown:
         warn_alone(

@@ -1,6 +1,7 @@
 """`megafp8 samples`: print the samples that a training command line would read."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -17,6 +18,7 @@ from megafp8.console import remark
 from megafp8.data.lists import SPLITS
 from megafp8.data.loader import build_streams
 from megafp8.errors import UserError
+from megafp8.sft.splits import prepare_conversations, with_chosen_template
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 from megafp8.training.guards.skips import skipped_samples
 
@@ -41,7 +43,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_section(Selection)
     values = parser.read(argv)
     selection, config = build(Selection, values), Config.from_values(values)
-    parallel, (checkpoint, progress) = config.parallel, _history(config.checkpoint)
+    needs_tokenizer = config.data.sft and not config.tokenizer.tokenizer_model
+    parallel, (checkpoint, progress) = config.parallel, _history(config.checkpoint, needs_tokenizer)
     saved = checkpoint.extension if checkpoint and progress else None
     if saved and "dataset" in saved.doors and not config.user_code.dataset:
         raise UserError(f"This run's samples come from the extension {saved.name}. Give it with --extension.")
@@ -50,9 +53,12 @@ def main(argv: Sequence[str]) -> None:
         world_size=selection.data_parallel_size * parallel.tp * parallel.cp * parallel.pp,
         vocabulary=checkpoint.model.vocabulary if checkpoint else config.tokenizer.padded_vocab_size or 0,
     )
-    tokenizer = _tokenizer(config, checkpoint)
+    tokenizer = with_chosen_template(config, _tokenizer(config, checkpoint))
+    config, conversations = prepare_conversations(config, tokenizer)
     consumed = progress.consumed if progress else {}
-    streams = build_streams(config, tokenizer, progress.extras.get("data") if progress else None, consumed)
+    streams = build_streams(
+        config, tokenizer, progress.extras.get("data") if progress else None, consumed, conversations
+    )
     name_idle_flags(dict(config.idle))
     remark("\n".join(streams.summary()))
     if checkpoint and progress:
@@ -75,17 +81,28 @@ def main(argv: Sequence[str]) -> None:
             row["skipped"] = True
         if selection.decode:
             row["text"] = tokenizer.decode(row["tokens"])
+        if conversations:
+            row["answers"] = _counted_texts(row["tokens"][1:], row["loss_mask"], tokenizer)
         print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
 
 
-def _history(config: CheckpointConfig) -> "tuple[Checkpoint | None, Progress | None]":
-    """The run's own last checkpoint or else the one it starts from, and the progress if the run goes on from that."""
+def _counted_texts(labels: list[int], loss_mask: list[int], tokenizer: Tokenizer) -> list[str]:
+    """The text of each stretch of tokens that takes a loss."""
+    stretches = itertools.groupby(zip(labels, loss_mask, strict=True), key=lambda pair: pair[1])
+    return [tokenizer.decode([token for token, _ in pairs]) for counts, pairs in stretches if counts]
+
+
+def _history(config: CheckpointConfig, needs_tokenizer: bool) -> "tuple[Checkpoint | None, Progress | None]":
+    """The run's own last checkpoint or else the one it starts from, and the progress if the run goes on from that.
+
+    A model on the Hub is fetched only if the command `needs_tokenizer`.
+    """
     named = [(config.save, None, True), (config.load, config.ckpt_step, not config.finetune)]
     for name, step, resumes in [*named, (config.pretrained_checkpoint, config.ckpt_step, False)]:
         if name:
             from megafp8.formats.detect import locate, open_folder  # Only a checkpoint needs torch.
 
-            if paths := locate(name, step, hub=False):
+            if paths := locate(name, step, hub=needs_tokenizer and name != config.save):
                 checkpoint = open_folder(paths[0])
                 return checkpoint, checkpoint.progress if resumes else None
     if config.load and config.load != config.save and not (config.finetune or config.pretrained_checkpoint):

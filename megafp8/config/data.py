@@ -58,6 +58,7 @@ class DataConfig:
         0, "Input tokens in a sample. Required.", also=["--encoder-seq-length"], at_least=1, at_most=limits.MAX_TOKENS
     )
     data_path: tuple[str, ...] = flag((), "Dataset prefixes, or WEIGHT PREFIX pairs.", path=True, may_be_empty=True)
+    sft: bool = flag(False, "The data flags name files of conversations, and the loss is on the answers.")
     split: str | None = flag(None, "Shares for training, validation and test; 969,30,1 if unset.")
     data_args_path: str | None = flag(None, "File that holds the words of --data-path.", path=True)
     train_data_path: tuple[str, ...] = flag(
@@ -69,7 +70,9 @@ class DataConfig:
         None, "JSON file with those words under train, valid and test.", path=True
     )
     mid_level_dataset_surplus: float = flag(0.005, "Extra share of samples to order for a blend's members.", at_least=0)
-    data_cache_path: str | None = flag(None, "Folder in which ranks and runs share the sample indices.", path=True)
+    data_cache_path: str | None = flag(
+        None, "Folder in which ranks and runs share sample indices and conversations' tokens.", path=True
+    )
     dataloader_type: str = flag("single", "cyclic reshuffles the samples at every pass.", choices=["single", "cyclic"])
     no_data_sharding: bool = flag(False, "Let the cyclic loader shuffle across data-parallel ranks.")
     mock_data: bool = flag(False, "Train on synthetic counting sequences.")
@@ -88,4 +91,4 @@ class DataConfig:
     @property
     def masks_documents(self) -> bool:
         """Whether attention stops at the borders between documents."""
-        return self.reset_attention_mask or self.dataloader_inter_document_masking
+        return self.sft or self.reset_attention_mask or self.dataloader_inter_document_masking

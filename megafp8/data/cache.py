@@ -64,11 +64,11 @@ class IndexCache:
             return Entry(build())
         digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
         path = Path(self.folder, f"megafp8-{_VERSION}-{digest}.index")
-        found = _identity(path)
+        found = identity(path)
         if stored := _load(path, shapes):
             return stored
         built = None
-        with _turn_to_build(path, found) as ours:
+        with turn_to_build(path, found) as ours:
             if ours:
                 built = build()
                 try:
@@ -82,7 +82,7 @@ class IndexCache:
 
 
 @contextlib.contextmanager
-def _turn_to_build(path: Path, found: object) -> Iterator[bool]:
+def turn_to_build(path: Path, found: object) -> Iterator[bool]:
     """Yields True to the one process that is to replace the file `found`, and False to the rest when it has ended.
 
     If it failed, taking over in turn would cost a build for each rank, one after another.
@@ -90,7 +90,7 @@ def _turn_to_build(path: Path, found: object) -> Iterator[bool]:
     # The lock only saves work: without it, each process builds its own. A soft lock would outlive a killed job.
     waited, pause = False, _FIRST_PAUSE
     with contextlib.ExitStack() as stack:
-        while _identity(path) == found:
+        while identity(path) == found:
             try:
                 lock = filelock.FileLock(path.with_suffix(".lock"), fallback_to_soft=False)
                 stack.enter_context(lock.acquire(timeout=0))
@@ -101,10 +101,10 @@ def _turn_to_build(path: Path, found: object) -> Iterator[bool]:
             except OSError:
                 pass
             break
-        yield not waited and _identity(path) == found
+        yield not waited and identity(path) == found
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def identity(path: Path) -> tuple[int, int] | None:
     """Tells a file from the one that replaces it. None if there is none."""
     try:
         os.scandir(path.parent).close()  # Or NFS answers from memory that the name does not exist.

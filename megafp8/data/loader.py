@@ -1,7 +1,8 @@
 """Build a run's training, validation and test streams. Every rank does so for itself, and gets the same ones."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
@@ -10,18 +11,27 @@ from megafp8.data.checks import check_size, check_tokens
 from megafp8.data.indexed import IndexedDataset
 from megafp8.data.memory import require_room
 from megafp8.data.mixture import Mixture, WholePass
-from megafp8.data.notes import Note, warning_lines
+from megafp8.data.notes import Note, epochs_text, warning_lines
 from megafp8.data.order import pass_length
-from megafp8.data.samples import ListedSamples, Samples, TokenFileSamples
+from megafp8.data.samples import CountedSamples, ListedSamples, Samples, TokenFileSamples
 from megafp8.data.splits import Catalog, SplitData, normalised
 from megafp8.data.stream import Microbatch, SampleRules, Stream
 from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import Tokenizer
 
-__all__ = ["Microbatch", "Stream", "Streams", "build_streams"]
+__all__ = ["Microbatch", "Prepared", "Stream", "Streams", "build_streams"]
 
 # Version 2 adds a checksum to each corpus. Version 1 is read as it is, and gains them at the next save.
 _STATE_VERSION = 2
+
+
+class Prepared(NamedTuple):
+    """The conversations that the data flags name under --sft. The `sft` package makes them into samples."""
+
+    samples: Mapping[str, CountedSamples]  # By split.
+    lines: list[str]
+    warnings: list[Note]
+    valid_sets: int  # As `Stream.sets`.
 
 
 @dataclass(frozen=True)
@@ -54,12 +64,12 @@ class Streams:
         return state
 
     def users_splits(self) -> dict[str, object]:
-        """What an extension's datasets hold, in short. All ranks must find the same."""
+        """What an extension's datasets or the conversations hold, in short. All ranks must find the same."""
         streams = {"train": self.train, "valid": self.valid, "test": self.test}
         return {
             split: stream.samples.state_dict(0)
             for split, stream in streams.items()
-            if stream and isinstance(stream.samples, ListedSamples)
+            if stream and not isinstance(stream.samples, TokenFileSamples)
         }
 
     def close(self) -> None:
@@ -83,7 +93,11 @@ def requested_samples(config: Config) -> dict[str, int]:
 
 
 def build_streams(
-    config: Config, tokenizer: Tokenizer, state: dict[str, Any] | None, consumed: dict[str, int]
+    config: Config,
+    tokenizer: Tokenizer,
+    state: dict[str, Any] | None,
+    consumed: dict[str, int],
+    conversations: Prepared | None = None,
 ) -> Streams:
     """Go on after `consumed` samples of "train" and "valid": from `state` if given, else in Megatron's order."""
     if config.data.seq_length < 1:
@@ -97,7 +111,15 @@ def build_streams(
         config = config.replace(dataloader_inter_document_masking=True)
     files = _TokenFiles(config, tokenizer, saved, consumed)
     streams, lines = {}, []
-    if config.data.names_data or not listed:
+    warnings = files.warnings
+    if conversations:
+        streams = _conversation_streams(config, tokenizer, conversations)
+        lines += conversations.lines
+        warnings += conversations.warnings
+        for split, own in conversations.samples.items():
+            if split not in listed:
+                warnings += _order_changes(split, own, saved, consumed)
+    elif config.data.names_data or not listed:
         streams = files.streams({split: request for split, request in requests.items() if split not in listed})
         lines.append(files.description)
     if "train" in requests and "train" not in {**streams, **listed}:
@@ -106,7 +128,6 @@ def build_streams(
     index_bytes["extension"] = sum(samples.index_bytes for samples in listed.values())
     require_room(index_bytes, shared=config.data.data_cache_path is not None)
     files.prepare()
-    warnings = files.warnings
     for split, samples in listed.items():
         streams[split] = Stream(samples, samples.length, SampleRules(config, tokenizer, has_padding_ids=False), config)
         warnings += _order_changes(split, samples, saved, consumed)
@@ -129,6 +150,21 @@ def build_streams(
     )
 
 
+def _conversation_streams(config: Config, tokenizer: Tokenizer, conversations: Prepared) -> dict[str, Stream]:
+    """An EOS inside a conversation ends an answer and no document, so the flags that act on it are left out."""
+    config = config.replace(
+        dataloader_inter_document_masking=True,
+        reset_attention_mask=False,
+        reset_position_ids=False,
+        eod_mask_loss=False,
+    )
+    rules = SampleRules(config, tokenizer, has_padding_ids=False)
+    streams = {split: Stream(own, own.length, rules, config) for split, own in conversations.samples.items()}
+    if "valid" in streams:
+        streams["valid"].sets = conversations.valid_sets
+    return streams
+
+
 def _users_samples(config: Config, requests: dict[str, int]) -> dict[str, ListedSamples]:
     dataset, found = config.user_code.dataset, {}
     for split in requests:
@@ -138,22 +174,24 @@ def _users_samples(config: Config, requests: dict[str, int]) -> dict[str, Listed
 
 
 def _state_key(split: str, samples: Samples) -> str:
-    return f"extension {split}" if isinstance(samples, ListedSamples) else split
+    if isinstance(samples, TokenFileSamples):
+        return split
+    return f"extension {split}" if isinstance(samples, ListedSamples) else f"conversations {split}"
 
 
 def _train_changed(samples: Samples, saved: dict[str, Any]) -> bool:
-    """A state keeps its place in both the token files and an extension's dataset, and says which was read last."""
+    """A state keeps its place in each kind of data that the run has read, and says which was read last."""
     key = _state_key("train", samples)
     if key not in saved:
-        return "train" in saved or "extension train" in saved
+        return "train" in saved or "extension train" in saved or "conversations train" in saved
     return saved.get("trained_on", key) != key or samples.differs_from(saved[key])
 
 
-def _order_changes(split: str, samples: ListedSamples, saved: dict[str, Any], consumed: dict[str, int]) -> list[Note]:
+def _order_changes(split: str, samples: Samples, saved: dict[str, Any], consumed: dict[str, int]) -> list[Note]:
     if not consumed.get(split) or saved.get(_state_key(split, samples)) == samples.state_dict(consumed[split]):
         return []
     text = f"{split}: the dataset, its length or --seed changed since the checkpoint, so samples may come again"
-    return [Note("extension", text)]
+    return [Note("order", text)]
 
 
 class _TokenFiles:
@@ -213,7 +251,7 @@ class _TokenFiles:
             self.warnings += [Note(f"{split} {note.kind}", f"{split}: {note.text}") for note in order.notes]
             self.warnings += _overrun(split, split_data, request, one_pass)
         self.orders[split] = order
-        self._parts.append(_describe(split, split_data, one_pass if whole_pass else request, seq_length))
+        self._parts.append(_describe(split, split_data, one_pass if whole_pass else request, seq_length, whole_pass))
         samples = TokenFileSamples(order, seq_length, config.data.dataloader_inter_document_masking)
         return Stream(samples, one_pass, self._rules, config)
 
@@ -225,12 +263,12 @@ def _overrun(split: str, split_data: SplitData, request: int, one_pass: int) -> 
     return [Note("overrun", text)]
 
 
-def _describe(split: str, split_data: SplitData, request: int, seq_length: int) -> str:
+def _describe(split: str, split_data: SplitData, request: int, seq_length: int, whole_pass: bool) -> str:
     sizes = [corpus.tokens for corpus in split_data.corpora]
-    shares = normalised(split_data.weights or sizes)
-    passes = max(request * seq_length * share / size for share, size in zip(shares, sizes, strict=True))
-    uneven = "up to " if split_data.weights is not None and len(sizes) > 1 else ""
-    return f"{split} {sum(sizes):,} tokens, {uneven}{passes:{',.0f' if passes >= 10 else '.2g'}} passes"
+    shares = normalised(sizes if whole_pass else split_data.weights or sizes)
+    epochs = [request * seq_length * share / size for share, size in zip(shares, sizes, strict=True)]
+    names = [corpus.dataset.prefix for corpus in split_data.corpora]
+    return f"{split} {sum(sizes):,} tokens, {epochs_text(names, epochs)}"
 
 
 def _name(prefixes: list[str]) -> str:

@@ -39,6 +39,10 @@ class Samples(Protocol):
         """Whether these are other data than the `state_dict` that the run resumed from records."""
 
 
+class CountedSamples(Samples, Protocol):
+    length: int  # Samples in one pass.
+
+
 class TokenFileSamples:
     """Stretches of the stored sequences, joined end to end. Each of those counts as a document."""
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,23 @@ class SplitData:
     left_out: tuple[str, ...]  # The prefixes whose weight is 0.
 
 
+class Portion(NamedTuple):
+    """What the flags give one split: of each listed dataset, the sequences between the fractions `low` and `high`."""
+
+    listed: Sequence[Listed]
+    low: float
+    high: float
+
+
+def portions(config: DataConfig) -> dict[str, Portion]:
+    shared, own = _lists(config)
+    if own:
+        return {split: Portion(listed, 0.0, 1.0) for split, listed in own.items()}
+    shares = _shares("1,1,1" if config.mock_data else "969,30,1" if config.split is None else config.split)
+    cuts = [0.0, *itertools.accumulate(shares)]
+    return {split: Portion(shared, *cuts[index : index + 2]) for index, split in enumerate(SPLITS) if shares[index]}
+
+
 class Catalog:
     """Opens each dataset once, however many splits use it."""
 
@@ -40,22 +58,12 @@ class Catalog:
 
     def splits(self, config: DataConfig) -> dict[str, SplitData]:
         """The splits that the flags give any data."""
-        shared, own = _lists(config)
-        if own:
-            # Megatron drops the weight of a lone prefix here, and keeps it in --data-path.
-            return {
-                split: self._split_data(listed, low=0.0, high=1.0, weighs_one=False) for split, listed in own.items()
-            }
-        shares = _shares("1,1,1" if config.mock_data else "969,30,1" if config.split is None else config.split)
-        cuts = [0.0, *itertools.accumulate(shares)]
-        return {
-            split: self._split_data(shared, low=cuts[index], high=cuts[index + 1], weighs_one=True)
-            for index, split in enumerate(SPLITS)
-            if shares[index]
-        }
+        # Megatron drops the weight of a lone prefix in a split's own list, and keeps it in --data-path.
+        weighs_one = bool(config.data_path or config.data_args_path)
+        return {split: self._split_data(portion, weighs_one) for split, portion in portions(config).items()}
 
-    def _split_data(self, listed: Sequence[Listed], low: float, high: float, weighs_one: bool) -> SplitData:
-        """Of each dataset, the sequences between the fractions `low` and `high`."""
+    def _split_data(self, portion: Portion, weighs_one: bool) -> SplitData:
+        listed, low, high = portion
         kept = [each for each in listed if each.weight != 0]
         corpora = []
         for each in kept:

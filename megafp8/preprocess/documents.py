@@ -69,7 +69,9 @@ def texts(record: Record, config: InputConfig) -> list[list[str]]:
 class DocumentReader:
     """The records of all input files, in order."""
 
-    def __init__(self, config: InputConfig) -> None:
+    def __init__(self, config: InputConfig, keys_are_optional: bool = False) -> None:
+        """If `keys_are_optional`, a table needs only one of them as a column."""
+        self._keys_are_optional = keys_are_optional
         if not config.input:
             raise UserError("Give --input: files, globs or folders of text.")
         try:
@@ -102,6 +104,10 @@ class DocumentReader:
 
     def notes(self) -> list[str]:
         """What a command must say once it has read everything: all that gave no text, and flags that did nothing."""
+        idle = self._idle_flags()
+        return self.file_notes() + ([f"No effect on these files: {', '.join(idle)}."] if idle else [])
+
+    def file_notes(self) -> list[str]:
         notes = []
         if self.passed_over:
             notes.append(
@@ -114,8 +120,6 @@ class DocumentReader:
                 f"Read all the splits of {listed([str(folder)])}, any for testing included. "
                 "To read one, name its folder."
             )
-        if idle := self._idle_flags():
-            notes.append(f"No effect on these files: {', '.join(idle)}.")
         return notes
 
     def _idle_flags(self) -> list[str]:
@@ -140,7 +144,7 @@ class DocumentReader:
                         f"{path} holds {kind.split()[0]} data, whose index is at its end, so it cannot be read "
                         "through a pipe or from inside a compressed file. Save it as a plain file."
                     )
-                yield from _table_rows(kind, stream, path, config)
+                yield from _table_rows(kind, stream, path, config, self._keys_are_optional)
                 return
         text = open_text(stream, path, config.encoding)
         with text.file:
@@ -177,12 +181,14 @@ def _stored_bytes(path: Path) -> int:
         return status.st_size
 
 
-def _table_rows(kind: str, stream: io.BufferedReader, path: Path, config: InputConfig) -> Iterator[Record]:
+def _table_rows(
+    kind: str, stream: io.BufferedReader, path: Path, config: InputConfig, optional: bool
+) -> Iterator[Record]:
     try:
-        from megafp8.preprocess.tables import table_rows
+        from megafp8.preprocess.tables import Columns, table_rows
     except ImportError:
         raise UserError(f"Reading {path} as {kind.split()[0]} needs the pyarrow package: pip install pyarrow") from None
-    return table_rows(kind, stream, path, config.keys, config.max_document_chars)
+    return table_rows(kind, stream, path, Columns(config.keys, optional), config.max_document_chars)
 
 
 def _guess_format(path: Path, start: str) -> str:

@@ -12,7 +12,7 @@ TOO_DEEP = f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep."
 _QUOTED_CHARS = 16  # On each side of a syntax error.
 
 
-def parsed(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
+def parsed(record: Record, keys: tuple[str, ...], example: str = "") -> dict[str, Any]:
     source = record.value
     try:
         value = json.loads(source)
@@ -25,7 +25,8 @@ def parsed(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
     if len(source) > 2 * MAX_JSON_DEPTH and _is_too_deep(value):
         raise record.error(TOO_DEEP)
     if not isinstance(value, dict):
-        raise record.error(f'expected an object such as {{"{keys[0]}": "..."}}, but found {_shown(value)}.')
+        example = example or f'{{"{keys[0]}": "..."}}'
+        raise record.error(f"expected an object such as {example}, but found {shown(value)}.")
     for key in keys:
         # Of a key that comes twice, the parser keeps the last value. Counting spares most lines a second parse.
         if key in value and source.count(f'"{key}"') > 1:
@@ -59,7 +60,7 @@ def sequences(record: Record, fields: dict[str, Any], key: str) -> list[str]:
     texts = fields[key] if isinstance(fields[key], list) else [fields[key]]
     for text in texts:
         if not isinstance(text, str):
-            raise record.error(f"{key!r} must be a string or a list of strings, but holds {_shown(text)}.")
+            raise record.error(f"{key!r} must be a string or a list of strings, but holds {shown(text)}.")
         try:
             if not text.isascii():
                 text.encode()
@@ -73,5 +74,5 @@ def sequences(record: Record, fields: dict[str, Any], key: str) -> list[str]:
     return texts
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return json.dumps(value, default=repr)[:40]

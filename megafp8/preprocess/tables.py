@@ -8,6 +8,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow
 import pyarrow.ipc
@@ -26,15 +27,33 @@ _SMALL_FILE_BYTES = 1 << 20
 _MOST_BYTES_PER_CHAR = 4
 
 
-def table_rows(kind: str, file: io.BufferedReader, path: Path, keys: tuple[str, ...], limit: int) -> Iterator[Record]:
+class Columns(NamedTuple):
+    """Those to read. If they are `optional`, a table needs only one of them."""
+
+    keys: tuple[str, ...]
+    optional: bool
+
+    def among(self, schema: pyarrow.Schema, path: Path) -> tuple[str, ...]:
+        names = schema.names
+        for key in self.keys:
+            if key not in names and not self.optional:
+                raise UserError(f"{path} has no column {key!r}. Columns found: {listed(names)}. Set --json-keys.")
+            if names.count(key) > 1:
+                raise UserError(f"{path} has several columns named {key!r}. Rename all but the one to read.")
+        if not (found := tuple(key for key in self.keys if key in names)):
+            raise UserError(f"{path} has none of the columns {listed(self.keys)}. Columns found: {listed(names)}.")
+        return found
+
+
+def table_rows(kind: str, file: io.BufferedReader, path: Path, columns: Columns, limit: int) -> Iterator[Record]:
     """`kind` is "Parquet", "Arrow file" or "Arrow stream"."""
     read = {"Parquet": _parquet_batches, "Arrow file": _arrow_file_batches, "Arrow stream": _arrow_stream_batches}[kind]
     place = f"{path}, row"
     number = 0
     try:
-        for batch in read(file, path, keys):
-            columns = [batch.column(key) for key in keys]
-            for cells in zip(*columns, strict=True):
+        for batch in read(file, path, columns):
+            keys = columns.among(batch.schema, path)
+            for cells in zip(*map(batch.column, keys), strict=True):
                 number += 1
                 yield _record(place, number, dict(zip(keys, cells, strict=True)), limit)
     except MemoryError:
@@ -44,7 +63,7 @@ def table_rows(kind: str, file: io.BufferedReader, path: Path, keys: tuple[str, 
         raise UserError(f"Cannot read {path} as {kind.split()[0]}: {cause}.") from None
 
 
-def _parquet_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...]) -> Iterator[pyarrow.RecordBatch]:
+def _parquet_batches(file: io.BufferedReader, path: Path, columns: Columns) -> Iterator[pyarrow.RecordBatch]:
     """Batches of so few rows that they are safe to unpack.
 
     A row's size is unknown until it is unpacked, but no value is larger than its whole row group. A list may repeat
@@ -54,8 +73,8 @@ def _parquet_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...])
     """
     stored_bytes = os.fstat(file.fileno()).st_size
     metadata = pyarrow.parquet.read_metadata(file)
-    columns = map(metadata.schema.column, range(metadata.num_columns))
-    lists = [column.path for column in columns if column.max_repetition_level > 0]
+    stored = map(metadata.schema.column, range(metadata.num_columns))
+    lists = [column.path for column in stored if column.max_repetition_level > 0]
     table = pyarrow.parquet.ParquetFile(
         file,
         metadata=metadata,
@@ -64,7 +83,7 @@ def _parquet_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...])
         pre_buffer=False,
         page_checksum_verification=True,
     )
-    _require_columns(table.schema_arrow, path, keys)
+    keys = columns.among(table.schema_arrow, path)
     rows = 0
     for group in range(metadata.num_row_groups):
         group_bytes = max(1, metadata.row_group(group).total_byte_size)
@@ -81,19 +100,19 @@ def _parquet_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...])
         raise EOFError(f"its pages hold {rows:,} of its {metadata.num_rows:,} rows")
 
 
-def _arrow_file_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...]) -> Iterator[pyarrow.RecordBatch]:
+def _arrow_file_batches(file: io.BufferedReader, path: Path, columns: Columns) -> Iterator[pyarrow.RecordBatch]:
     schema = pyarrow.ipc.open_file(file).schema
-    _require_columns(schema, path, keys)
+    keys = columns.among(schema, path)
     options = pyarrow.ipc.IpcReadOptions(included_fields=list(map(schema.get_field_index, keys)), use_threads=False)
     reader = pyarrow.ipc.open_file(file, options=options)
     for index in range(reader.num_record_batches):
         yield _validated(reader.get_batch(index), keys)
 
 
-def _arrow_stream_batches(file: io.BufferedReader, path: Path, keys: tuple[str, ...]) -> Iterator[pyarrow.RecordBatch]:
+def _arrow_stream_batches(file: io.BufferedReader, path: Path, columns: Columns) -> Iterator[pyarrow.RecordBatch]:
     while file.peek(1):  # Files joined with cat hold several streams.
         reader = pyarrow.ipc.open_stream(_NoShortReads(file), options=pyarrow.ipc.IpcReadOptions(use_threads=False))
-        _require_columns(reader.schema, path, keys)
+        keys = columns.among(reader.schema, path)
         for batch in reader:
             yield _validated(batch, keys)
 
@@ -119,14 +138,6 @@ def _validated(batch: pyarrow.RecordBatch, keys: tuple[str, ...]) -> pyarrow.Rec
     batch = batch.select(keys)
     batch.validate(full=True)
     return batch
-
-
-def _require_columns(schema: pyarrow.Schema, path: Path, keys: tuple[str, ...]) -> None:
-    for key in keys:
-        if key not in schema.names:
-            raise UserError(f"{path} has no column {key!r}. Columns found: {listed(schema.names)}. Set --json-keys.")
-        if schema.names.count(key) > 1:
-            raise UserError(f"{path} has several columns named {key!r}. Rename all but the one to read.")
 
 
 def _record(place: str, number: int, cells: dict[str, pyarrow.Scalar], limit: int) -> Record:

@@ -17,7 +17,7 @@ from megafp8.checkpoint.upkeep import with_ancestors
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.console import warn
-from megafp8.data.loader import Streams, build_streams
+from megafp8.data.loader import Prepared, Streams, build_streams
 from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
 from megafp8.errors import DamagedCheckpoint, UserError
@@ -29,6 +29,7 @@ from megafp8.optim.loss_scale import LossScale
 from megafp8.parallel.grid import Control
 from megafp8.planner.fit import explained_if_out_of_memory, tuned_for_card
 from megafp8.planner.host import require_room_to_offload
+from megafp8.sft.splits import prepare_conversations
 from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.changes import Change, Reach, changes_since, flag_values, mark_boundary
 from megafp8.training.origin import Origin
@@ -56,6 +57,7 @@ class Run:
     engine: Engine
     tokenizer: Tokenizer
     streams: Streams
+    conversations: Prepared | None  # What the streams draw from under --sft.
     batches: BatchSchedule
     schedule: Schedule
     loss_scale: LossScale
@@ -108,7 +110,8 @@ class Run:
         self.streams = dataclasses.replace(self.streams, train=None, valid=None, test=None)
         gc.collect()
         with self.control.agreed():
-            self.streams = build_streams(self.config, self.tokenizer, progress.extras.get("data"), progress.consumed)
+            state = progress.extras.get("data")
+            self.streams = build_streams(self.config, self.tokenizer, state, progress.consumed, self.conversations)
             self.take_up(checkpoint, with_state)
 
     def take_up(self, checkpoint: Checkpoint, with_state: bool) -> list[Change]:
@@ -178,21 +181,22 @@ class _Builder:
             if resumed:
                 check_states(resumed)
             config, tokenizer = settled(self._config, checkpoint)
+            config, conversations = prepare_conversations(config, tokenizer)
             schedule, notes = chosen_schedule(config, progress)
             if resumed:
                 notes += notes_on_resuming(resumed, config, wants_state)
                 tokenizer_change(resumed, tokenizer)  # A wrong one is refused before anything is allocated.
             elif checkpoint:
                 notes += notes_on_starting_from(checkpoint, config)
-            streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed)
+            streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed, conversations)
             if streams.mark_documents:
                 config = config.replace(dataloader_inter_document_masking=True)
             # A mistake in an extension shows here on every rank, wherever in the pipeline its code will run.
             loss_names(config)
             record_of(config)
         require_same_on_all_ranks(tokenizer, control)
-        if config.user_code.dataset:
-            self._require_same_datasets(streams)
+        if config.user_code.dataset or conversations:
+            self._require_same_datasets(streams, config)
         with explained_if_out_of_memory(config):
             engine = self._engine = self._engine or self._new_engine(config)
             with_state = restore(engine, checkpoint, resumes=resumed is not None, with_state=wants_state)
@@ -208,6 +212,7 @@ class _Builder:
             engine=engine,
             tokenizer=tokenizer,
             streams=streams,
+            conversations=conversations,
             batches=batches,
             schedule=schedule,
             loss_scale=LossScale.restored(config.precision, progress.extras.get("loss_scale")),
@@ -224,9 +229,14 @@ class _Builder:
             run.line.boundary = progress.iteration
         return run
 
-    def _require_same_datasets(self, streams: Streams) -> None:
+    def _require_same_datasets(self, streams: Streams, config: Config) -> None:
         everyone = self._control.gather(streams.users_splits())
         for rank, theirs in enumerate(everyone):
+            if theirs != everyone[0] and not config.user_code.dataset:
+                raise UserError(
+                    f"The conversations give other tokens on rank {rank} than on rank 0. Give every node the same "
+                    "files, or use storage that they share, for --data-cache-path too."
+                )
             if theirs != everyone[0]:
                 raise UserError(
                     f"The extension's dataset is not the same on rank {rank} as on rank 0. Every rank must build all "

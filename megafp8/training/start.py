@@ -14,6 +14,7 @@ from megafp8.errors import UserError
 from megafp8.formats.detect import Place, chosen_tokenizer, no_tokenizer
 from megafp8.optim import Schedule
 from megafp8.parallel.grid import Control
+from megafp8.sft.splits import with_chosen_template
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 from megafp8.training.downloads import fetch_checkpoint
 from megafp8.training.origin import Origin, Places, command_of, decide
@@ -56,7 +57,7 @@ def settled(config: Config, checkpoint: Checkpoint | None) -> tuple[Config, Toke
     if rows < tokenizer.vocab_size:
         owner, fix = ("the checkpoint", "Use its own tokenizer") if checkpoint else ("--padded-vocab-size", "Raise it")
         raise UserError(f"The tokenizer has {tokenizer.vocab_size} tokens, but {owner} has only {rows}. {fix}.")
-    return checked(config.replace(vocabulary=rows)), tokenizer
+    return checked(config.replace(vocabulary=rows)), with_chosen_template(config, tokenizer)
 
 
 def chosen_schedule(config: Config, progress: Progress) -> tuple[Schedule, list[str]]:

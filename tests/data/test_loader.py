@@ -155,9 +155,17 @@ def test_small_splits_are_reported(data, tmp_path):
     assert open_streams("--data-path", data, "--split", "999,1").valid is None  # Nothing evaluates.
 
 
+def test_the_summary_gives_the_epochs_of_each_source_and_stays_short(data):
+    (line,) = open_streams("--train-data-path", 3, data, 1, data, "--train-samples", 400).summary()
+    assert line.endswith(f"epochs ({data} 3, {data} 1)")
+    blend = [word for weight in range(1, 201) for word in (weight, data)]
+    (line,) = open_streams("--train-data-path", *blend, "--train-samples", 201_000).summary()
+    assert line.count(f"{data} ") == 10 and line.endswith("190 more from 0.1 to 19)")
+
+
 def test_the_summary_counts_passes_and_says_when_megatron_would_run_out(data):
     assert open_streams("--train-data-path", data, "--train-samples", 250).summary() == [
-        f"{data}: train 401 tokens, 2.5 passes"
+        f"{data}: train 401 tokens, 2.5 epochs"
     ]
     assert (
         "Megatron would run out" in open_streams("--train-data-path", data, data, "--train-samples", 201).summary()[1]

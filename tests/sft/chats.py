@@ -3,12 +3,18 @@
 import functools
 import json
 import random
+from typing import NamedTuple
 
+import numpy as np
+import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megafp8.config import TokenizerConfig
+from megafp8.data.loader import build_streams
+from megafp8.sft.splits import prepare_conversations, with_chosen_template
 from megafp8.tokenizer.tokenizers import build_tokenizer
+from tests.runs import config
 
 WORDS = "the a red blue stone river small bird runs sings over under why how yes no café 東京".split()  # noqa: SIM905
 SPECIAL = "<s> </s> <|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> [INST] [/INST] <|aside|>"
@@ -84,3 +90,40 @@ def conversations(count, seed=0, most_words=6):
 def write(path, chats):
     path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in chats))
     return path
+
+
+def save_model(folder, template=None):
+    """A small Llama with its tokenizer. Returns both, as transformers has them."""
+    tokenizer = save_tokenizer(folder, template)
+    sizes = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
+    settings = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, initializer_range=0.1, **sizes)
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(settings)
+    model.save_pretrained(folder)
+    return model, tokenizer
+
+
+class Passage(NamedTuple):
+    text: str
+    answers: list
+
+
+def opened(folder, *flags):
+    """The streams of a run on the tokenizer in `folder`, that tokenizer, and the run's settings."""
+    given = "--sft --tokenizer-type HuggingFaceTokenizer --seq-length 128 --micro-batch-size 1 --eval-iters 0"
+    settings = config(given, "--tokenizer-model", folder, *flags).replace(world_size=1)
+    tokenizer = with_chosen_template(settings, build_tokenizer(settings.tokenizer))
+    settings, prepared = prepare_conversations(settings, tokenizer)
+    return build_streams(settings, tokenizer, None, {}, prepared), tokenizer, settings
+
+
+def trained(folder, *flags):
+    """Each passage of one epoch, as text, with the stretches of it that take a loss."""
+    streams, tokenizer, _ = opened(folder, *flags)
+    found = []
+    for drawn in streams.train.samples.at(range(streams.train.pass_length)):
+        cuts = drawn.sample.document_starts[1:]
+        for ids, mask in zip(np.split(drawn.sample.tokens, cuts), np.split(drawn.sample.loss_mask, cuts), strict=True):
+            edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+            found.append(Passage(tokenizer.decode(ids), [tokenizer.decode(ids[a:b]) for a, b in edges]))
+    return sorted(found)
