@@ -106,6 +106,13 @@ def test_gradients_are_as_exact_as_the_cpu_s(model, precision, start, on_cpu, tm
     assert_as_exact_as_the_cpu(tmp_path, on_cpu, model, precision)
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_so_are_they_with_offload_under_the_attention_that_is_chosen(model, start, on_cpu, tmp_path):
+    """Each library's graph then finds its saved tensors in other memory than it left them in."""
+    train(start(model), PRECISIONS["bf16"], CARD, EVERYTHING, "--save", tmp_path)
+    assert_as_exact_as_the_cpu(tmp_path, on_cpu, model, "bf16")
+
+
 def test_fp8_with_fp8_moments_learns_as_on_the_cpu(start, tmp_path):
     for name, device in ("card", CARD), ("cpu", CPU):
         flags = start("llama"), PRECISIONS["delayed"], LEAN, "--train-iters 16 --lr 1e-3"
@@ -176,7 +183,9 @@ def test_all_work_goes_to_the_current_stream():
 @pytest.mark.parametrize("precision", ["bf16", "tensorwise"])
 def test_offloading_changes_no_bit_whichever_stream_falls_behind(precision, slow, start, tmp_path, monkeypatch):
     """A missing wait then reads a buffer too early, or lets its memory be used again too early."""
-    flags = start("gpt"), PRECISIONS[precision], CARD, "--deterministic-mode --num-layers 2 --global-batch-size 6"
+    flags = start("gpt"), PRECISIONS[precision], CARD, "--deterministic-mode --global-batch-size 6"
+    if precision == "tensorwise":
+        flags += LEAN, "--eval-iters 1 --eval-interval 1"
     train(*flags, "--train-iters 3 --save", tmp_path / "card")
     enqueue, begin = HostLink._enqueue, HostLink._start
 

@@ -1,7 +1,8 @@
 """Fill a rank's existing buffers from any checkpoint, a bounded chunk at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from megafp8.model.parameter import BoxReader
 from megafp8.optim import Optimizer
 from megafp8.optim.adamw import FIRST
 from megafp8.optim.rule import Segment
-from megafp8.parallel import Box, Group
+from megafp8.parallel import Box, Group, HostLink
 
 READERS = 2  # Threads, so that one waits for the disk while the other checks and converts.
 
@@ -75,9 +76,10 @@ def restore_weights(optimizer: Optimizer, reader: BoxReader, threads: int = 1) -
     """More `threads` need a `reader` that keeps no state."""
 
     def restore(segment: Segment) -> None:
-        masters, weights, extra = _gathered(segment, reader, optimizer.device), segment.weights, segment.extra
-        for at in cached_spans(masters):
-            split_master(masters[at], weights[at], None if extra is None else extra[at])
+        masters = _gathered(segment, reader, optimizer.device)
+        with _written(segment.weights, segment.extra, optimizer.link) as (weights, extra):
+            for at in cached_spans(masters):
+                split_master(masters[at], weights[at], None if extra is None else extra[at])
 
     _for_each_segment(optimizer, restore, threads)
 
@@ -88,7 +90,7 @@ def restore_state(optimizer: Optimizer, checkpoint: Checkpoint | None, tp: Group
     def restore(segment: Segment) -> None:
         for slot, moment in segment.state.items():
             if checkpoint:
-                _restore_moment(checkpoint, slot, segment, moment, tp, optimizer.device)
+                _restore_moment(checkpoint, slot, segment, moment, tp, optimizer.link)
             else:
                 for tensor in moment:
                     if tensor is not None:
@@ -120,7 +122,7 @@ def _for_each_segment(optimizer: Optimizer, restore: Callable[[Segment], None], 
 
 
 def _restore_moment(
-    checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, tp: Group, device: torch.device
+    checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, tp: Group, link: HostLink
 ) -> None:
     def read(name: str, box: Box) -> Tensor:
         return checkpoint.read(f"{slot}/{name}", box)
@@ -129,16 +131,30 @@ def _restore_moment(
     if moment.values.dtype == torch.float32:
         segment.parameter.fill(moment.values, segment.offset, read)
     elif not checkpoint.copy_codes(name, (tp.rank, tp.size), segment.offset, moment):
-        values = _gathered(segment, read, device)
-        for at in cached_spans(values):
-            if slot == FIRST:
-                encode_first_moment(values[at], moment.part(at))
-            else:
-                encode_second_moment(values[at], moment.part(at), make_key("restore", name), segment.offset + at.start)
+        values, key = _gathered(segment, read, link.device), make_key("restore", name)
+        with _written(*moment, link) as written:
+            for at in cached_spans(values):
+                if slot == FIRST:
+                    encode_first_moment(values[at], Moment(*written).part(at))
+                else:
+                    encode_second_moment(values[at], Moment(*written).part(at), key, segment.offset + at.start)
+
+
+@contextmanager
+def _written(first: Tensor, second: Tensor | None, link: HostLink) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """The tensors, to be filled on the device. A copy to the host that changed the type would convert on the CPU."""
+
+    def on_device(home: Tensor) -> Tensor:
+        return torch.empty_like(home, device=link.device) if link.holds(home) else home
+
+    filled = on_device(first), None if second is None else on_device(second)
+    yield filled
+    for home, tensor in zip((first, second), filled, strict=True):
+        if home is not None and tensor is not None and tensor is not home:
+            home.copy_(tensor)
 
 
 def _gathered(segment: Segment, reader: BoxReader, device: torch.device) -> Tensor:
-    """On the device, wherever the segment is, so that it is rounded there in any case."""
     flat = new_chunk(segment.weights.shape, torch.float32, device)
     segment.parameter.fill(flat, segment.offset, reader)
     return flat

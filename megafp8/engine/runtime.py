@@ -1,5 +1,6 @@
 """Connect a rank to its groups, and choose its kernels."""
 
+import gc
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ def make_runtime(config: Config, device: torch.device, control: Control) -> Runt
         """Where all ranks found the same, as they usually do, one's findings stand for everyone's."""
         return [findings] if control.same(findings) else control.gather(findings)
 
+    if config.parallel.offloaded:
+        gc.collect()  # An earlier run's parts refer to each other, and may still hold most of the host's memory.
     dtype = DTYPES[config.precision.dtype_name]
     may_use_nccl = device.type == "cuda" and control.size > 1
     if may_use_nccl and config.compute.deterministic_mode and (trouble := fix_order_of_sums()):

@@ -27,7 +27,7 @@ class Optimizer:
         self._clip = config.optimizer.clip_grad
         self._seed = config.random.seed
         self._kernels = runtime.kernels
-        self._link = runtime.link
+        self.link = runtime.link
         self.device = runtime.device
         adamw = AdamW(config, runtime.kernels)
         self.rules: dict[Parameter, UpdateRule] = {
@@ -73,7 +73,7 @@ class Optimizer:
         """Wait for the weights that are still on their way, and for the host's buffers to be whole."""
         for bucket in self.buckets:
             bucket.weights.wait()
-        self._link.synchronize()
+        self.link.synchronize()
 
     def segments(self, whole: bool, longest: int) -> Iterator[Segment]:
         """All the state that this rank holds, or only the share that no other data-parallel rank also counts.
@@ -91,7 +91,7 @@ class Optimizer:
         squares, non_zero = totals.split(1)
         for bucket in self.buckets:
             for span in (part for counted in bucket.offsets.counted() for part in cut(counted, MEASURED_AT_ONCE)):
-                self._kernels.sum_squares(self._link.borrow(bucket.held.weights[span], "checks").wait(), squares)
+                self._kernels.sum_squares(self.link.borrow(bucket.held.weights[span], "checks").wait(), squares)
                 if gradients:
-                    non_zero += self._link.borrow(bucket.held.grads[span], "checks").wait().count_nonzero()
+                    non_zero += self.link.borrow(bucket.held.grads[span], "checks").wait().count_nonzero()
         return totals

@@ -7,9 +7,10 @@ So the allocator can never hand out memory that a copy still uses, and the host 
 On the CPU the same copies run at once, between buffers that are just as separate.
 """
 
+import contextlib
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,7 +42,7 @@ class HostLink:
         if not (on_host and count):
             return torch.zeros(count, dtype=dtype, device=self.device)
         with _disable_current_modes():  # It is none of the device's memory, which a meter may be counting.
-            buffer = _host_zeros(count * dtype.itemsize, self.device).view(dtype)
+            buffer = _host_zeros(count * dtype.itemsize, self.device, self._streams).view(dtype)
         self._storages.add(buffer.untyped_storage())
         self.host_bytes += buffer.nbytes
         return buffer
@@ -103,7 +104,7 @@ class HostLink:
         target.copy_(source, non_blocking=True)
 
 
-def _host_zeros(nbytes: int, device: torch.device) -> Tensor:
+def _host_zeros(nbytes: int, device: torch.device, streams: Mapping[str, torch.cuda.Stream]) -> Tensor:
     """Bytes in pages of their own. PyTorch's pinned allocator would round each buffer up to a power of two."""
     if device.type == "meta":
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -113,15 +114,21 @@ def _host_zeros(nbytes: int, device: torch.device) -> Tensor:
         raise _no_room(nbytes, str(error)) from None
     array = np.frombuffer(pages, np.uint8)
     if device.type == "cuda":
+        # A child of a fork would get a copy of every pinned page, or share it until the parent wrote and lost the pin.
+        pages.madvise(mmap.MADV_DONTFORK)
+        with contextlib.suppress(OSError):  # Large pages are quicker to pin, where the kernel has them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
         cuda = torch.cuda.cudart()
         if code := int(cuda.cudaHostRegister(array.ctypes.data, nbytes, 0)):
             raise _no_room(nbytes, f"CUDA error {code}")
-        weakref.finalize(array, _unpin, array.ctypes.data, pages, device).atexit = False
+        weakref.finalize(array, _unpin, array.ctypes.data, pages, streams).atexit = False
     return torch.from_numpy(array)
 
 
-def _unpin(address: int, pages: mmap.mmap, device: torch.device) -> None:
-    torch.cuda.synchronize(device)
+def _unpin(address: int, pages: mmap.mmap, streams: Mapping[str, torch.cuda.Stream]) -> None:
+    """It holds the `pages`, so that they are unmapped only afterwards."""
+    for stream in streams.values():
+        stream.synchronize()
     torch.cuda.cudart().cudaHostUnregister(address)
 
 

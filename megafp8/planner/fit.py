@@ -14,11 +14,12 @@ from megafp8.errors import RunFailed
 from megafp8.hardware import Gpu, gpu_like
 from megafp8.model.outline import frozen_names
 from megafp8.planner.estimate import estimate
-from megafp8.planner.host import require_host_memory
+from megafp8.planner.host import fits_this_node, require_host_memory
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
 from megafp8.planner.report import advice_lines, faster_line, memory_lines
 from megafp8.planner.search.advice import advice
+from megafp8.planner.search.choices import Option
 from megafp8.planner.search.faster import faster_ways, fp8_warning
 
 SHRINK = 0.9  # After a failure that the plan did not foresee, advise what needs at most this share of the plan.
@@ -73,13 +74,18 @@ def _advise(config: Config, plan: Plan) -> list[str]:
     if plan.fits:
         timing = estimate(plan.config, parts)
         for way in faster_ways(config, plan, parts):
-            notes.append(f"faster, and it still fits: {faster_line(config, timing, way)}")
+            if _host_allows(way.option):
+                notes.append(f"faster, and it still fits: {faster_line(config, timing, way)}")
     else:
-        ways = advice_lines(config, advice(plan.config, parts))
+        ways = advice_lines(config, list(filter(_host_allows, advice(plan.config, parts))))
         warn_alone("\n".join(["This run will probably run out of GPU memory.", *memory_lines(plan), *ways]))
     if warning := fp8_warning(plan.config, parts):
         notes.append(f"warning: {warning}")
     return notes
+
+
+def _host_allows(way: Option) -> bool:
+    return not way.plan.config.parallel.offloaded or fits_this_node(way.plan.host_bytes)
 
 
 def _rank() -> int:
@@ -97,7 +103,7 @@ def _explain(config: Config, rank: int, error: BaseException) -> None:
         )
         card = dataclasses.replace(card, memory_bytes=int(SHRINK * plan.needed_bytes))
     warn_alone("\n".join(lines))  # At once: the advice takes longer, and the launcher may not wait for it.
-    warn_alone("\n".join(advice_lines(config, advice(config, Parts(card)))))
+    warn_alone("\n".join(advice_lines(config, list(filter(_host_allows, advice(config, Parts(card)))))))
 
 
 def this_card() -> Gpu:

@@ -27,13 +27,21 @@ def require_room_to_offload(config: Config, host_bytes: Sequence[int], rank: int
     needed = sum(host_bytes[each * config.parallel.pp // config.parallel.world_size] for each in neighbours)
     if needed > MAX_MEMORY_SHARE * (total := node_bytes()):
         ranks = f"for its {len(neighbours)} ranks " if len(neighbours) > 1 else ""
-        copy = "drop --async-save, which copies the state, " if config.checkpoint.async_save else ""
+        fixes = ["offload fewer parts", "keep the moments in FP8", "shard over more nodes with --use-megatron-fsdp"]
+        if "activations" in config.parallel.offloaded:
+            fixes.insert(0, "save fewer activations with --recompute-granularity full or a smaller --micro-batch-size")
+        if config.checkpoint.async_save:
+            fixes.insert(0, "drop --async-save, which copies the state")
         raise UserError(
             f"This run would run out of host memory: {socket.gethostname()} would hold {size_text(needed)} {ranks}for "
-            f"--offload, over the limit of {MAX_MEMORY_SHARE:.0%} of its {size_text(total)}. Offload fewer parts, "
-            f"{copy}keep the moments in FP8, shard over more nodes with --use-megatron-fsdp, or allow the job more "
-            "memory. `megafp8 plan` gives the sizes."
+            f"offloading, over the limit of {MAX_MEMORY_SHARE:.0%} of its {size_text(total)}. Allow the job more "
+            f"memory; or {'; or '.join(fixes)}. `megafp8 plan` gives the sizes."
         )
+
+
+def fits_this_node(host_bytes: Sequence[int]) -> bool:
+    """Whether it could hold as much for each of its ranks as the pipeline rank that needs most."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) * max(host_bytes) <= MAX_MEMORY_SHARE * node_bytes()
 
 
 def require_host_memory(config: Config) -> None:

@@ -103,6 +103,12 @@ def margin(config: Config, memory: MemoryUse) -> Margin:
     scratch = (4 * copies + 2 * 2) * heads * config.data.seq_length * model.head_size
     # Its forward pass keeps 4 bytes beside each head's query and output, which are at least 4 a channel.
     log_sums = memory.activation_bytes // model.head_size
+    compute, offloaded = config.compute, len(parallel.offloaded_layers(model.num_layers))
+    if "core_attn" not in compute.recomputed and (
+        compute.recompute_method == "block" or compute.recompute_granularity != "full"
+    ):
+        # They stay when the rest is offloaded. An interleaved pipeline has up to twice the model's depth in flight.
+        log_sums += 4 * heads * config.data.seq_length * min(offloaded, model.num_layers) * min(parallel.pp, 2)
     # The GPU may not have finished with the rounds that the host has left behind. At most half of them are scatters,
     # which hold the stream twice, and a gather holds it once.
     unfinished = 0

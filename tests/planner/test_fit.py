@@ -132,5 +132,5 @@ def test_a_host_too_small_for_what_is_offloaded_is_refused_before_anything_is_al
     monkeypatch.setattr(megafp8.training.run, "make_runtime", lambda *_: pytest.fail("it went on"))
     monkeypatch.setattr(fit, "faster_ways", lambda *_: [])
     state = size_text(planned(LLAMA, corpus)["optimizer_bytes"])
-    with pytest.raises(ValueError, match=f"would hold {state} for --offload, over the limit of 90% of its 100.0 kB"):
+    with pytest.raises(ValueError, match=f"would hold {state} for offloading, over the limit of 90% of its 100.0 kB"):
         megafp8.train(config(LLAMA, corpus, "--device cuda --optimizer-cpu-offload", flags))

@@ -42,5 +42,5 @@ def test_each_node_holds_its_own_ranks_offloaded_bytes_against_its_memory(monkey
     monkeypatch.setenv("LOCAL_RANK", "0")
     by_pipeline_rank = 22 * 10**9, 23 * 10**9
     host.require_room_to_offload(settings, by_pipeline_rank, rank=0)
-    with pytest.raises(UserError, match=r"92\.0 GB for its 4 ranks for --offload, over .* 90% of its 100\.0 GB"):
+    with pytest.raises(UserError, match=r"92\.0 GB for its 4 ranks for offloading, over .* 90% of its 100\.0 GB"):
         host.require_room_to_offload(settings, by_pipeline_rank, rank=4)

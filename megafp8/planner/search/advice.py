@@ -85,6 +85,8 @@ def _with_streaming(config: Config, levers: Sequence[Lever]) -> list[Lever]:
     parallel = config.parallel
     sharding = SHARDINGS if parallel.dp * parallel.cp > 1 and not parallel.shards_weights else []
     offloads = [each for each in OFFLOADS if parallel.offloaded < set(each["offload"])]
+    # Recomputation is the cheaper way to save activations, so they are offloaded only once it saves all that it can.
+    offloads = [each | RECOMPUTATIONS[-1] if "activations" in each["offload"] else each for each in offloads]
     micro_batch = [lever for lever in levers if lever and "micro_batch_size" in lever[0]]
     return [*micro_batch, offloads, sharding, *(lever for lever in levers if lever not in micro_batch)]
 
@@ -133,7 +135,7 @@ def _relaxed(config: Config, start: Changes, levers: Sequence[Lever], parts: Par
 
     def merged(settings: Sequence[Changes]) -> Changes:
         changes = dict(start)
-        for setting in settings:
+        for setting in reversed(settings):  # Where two levers set one flag, the dearer decides.
             changes |= setting
         if not config.batch.global_batch_size and (start or "micro_batch_size" in changes):
             changes["global_batch_size"] = BatchSchedule.of(config).final_size  # Or it would change with them.

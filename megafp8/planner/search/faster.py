@@ -74,9 +74,12 @@ def _exact_levers(config: Config, per_node: int) -> list[Lever]:
     larger: Lever = [dict(micro_batch_size=factor * batch.micro_batch_size) for factor in (2, 4, 8)]
     # An all-to-all leaves a node once for each of the group's ranks there, and a ring only once.
     crowds_network = Uses.of(config).gradients_in_pairs and parallel.tp < per_node < parallel.world_size // parallel.pp
+    recomputations = [NO_RECOMPUTATION, *RECOMPUTATIONS[:-1]] if config.compute.recompute_granularity else []
+    if "activations" in parallel.offloaded:  # To rebuild them may be quicker than to copy them.
+        recomputations = [NO_RECOMPUTATION, *RECOMPUTATIONS]
     return [
         splits if parallel.tp > 1 and not parallel.overlaps_tp else [],
-        [NO_RECOMPUTATION, *RECOMPUTATIONS[:-1]] if config.compute.recompute_granularity else [],
+        recomputations,
         larger if batch.global_batch_size else [],  # Without one, the global batch would grow too.
         [dict(grad_reduce_method="reduce-scatter")] if crowds_network else [],
     ]

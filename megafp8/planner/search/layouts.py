@@ -32,7 +32,8 @@ from megafp8.planner.search.choices import (
 SHOWN = 5
 SLACK = 1.01  # A layout this little over the card by the rough count still gets its dry run.
 MICRO_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
-ENOUGH_TOKENS = 32768  # In a rank's microbatch. More gain no speed.
+ENOUGH_TOKENS = 32768  # In a rank's microbatch. More gain no speed, unless they hide what is streamed.
+ENOUGH_STREAMED_TOKENS = 131072
 SHORTEST_STRETCH = 4096  # Context parallelism is tried while it leaves each rank this many tokens of a sample.
 VIRTUAL_STAGES = (2, 3, 4, 5, 8)
 
@@ -52,8 +53,18 @@ def search(config: Config, parts: Parts, keep_precision: bool = False) -> list[O
             for relief in reliefs(family):
                 entries += [Entry(index, candidate) for candidate in _candidates(config, family | relief, parts)]
         if found := _fastest(entries, parts):
-            return found
+            return [*found, *_sparing_the_host(config, found, parts)]
     return []
+
+
+def _sparing_the_host(config: Config, found: list[Option], parts: Parts) -> list[Option]:
+    """The fastest again with full recomputation, if that needs less of the host's memory than any of them."""
+    changes = found[0].changes | RECOMPUTATIONS[-1]
+    if "activations" not in found[0].plan.config.parallel.offloaded or not (changed := applied(config, changes)):
+        return []
+    plan = make_plan(changed, parts.gpu, give_up=True)
+    is_least = all(max(plan.host_bytes) < max(option.plan.host_bytes) for option in found)
+    return [Option(changes, plan, estimate(changed, parts))] if plan.fits and is_least else []
 
 
 def _as_given(family: Changes) -> list[Changes]:
@@ -120,8 +131,9 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
     """Those of one layout and precision that may fit. Once a size cannot, no larger one is tried."""
     limit = SLACK * parts.gpu.memory_bytes
     length = config.data.seq_length // family["context_parallel_size"]
+    enough = ENOUGH_STREAMED_TOKENS if config.replace(**family).parallel.streams else ENOUGH_TOKENS
     for size in MICRO_BATCH_SIZES:
-        if size > 1 and size * length > ENOUGH_TOKENS:
+        if size > 1 and size * length > enough:
             return
         base = family | dict(micro_batch_size=size)
         leanest = applied(config, base | RECOMPUTATIONS[-1])
@@ -139,7 +151,8 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
                 timing = estimate(changed, parts)
                 if timing.rough_bytes <= limit:
                     yield Candidate(changes, changed, timing)
-                if timing.rough_bytes * SLACK**2 <= limit:  # It surely fits, and more recomputation is slower.
+                # If it surely fits, more recomputation is only slower, unless that spares copies to the host.
+                if timing.rough_bytes * SLACK**2 <= limit and "activations" not in changed.parallel.offloaded:
                     break
 
 

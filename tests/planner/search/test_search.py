@@ -138,3 +138,9 @@ def test_the_bubble_is_that_of_the_real_schedule(ranks, virtual, count):
 def test_tensor_parallelism_costs_more_between_nodes():
     within, between = (planned(SMALL, layout(tp=4), "--gpus-per-node", size) for size in (4, 2))
     assert between["estimated_step_seconds"] > 1.1 * within["estimated_step_seconds"]
+
+
+@pytest.mark.slow
+def test_recomputation_is_suggested_where_it_is_quicker_than_copying_the_activations():
+    flags = f"{SMALL} --hidden-size 2048 --offload activations --micro-batch-size 8 --num-layers 8"
+    assert "--recompute-granularity" in planned(flags)["faster"][0]["changes"]

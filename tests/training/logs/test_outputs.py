@@ -112,9 +112,9 @@ def test_the_metrics_file_has_the_documented_fields(finished):
     fields = {
         "train": "lm_loss grad_norm learning_rate consumed_samples consumed_tokens step_seconds tokens_per_second",
         "config": "flags",
-        "valid": "lm_loss",
-        "test": "lm_loss",
-        "memory": "peak_bytes parameter_bytes gradient_bytes optimizer_bytes activation_bytes",
+        "valid": "lm_loss sources",
+        "test": "lm_loss sources",
+        "memory": "peak_bytes parameter_bytes gradient_bytes optimizer_bytes activation_bytes host_bytes",
         "event": "event reason",
     }
     path = finished[0] / "metrics"
