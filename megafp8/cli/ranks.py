@@ -67,9 +67,12 @@ class Relay:
 
     def pass_on(self, pids: Sequence[int]) -> None:
         while self._pending:
-            if (number := self._pending.pop(0)) == signal.SIGKILL:
+            number = self._pending.pop(0)
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            if number == signal.SIGKILL:
                 raise KeyboardInterrupt
-            _send(number, pids)
 
 
 def run_ranks(count: int, arguments: Sequence[str], folder: Path, relay: Relay) -> list[Exit]:
@@ -95,11 +98,7 @@ def run_ranks(count: int, arguments: Sequence[str], folder: Path, relay: Relay) 
         while wait([running], timeout=_POLL_SECONDS).not_done:
             pids = [worker.id for worker in agent.get_worker_group().workers if worker.id]
             if len(pids) == count:
-                try:
-                    relay.pass_on(pids)
-                except KeyboardInterrupt:
-                    _send(signal.SIGKILL, pids)
-                    raise
+                relay.pass_on(pids)
         return [Exit(rank, each.exitcode, each.timestamp) for rank, each in sorted(running.result().failures.items())]
 
 
@@ -107,12 +106,6 @@ def _run_blocked(agent: LocalElasticAgent, signals: set[signal.Signals]) -> RunR
     """A process inherits the mask of the thread that starts it. So an early signal waits until the rank listens."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     return agent.run()
-
-
-def _send(number: signal.Signals, pids: Sequence[int]) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
 
 
 @contextlib.contextmanager

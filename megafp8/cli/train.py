@@ -106,10 +106,10 @@ def _launch(config: Config, count: int, signals: Signals) -> None:
         folder = Path(name)
         rank.write_orders(config, folder)
         if exits := run_ranks(count, ["-P", "-u", "-m", rank.__name__, name], folder, relay):
-            _end_after(exits, rank.failures_left(folder))
+            end_after(exits, rank.failures_left(folder))
 
 
-def _end_after(exits: "list[Exit]", left: dict[int, Failure]) -> NoReturn:
+def end_after(exits: "list[Exit]", left: dict[int, Failure]) -> NoReturn:
     """Once a rank has failed the others do too. Name only the cause, and exit with its status."""
     if any(each.status == 128 + signal.SIGINT for each in exits):
         raise KeyboardInterrupt

@@ -43,7 +43,8 @@ def read_entries(path: str) -> list[Entry]:
     except yaml.MarkedYAMLError as error:
         place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
         began = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise UserError(f"{place}: not valid YAML{began}: {error.problem}. Write each flag as in lr: 3e-4.") from None
+        advice = "Write each flag as in `lr: 3e-4`, and indent with spaces."
+        raise UserError(f"{place}: not valid YAML{began}: {error.problem}. {advice}") from None
     except yaml.YAMLError:
         raise UserError(f"--config {path} holds control characters. Name a text file of flags.") from None
 

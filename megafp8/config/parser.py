@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 from megafp8.config.documents import Entry, Value, read_entries
-from megafp8.config.flags import IDLE, is_empty, spelling
+from megafp8.config.flags import IDLE, build, is_empty, spelling
 from megafp8.config.launch import LaunchFlags
 from megafp8.config.layers import UNSET, Values, layered
 from megafp8.config.megatron import ROPE, MegatronParser
@@ -42,8 +42,8 @@ class TrainingParser(MegatronParser):
     def __init__(self, prog: str, description: str, sections: Iterable[type]) -> None:
         super().__init__(prog, description, "train")
         common = self.add_argument_group("What most runs need")
-        self.add_section(LaunchFlags)
-        for section in sections:
+        self._sections = [LaunchFlags, *sections]
+        for section in self._sections:
             self.add_section(section)
         common._group_actions += [self._option_string_actions[name] for name in COMMON.split()]
         self.repeatable = ("config", UNSET)
@@ -156,10 +156,14 @@ class TrainingParser(MegatronParser):
 
     def _parsed(self, key: str, words: Sequence[str]) -> Values:
         try:
-            return super().read(words)
+            values = super().read(words)
+            for section in self._sections:
+                if any(hasattr(section, name) for name in values):
+                    build(section, values)  # For its limits.
         except UserError as error:
             message = str(error).removesuffix(f" See `{self.prog} --help`.")
             raise UserError(re.sub(r"^argument \S+:", f"{key}:", message)) from None
+        return values
 
     def _list_values(self, action: argparse.Action, value: str | list[str]) -> Values:
         """Not through argparse, which would take a word that starts with a dash for a flag."""
@@ -188,7 +192,9 @@ def _is_on(key: str, value: Value) -> bool:
 def _list_words(value: str | list[str], are_paths: bool) -> list[str]:
     """A string is split at its spaces, and a list's item only after a weight. A file's name is never split."""
     if isinstance(value, str):
-        return [value] if are_paths and value and _starts_a_name(value) else value.split()
+        if are_paths and value and _starts_a_name(value):
+            return [value]
+        return [word for word in value.split() if word != "\\"]  # A script's lines end in one.
     words = []
     for item in value:
         is_pair = are_paths and re.match(r"[\d.]+(e[+-]?\d+)?\s+\S", item) and not _starts_a_name(item)
