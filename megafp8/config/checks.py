@@ -55,7 +55,10 @@ def _missing(config: Config, with_model: bool = True) -> Iterator[str]:
         "--lr": not trains or config.rate.lr is not None,
     }
     if missing := [name for name, value in required.items() if not value]:
-        yield f"These flags are required: {', '.join(missing)}."
+        advice = ""
+        if "--num-layers" in missing:
+            advice = " The architecture may also come from --model, or from a checkpoint with --use-checkpoint-args."
+        yield f"These flags are required: {', '.join(missing)}.{advice}"
 
 
 def _model(config: Config) -> Iterator[str]:

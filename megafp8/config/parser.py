@@ -96,11 +96,11 @@ class TrainingParser(MegatronParser):
 
     def _flag_named(self, key: str) -> str | None:
         """A few of Megatron's flags have an underscore of their own."""
-        for name in _dashed(key), f"--{key.lstrip('-')}":
-            is_known = name in self._option_string_actions or name in self._table.renamed or self._table.rule(name)
-            if is_known and re.fullmatch(r"[\w-]+", name):
-                return name
-        return None
+        if (exact := f"--{key.lstrip('-')}") in self._table.rules and "*" not in exact:
+            return exact
+        name = _dashed(key)
+        is_known = name in self._option_string_actions or name in self._table.renamed or self._table.rule(name)
+        return name if is_known and re.fullmatch(r"[\w-]+", name) else None
 
     def _flag_of(self, entry: Entry) -> str:
         """A table only groups keys, but may also start their names, as `wandb` does for `project`."""

@@ -126,6 +126,12 @@ def test_plan_and_samples_take_the_file_that_train_does(capsys):
     assert len(json.loads(printed.out)["tokens"]) == 9 and "--nproc (only `megafp8 train` starts ranks)" in printed.err
 
 
+def test_a_run_in_epochs_is_planned_without_its_data():
+    assert planned(ENDLESS, "--sft --train-epochs 2 --lr-warmup-samples 8 --data-path absent.jsonl")["fits"]
+    with pytest.raises(UserError, match="--train-tokens and --train-epochs each give"):
+        planned(ENDLESS, "--sft --train-epochs 2 --train-tokens 1K")
+
+
 def test_help_opens_with_the_twenty_flags_that_most_runs_need(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
