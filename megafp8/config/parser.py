@@ -46,6 +46,8 @@ class TrainingParser(MegatronParser):
         for section in self._sections:
             self.add_section(section)
         common._group_actions += [self._option_string_actions[name] for name in COMMON.split()]
+        for name, metavar in ("--config", "FILE"), ("--model", "NAME"), ("--unset", "NAME"):
+            self._option_string_actions[name].metavar = metavar
         self.repeatable = ("config", UNSET)
 
     def read(self, argv: Sequence[str]) -> Values:
