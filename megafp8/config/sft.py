@@ -11,7 +11,7 @@ class SftConfig:
 
     train_epochs: float | None = flag(None, "Length of the run in passes over the conversations.", at_least=0)
     sft_chat_template: str | None = flag(
-        None, "A Jinja file, or chatml or plain; the tokenizer's own if unset. Checkpoints keep it.", path=True
+        None, "A Jinja file, or chatml or plain; the tokenizer's own if unset. Checkpoints keep it."
     )
     sft_tokenizer_prompt_format: str | None = flag(
         None,

@@ -17,7 +17,6 @@ _PAIRS = (
     ("prompt", "response", ()),
     ("question", "answer", ("context",)),
     ("question", "response", ("context",)),
-    ("input", "output", ()),
 )
 _SYSTEM = ("system", "system_prompt")
 _OF_PAIRS = (key for question, answer, more in _PAIRS for key in (question, answer, *more))

@@ -1,6 +1,7 @@
 """Read, render and tokenize the conversations of one data path, a batch at a time."""
 
 import array
+import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -28,8 +29,8 @@ class Options(NamedTuple):
 
 
 @dataclass
-class Left:
-    """How many conversations of one kind were left out, and the first of them."""
+class Seen:
+    """How many conversations of one kind there were, and the first of them."""
 
     count: int = 0
     first: str = ""
@@ -42,8 +43,9 @@ class Left:
 @dataclass
 class Tally:
     conversations: int = 0  # Those that were kept.
-    bad: Left = field(default_factory=Left)
-    unanswered: Left = field(default_factory=Left)
+    bad: Seen = field(default_factory=Seen)
+    unanswered: Seen = field(default_factory=Seen)
+    decomposed: Seen = field(default_factory=Seen)  # Not in NFC: they read the same, but give other ids.
 
 
 class Encoded(NamedTuple):
@@ -81,6 +83,8 @@ def _batches(
             if not own:
                 tally.unanswered.add(f"{record.place} {record.number}")
                 continue
+            if not unicodedata.is_normalized("NFC", own[-1].text):
+                tally.decomposed.add(f"{record.place} {record.number}")
             for passage in own:
                 batch.append((tally.conversations, passage))
                 chars += len(passage.text)

@@ -102,13 +102,16 @@ class _SplitReader:
         config = self._config
         options = Options(config.sft.sft_skip_bad_lines, config.tokenizer.tokenizer_type == "SFTTokenizer")
         store = self._stores[word] = stored(word, self._template, options, config.data.data_cache_path)
-        bad, unanswered = store.tally.bad, store.tally.unanswered
+        bad, unanswered, decomposed = store.tally.bad, store.tally.unanswered, store.tally.decomposed
         notes = [Note("files", note) for note in store.notes]
         if bad.count:
             notes.append(Note("bad", f"skipped {bad.count:,} bad conversations, first {bad.first}"))
         if unanswered.count:
             text = f"dropped {unanswered.count:,} conversations without an answer, first {unanswered.first}"
             notes.append(Note("unanswered", text))
+        if decomposed.count:
+            text = f"{decomposed.count:,} conversations are not in Unicode's NFC, and may get other ids than typed text"
+            notes.append(Note("decomposed", f"{text}, first {decomposed.first}"))
         if not len(store.entries):
             raise UserError(" ".join([f"{word} holds no conversation with an answer.", *(each.text for each in notes)]))
         self.warnings += notes

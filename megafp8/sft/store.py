@@ -24,10 +24,10 @@ from megafp8.errors import UserError
 from megafp8.files import staged
 from megafp8.preprocess.documents import DocumentReader, InputConfig
 from megafp8.sft.conversations import KEYS
-from megafp8.sft.encode import COUNTS, ENTRY, Left, Options, Tally, encoded
+from megafp8.sft.encode import COUNTS, ENTRY, Options, Seen, Tally, encoded
 from megafp8.tokenizer.chat import ChatTemplate
 
-_VERSION = 1  # Raise it also when the same input comes to give other tokens.
+_VERSION = 2  # Raise it also when the same input comes to give other tokens.
 _NUMBER = struct.Struct("<I")
 _BLOCK_BYTES = 1 << 20
 _ANNOUNCED_BYTES = 20_000_000  # Tokenizing more than this is a wait that needs explaining.
@@ -39,12 +39,14 @@ class Store:
     def __init__(self, path: Path) -> None:
         self._file = file = HeldFile(str(path))
         end = file.size - _NUMBER.size
-        if end < _NUMBER.size or _checksum(file, 0, end) != _NUMBER.unpack(file.read(end, _NUMBER.size))[0]:
+        if end < _NUMBER.size or _checksum(file, end) != _NUMBER.unpack(file.read(end, _NUMBER.size))[0]:
             raise ValueError("it fails its checksum")
         (length,) = _NUMBER.unpack(file.read(end - _NUMBER.size, _NUMBER.size))
         end -= _NUMBER.size + length
         facts = json.loads(file.read(end, length))
-        self.tally = Tally(facts["conversations"], Left(**facts["bad"]), Left(**facts["unanswered"]))
+        self.tally = Tally(
+            facts["conversations"], *(Seen(**facts[kind]) for kind in ("bad", "unanswered", "decomposed"))
+        )
         self.notes: list[str] = facts["notes"]
         self.fingerprint: str = facts["fingerprint"]  # Of the tokens and entries, whatever files they came from.
         self.entries = np.frombuffer(file.read(facts["token_bytes"], end - facts["token_bytes"]), ENTRY)
@@ -113,9 +115,9 @@ def _opened(path: Path) -> Store | None:
         return None
 
 
-def _checksum(file: HeldFile, start: int, stop: int) -> int:
+def _checksum(file: HeldFile, stop: int) -> int:
     checksum = 0
-    for block in range(start, stop, _BLOCK_BYTES):
+    for block in range(0, stop, _BLOCK_BYTES):
         checksum = zlib.crc32(file.read(block, min(_BLOCK_BYTES, stop - block)), checksum)
     return checksum
 

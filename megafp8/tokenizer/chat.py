@@ -20,6 +20,7 @@ from megafp8.tokenizer.tokenizers import Tokenizer
 
 Message = Mapping[str, Any]  # With a role and a content.
 
+_PLAIN_ROLES = ("system", "user", "assistant")
 # Unicode keeps these characters for a program's own use.
 _MARK = "\ufdd0\ufdef\ufdd1"
 STAND_IN = "\ufdd2answer\ufdd3"  # Shows where a template puts an answer.
@@ -120,6 +121,8 @@ def _marked(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         return tokens.sub(_with_mark, value)
     if isinstance(value, dict):
+        if len(value) == 2 and value.get("role") in _PLAIN_ROLES and isinstance(value.get("content"), str):
+            return {"role": value["role"], "content": tokens.sub(_with_mark, value["content"])}  # Most are so.
         return {_marked(key, tokens): _marked(item, tokens) for key, item in value.items()}
     if isinstance(value, list):
         return [_marked(item, tokens) for item in value]

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from megafp8.errors import UserError
-from tests.sft.chats import MISTRAL, opened, save_tokenizer, trained, turns
+from tests.sft.chats import MISTRAL, opened, save_tokenizer, trained, turns, write
 
 QUESTION, ANSWER = "why\n\ncafé", " null\u2028007"
 MESSAGES = turns(QUESTION, ANSWER, system="river")
@@ -53,13 +53,13 @@ def test_every_layout_in_every_text_container(name, data, folder, tmp_path):
     assert trained(folder, "--train-data-path", tmp_path / name) == [EXPECTED] * len(LAYOUTS)
 
 
-@pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
-def test_a_folder_of_tables(write, folder, tmp_path):
+@pytest.mark.parametrize("save", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
+def test_a_folder_of_tables(save, folder, tmp_path):
     (tmp_path / "data").mkdir()
     for index, row in enumerate(LAYOUTS):
-        write(pyarrow.Table.from_pylist([row, row]), tmp_path / f"data/{index}.parquet")
+        save(pyarrow.Table.from_pylist([row, row]), tmp_path / f"data/{index}.parquet")
     assert trained(folder, "--train-data-path", tmp_path / "data") == [EXPECTED] * 2 * len(LAYOUTS)
-    write(pyarrow.Table.from_pylist([{"text": "a"}]), tmp_path / "data/0.parquet")
+    save(pyarrow.Table.from_pylist([{"text": "a"}]), tmp_path / "data/0.parquet")
     with pytest.raises(UserError, match=r"0\.parquet has none of the columns messages.*found: text"):
         trained(folder, "--train-data-path", tmp_path / "data")
 
@@ -81,6 +81,7 @@ def test_history_is_trained_and_a_prompts_answers_are_not(folder, tmp_path):
         ("[1]", "expected an object"),
         ('{"text": "a"}', "needs the keys messages.*text"),
         ('{"prompt": "a", "completion": null}', "needs the keys"),
+        ('{"instruction": null, "input": "a", "output": "b"}', "needs the keys"),
         ('{"prompt": "a", "completion": true}', "'completion' must be text"),
         ('{"prompt": "a", "completion": "b", "prompt": "c"}', "comes 2 times"),
         ('{"prompt": "\\ud800", "completion": "b"}', "not valid UTF-8"),
@@ -110,3 +111,9 @@ def test_conversations_without_an_answer_are_counted(folder, tmp_path):
     path.write_text(unanswered)
     with pytest.raises(UserError, match="holds no conversation with an answer"):
         opened(folder, "--train-data-path", path)
+
+
+def test_decomposed_accents_are_kept_with_a_warning(folder, tmp_path):
+    flags = "--train-data-path", write(tmp_path / "a.jsonl", [MESSAGES, turns("why", "cafe\u0301")])
+    assert "1 conversations are not in Unicode's NFC" in opened(folder, *flags)[0].summary()[1]
+    assert trained(folder, *flags)[1].answers == [" cafe\u0301</s>"]
