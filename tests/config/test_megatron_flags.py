@@ -12,6 +12,7 @@ from tests.runs import ROOT, config
 
 # Megatron says these change results. Here they ask for what happens anyway, or for what Megatron does not do either.
 ALREADY_SO = {"--no-load-rng", "--data-parallel-random-init", "--no-position-embedding", "--openai-gelu"}
+BUILT_AFTER_ALL = ("--checkpoint-activations", "--sft")  # The reference would allow refusing them.
 
 
 def examples(name, row):
@@ -49,7 +50,7 @@ def test_every_flag_has_a_fate_that_suits_its_class(megatron):
             harmless = name in ALREADY_SO or values == [row["default"]]
             allowed = {
                 "result": found != "idle" or harmless,
-                "refuse": found == "refused" or name == "--checkpoint-activations",
+                "refuse": found == "refused" or (found == "honoured" and name in BUILT_AFTER_ALL),
             }.get(row["class"], found != "refused" or name in ("--transformer-impl", "--data-impl"))
             common = row["class"] == "result" and row["tier"] in ("common", "old") and "{" not in row["type"]
             if not allowed or (common and found == "refused"):
