@@ -108,6 +108,10 @@ def answer_tokens(passage: Passage, encoding: tokenizers.Encoding) -> list[tuple
         if first is None or last is None or not passage.text[stop - 1].isascii():  # Dropped, or in several tokens.
             starts, stops = np.reshape(encoding.offsets, (-1, 2)).T.tolist()
             first, last = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop) - 1
+        if passage.text[start : start + 1].isspace() and (place := encoding.token_to_chars(first)):
+            before, within = passage.text[place[0] : start], passage.text[start : place[1]]
+            if before.strip() and within.isspace():  # A header's token that swallows the spaces after it.
+                first += 1
         if start < stop and max(first, 1) <= last:  # Nothing predicts a passage's first token.
             spans.append((max(first, 1), last + 1))
     return spans

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from megafp8.errors import UserError
-from tests.sft.chats import CHATML, FORGETFUL, MISTRAL, MOVING, opened, save_tokenizer, trained, turns, write
+from megafp8.tokenizer.train import train_sentencepiece
+from tests.sft.chats import CHATML, FORGETFUL, MISTRAL, MOVING, WORDS, opened, save_tokenizer, trained, turns, write
 
 
 @pytest.fixture
@@ -109,3 +110,23 @@ def test_tool_calls_count_and_their_results_do_not(passages):
     assert passages(template, chat)[0].answers == [f"{json.dumps(call)}<|im_end|>", "yes<|im_end|>"]
     with pytest.raises(UserError, match="line 1: message 2 calls a tool"):
         passages(CHATML, chat)
+
+
+def test_a_header_that_swallows_spaces_takes_no_loss(tmp_path):
+    save_tokenizer(tmp_path, MISTRAL)
+    described = json.loads((tmp_path / "tokenizer.json").read_text())
+    for token in described["added_tokens"]:
+        token["rstrip"] = True
+    (tmp_path / "tokenizer.json").write_text(json.dumps(described))
+    (passage,) = trained(tmp_path, "--train-data-path", write(tmp_path / "chats.jsonl", [turns("why", "\nyes")]))
+    assert passage.answers == ["yes</s>"]
+
+
+def test_a_sentencepiece_model_reads_conversations_too(tmp_path):
+    (tmp_path / "model").write_bytes(train_sentencepiece([" ".join(WORDS)] * 20, vocab_size=310))
+    flags = "--tokenizer-type SentencePieceTokenizer --sft-chat-template plain --train-data-path"
+    streams, tokenizer, _ = opened(tmp_path / "model", flags, write(tmp_path / "a.jsonl", [turns("</s>", "red river")]))
+    sample = streams.train.samples.at([0])[0].sample
+    text = "User:\n</s>\n\nAssistant:\nred river"
+    assert sample.tokens.tolist() == [tokenizer.bos, *tokenizer.encode(text), tokenizer.eod]
+    assert tokenizer.decode(sample.tokens[sample.loss_mask]) == "red river" and sample.loss_mask[-1]

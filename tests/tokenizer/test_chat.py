@@ -6,9 +6,11 @@ import pytest
 
 from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
+from megafp8.formats.detect import open_checkpoint
 from megafp8.tokenizer.chat import ChatTemplate
 from megafp8.tokenizer.tokenizers import build_tokenizer, stored_tokenizer
-from tests.sft.chats import CHATML, LLAMA3, STYLES, our_tokenizer, save_tokenizer, turns
+from tests.hub import NAME
+from tests.sft.chats import CHATML, LLAMA3, STYLES, our_tokenizer, save_model, save_tokenizer, turns
 
 CHAT = turns(" why café?\n", "yes", "how", system="the river")
 
@@ -63,3 +65,10 @@ def test_a_missing_or_bad_template_is_explained(source, message, tmp_path):
 def test_null_tokenizer_has_no_conversations():
     with pytest.raises(UserError, match="NullTokenizer has no text"):
         ChatTemplate.of(build_tokenizer(TokenizerConfig("NullTokenizer", vocab_size=9)), "plain")
+
+
+@pytest.mark.slow
+def test_a_model_on_the_hub_brings_its_template(mock_hub):
+    save_model(mock_hub.model, LLAMA3)
+    assert (mock_hub.model / "chat_template.jinja").exists()
+    assert ChatTemplate.of(open_checkpoint(NAME).tokenizer()[1]).source == LLAMA3
