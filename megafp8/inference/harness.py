@@ -60,7 +60,7 @@ class HarnessModel(TemplateLM):
                 )
             tokens = [*(context or [self.prefix_token_id]), *continuation]
             truncated += len(tokens) > length + 1
-            windows.append(Window(np.array(tokens[-length - 1 :], np.int32), len(continuation)))
+            windows.append(Window(np.array(tokens[-length - 1 :], np.int32), len(continuation), asks_greedy=True))
         self._note_truncated(truncated)
         return [(score.log_probability, score.greedy) for score in self._team.score(windows)]
 

@@ -8,18 +8,14 @@ from torch import Tensor
 
 from megafp8.config import Config
 from megafp8.errors import UserError
+from megafp8.inference.cpu_kernels import for_fp32_inference
 from megafp8.kernels import Kernels
-from megafp8.kernels.arguments import Kernel
 from megafp8.kernels.attention.definition import Mask
 from megafp8.kernels.attention.selection import select_attention
 from megafp8.model import GPT, Inputs, Runtime
 from megafp8.model.inputs import Past
 from megafp8.model.user.branches import SequenceBranch
 from megafp8.model.user.cores import UserAttention
-
-# Rows of an FP32 product on the CPU for which our kernel is the faster. For fewer, it spends a third of its time on
-# packing the weight. For more, PyTorch's is up to a fifth ahead, and inference does not need our fixed order of sums.
-NATIVE_ROWS = range(4, 33)
 
 
 class Network:
@@ -32,7 +28,7 @@ class Network:
         self.kernels = Kernels.select(device, "auto")
         attention = select_attention(config, device, dtype, self.kernels)
         if device.type == "cpu" and dtype == torch.float32:
-            self.kernels = self.kernels.wrapped(_with_torch_products)
+            self.kernels = for_fp32_inference(self.kernels)
         model = GPT(config, Runtime(device, dtype, self.kernels, attention))
         (self._stage,) = model.stages
         assert self._stage.head
@@ -80,15 +76,3 @@ def padded(rows: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
     for line, row in zip(batch, rows, strict=True):
         line[: len(row)] = row
     return torch.from_numpy(batch)
-
-
-def _with_torch_products(name: str, kernel: Kernel) -> Kernel:
-    def gemm(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, accumulate: bool) -> None:
-        if accumulate or a.shape[0] in NATIVE_ROWS:
-            kernel(a, b, out, bias, accumulate)
-        elif bias is None:
-            torch.mm(a, b.t(), out=out)
-        else:
-            torch.addmm(bias, a, b.t(), out=out)
-
-    return gemm if name == "gemm" else kernel

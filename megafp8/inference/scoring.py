@@ -19,18 +19,19 @@ class Window(NamedTuple):
 
     tokens: np.ndarray
     scored: int
+    asks_greedy: bool = False  # Finding the likeliest token takes longer than the softmax does.
 
 
 class Score(NamedTuple):
     log_probability: float
-    greedy: bool  # Each scored token was the likeliest.
+    greedy: bool  # The window asked, and each scored token was the likeliest.
 
 
 def scores(
     network: Network, windows: Sequence[Window], batch_size: int | None, advance: Callable[[int], None]
 ) -> list[Score]:
     """One for each window, in order. `advance` is told how many tokens each pass scored."""
-    found = [Score(0.0, greedy=True)] * len(windows)
+    found = [Score(0.0, greedy=window.asks_greedy) for window in windows]
     for batch in _batches(windows, batch_size, BATCH_TOKENS[network.device.type]):
         tokens = padded([windows[row[0]].tokens[:-1] for row in batch])
         numbers, places, targets = [], [], []
@@ -41,9 +42,12 @@ def scores(
                 numbers.append(number)
                 places.append(np.arange(end - window.scored, end))
                 targets.append(window.tokens[-window.scored :].astype(np.int64))
-        by_token = _by_token(network, tokens, *(torch.from_numpy(np.concatenate(x)) for x in (places, targets)))
+        greedy = any(windows[number].asks_greedy for number in numbers)
+        by_token = _by_token(network, tokens, _joined(places), _joined(targets), greedy)
         for number, own in zip(numbers, by_token.split([len(each) for each in places], dim=1), strict=True):
-            found[number] = Score(float(own[0].sum(dtype=torch.float64)), greedy=bool(own[1].all()))
+            found[number] = Score(
+                float(own[0].sum(dtype=torch.float64)), windows[number].asks_greedy and bool(own[1].all())
+            )
         advance(by_token.shape[1])
     return found
 
@@ -66,8 +70,12 @@ def _batches(windows: Sequence[Window], batch_size: int | None, batch_tokens: in
         start += count
 
 
-def _by_token(network: Network, tokens: Tensor, places: Tensor, targets: Tensor) -> Tensor:
-    """FP32 `[2, targets]` on the host: the log-probability, and 1 if the target is the likeliest token.
+def _joined(arrays: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays))
+
+
+def _by_token(network: Network, tokens: Tensor, places: Tensor, targets: Tensor, greedy: bool) -> Tensor:
+    """FP32 `[2, targets]` on the host: the log-probability, and with `greedy`, 1 if the target is the likeliest.
 
     `places` says which of the flattened `tokens` each target follows.
     """
@@ -76,13 +84,14 @@ def _by_token(network: Network, tokens: Tensor, places: Tensor, targets: Tensor)
     states, parts = network.states(tokens), []
     for start in range(0, len(places), network.chunk_tokens):
         chunk = slice(start, start + network.chunk_tokens)
-        parts.append(_of_chunk(network, states[places[chunk]], targets[chunk]))
+        parts.append(_of_chunk(network, states[places[chunk]], targets[chunk], greedy))
     return torch.cat(parts, dim=1).cpu()
 
 
-def _of_chunk(network: Network, states: Tensor, targets: Tensor) -> Tensor:
+def _of_chunk(network: Network, states: Tensor, targets: Tensor, greedy: bool) -> Tensor:
     logits = network.logits(states)
     statistics = logits.new_empty((3, len(logits)), dtype=torch.float32)
     network.kernels.loss_statistics(logits, targets, statistics)
     maxima, sums, target_logits = statistics.unbind()
-    return torch.stack([(target_logits - maxima) - sums.log(), (logits.argmax(dim=1) == targets).float()])
+    likeliest = (logits.argmax(dim=1) == targets).float() if greedy else torch.zeros_like(sums)
+    return torch.stack([(target_logits - maxima) - sums.log(), likeliest])
