@@ -74,18 +74,16 @@ class Evaluation:
     ) -> dict[str, Any]:
         if not tokenizer:
             raise no_tokenizer(checkpoint)
-        options = self.tasks
         with control.agreed():
             if control.rank == 0:
                 from megafp8.inference.tasks import Tasks
 
-                tasks = Tasks(options.tasks, options.include_path, options.confirm_run_unsafe_code)
+                tasks = Tasks(self.tasks)
         team = Team(self._network(checkpoint), tokenizer, seq_length, self.scoring.batch_size, control)
         if control.rank:
             team.serve()
             return {}
-        samples = options.log_samples and self.scoring.json
-        results = tasks.run(team, options.num_fewshot, self.scoring.limit, options.seed, samples)
+        results = tasks.run(team, self.scoring.limit, with_samples=self.tasks.log_samples)
         team.dismiss()
         return results
 

@@ -1,6 +1,7 @@
 """`megafp8 eval --tasks` on local tasks of each kind of request, against the harness's own `hf` model."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ TASKS = {
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
     },
     "roll": {
+        "num_fewshot": 0,
         "output_type": "loglikelihood_rolling",
         "doc_to_text": "",
         "doc_to_target": "{{text}} So it goes.",
@@ -77,16 +79,15 @@ def responses(results, task):
 
 
 def compare(folder, tasks, seq_length, fewshot=0):
-    """Returns the largest difference between two log-likelihoods."""
-    from lm_eval import evaluate
+    """Returns the largest difference between two log-likelihoods, and which of the choices were greedy."""
+    from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    loaded = TaskManager(include_path=str(tasks), include_defaults=False).load(list(TASKS))
-    for task in loaded["tasks"].values():
-        task.set_config("num_fewshot", fewshot)
-        task.set_fewshot_seed(1234)
-    theirs = evaluate(HFLM(str(folder), device="cpu", dtype="float32", max_length=seq_length), loaded)
+    manager = TaskManager(include_path=str(tasks), include_defaults=False)
+    peer = HFLM(str(folder), device="cpu", dtype="float32", max_length=seq_length)
+    with mock.patch("lm_eval.evaluator.add_env_info"):  # It takes seconds to list the installed packages.
+        theirs = simple_evaluate(model=peer, tasks=list(TASKS), task_manager=manager, num_fewshot=fewshot)
     flags = "--tasks choose,roll write --log-samples --include-path", tasks, "--num-fewshot", fewshot
     ours = evaluated(folder, *flags, "--seq-length", seq_length)
 
@@ -103,9 +104,10 @@ def compare(folder, tasks, seq_length, fewshot=0):
 
 
 @pytest.mark.parametrize(("adds_bos", "fewshot"), [(True, 0), (False, 1)])
-def test_a_small_model_scores_as_the_hf_model_does(adds_bos, fewshot, tasks, tmp_path):
+def test_a_small_model_scores_as_the_hf_model_does(adds_bos, fewshot, tasks, tmp_path, capsys):
     save_text_model(tmp_path, adds_bos)
     compare(tmp_path, tasks, seq_length=48, fewshot=fewshot)
+    assert ("--num-fewshot (the task roll takes no examples)" in capsys.readouterr().err) == bool(fewshot)
 
 
 def test_smollm2_scores_as_the_hf_model_does(tasks):
