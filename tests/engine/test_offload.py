@@ -29,7 +29,7 @@ ONE_KV_HEAD = "--group-query-attention --num-query-groups 1"
 RUNS = {
     "bf16, tied": BF16_GPT,
     "fp8, narrow state": FP8_LLAMA,
-    "fp32": f"{GPT} {HARD}",
+    "fp32": f"{GPT} {HARD} --hidden-size 24",  # Its matrices are padded.
     "fp16": f"{GPT} {HARD} --fp16 --loss-scale 128",
     "no dropout": f"{LLAMA} {HARD} --bf16 --hidden-dropout 0",
     "delayed, cached": f"{LLAMA} {HARD} {FP8} --fp8-recipe delayed --fp8-weight-cache --first-last-layers-bf16",
