@@ -109,6 +109,9 @@ def _sharding(config: Config) -> Iterator[Case]:
     yield parallel.strategy == NOTHING, "nothing is sharded", f"{fsdp} {instances}"
     yield not parallel.divides_into_instances, f"it does not divide the {ranks} data-parallel ranks", instances
     yield parallel.shard_ranks == 1, "each instance has one rank", f"use_distributed_optimizer {fsdp} {strategy}"
+    fraction = "optimizer_offload_fraction"
+    yield not parallel.optimizer_cpu_offload, "without --optimizer-cpu-offload", fraction
+    yield parallel.optimizer_offload_fraction not in (0, 1), "all of the optimizer's state is offloaded", fraction
     yield parallel.cpu_offloading_num_layers < 0, "it is negative", "cpu_offloading_num_layers"
     yield parallel.streams_weights, "the weights do not stay on the device", "fp8_weight_cache fp8_weight_cache_layers"
 
@@ -172,5 +175,7 @@ def _run(config: Config) -> Iterator[Case]:
     yield not (checkpoint.load or checkpoint.pretrained_checkpoint), "without --load", "use_checkpoint_args"
     yield config.control.spike_action != "rollback", "without --spike-action rollback", "max_rollbacks"
     yield config.parallel.world_size == 1, "with one rank", "log_straggler"
+    sampling = "fixed_validation multiple_validation_sets"
+    yield config.eval.full_validation, "--full-validation reads all of every set", sampling
     evaluates = config.eval.eval_iters or config.eval.full_validation
-    yield not evaluates, "with --eval-iters 0", "eval_interval eval_global_batch_size start_eval_at_iter"
+    yield not evaluates, "with --eval-iters 0", f"eval_interval eval_global_batch_size start_eval_at_iter {sampling}"

@@ -42,6 +42,7 @@ class ParallelConfig:
     )
     offload: tuple[str, ...] = flag((), "What to keep in the host's memory.", choices=OFFLOADABLE)
     optimizer_cpu_offload: bool = flag(False, "The same as --offload optimizer.")
+    optimizer_offload_fraction: float = flag(1.0, "0 turns that flag off. Any other share offloads all of the state.")
     fine_grained_activation_offloading: bool = flag(False, "The same as --offload activations.")
     cpu_offloading_num_layers: int = flag(0, "Offload the activations of the first N blocks only.")
     grad_reduce_in_bf16: bool = flag(False, "Keep and send the blocks' gradients in BF16.")
@@ -134,7 +135,7 @@ class ParallelConfig:
     @property
     def offloaded(self) -> frozenset[str]:
         parts = set(self.offload)
-        if self.optimizer_cpu_offload:
+        if self.optimizer_cpu_offload and self.optimizer_offload_fraction:
             parts.add("optimizer")
         if self.fine_grained_activation_offloading or self.cpu_offloading_num_layers > 0:
             parts.add("activations")

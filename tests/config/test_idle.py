@@ -84,6 +84,8 @@ def test_a_flag_is_listed_until_the_one_it_needs_is_given(flag, wakes_it):
         ("--data-parallel-sharding-strategy optim", "--data-parallel-sharding-strategy zero3"),
         ("--num-distributed-optimizer-instances 1 --use-torch-fsdp2", "--num-distributed-optimizer-instances 3"),
         ("--num-distributed-optimizer-instances 1 --use-torch-fsdp2", "--num-distributed-optimizer-instances 0"),
+        ("--optimizer-offload-fraction 0 --optimizer-cpu-offload", "--optimizer-offload-fraction 0.5"),
+        ("--fixed-validation --eval-iters 1", "--full-validation"),
         ("--fp8-weight-cache --fp8-hybrid", "--offload weights"),
         ("--use-distributed-optimizer", "--tensor-model-parallel-size 2"),
         ("--recompute-modules mlp --recompute-activations", "--recompute-modules mlp layernorm"),

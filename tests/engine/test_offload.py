@@ -170,6 +170,10 @@ def test_megatrons_flags_offload_too(megatrons, ours):
     assert copied_in_a_step(megatrons) == copied_in_a_step(ours) != {}
 
 
+def test_megatrons_fraction_of_0_offloads_nothing():
+    assert copied_in_a_step("--optimizer-cpu-offload --optimizer-offload-fraction 0") == {}
+
+
 def test_only_the_first_blocks_activations_may_be_offloaded():
     assert copied_in_a_step("--cpu-offloading-num-layers 1", FULL)["to host", "activations"] == MICROBATCHES * STREAM
 

@@ -84,10 +84,11 @@ def test_they_have_no_gradient_no_state_and_no_product():
     assert estimate(settings, Parts(card)).step_seconds == pytest.approx(counted, rel=0.03)
 
 
-def test_a_restart_changes_no_bit_and_thawing_needs_a_new_optimizer(corpus, tmp_path):
+def test_a_restart_changes_no_bit_and_thawing_needs_a_new_optimizer(corpus, tmp_path, capsys):
     flags, freeze = (LLAMA, corpus, FP8, NARROW), f"--freeze {ROPE}"
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     train(*flags, freeze, "--save", whole, "--save-interval 2")
+    assert "frozen     12,000 parameters in 14 tensors, 60.6%" in capsys.readouterr().out
     for _ in range(2):
         train(*flags, freeze, "--save", broken, "--load", broken, "--exit-interval 2")
     assert_identical(state := stored_state(broken), stored_state(whole))

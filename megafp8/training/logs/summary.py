@@ -8,7 +8,7 @@ from megafp8.config import Config, ParallelConfig
 from megafp8.config.flags import spelling
 from megafp8.config.parallel import OFFLOADABLE
 from megafp8.fp8.state import fp8_layers
-from megafp8.model.outline import outline
+from megafp8.model.outline import frozen_names, outline
 from megafp8.optim.storage import fp8_gather_obstacle
 from megafp8.training.changes import Reach
 from megafp8.training.run import Run
@@ -23,6 +23,7 @@ def summary(run: Run) -> str:
     length = f"{batches.iterations:,} steps of {sizes} x {config.data.seq_length} tokens"
     rows = [
         ("model", _model(config)),
+        *(("frozen", line) for line in _frozen(config)),
         *(("extension", line) for line in _extension(run)),
         ("layout", _layout(config)),
         ("precision", _precision(config, runtime.kernels.has_fp8_gemm)),
@@ -45,6 +46,12 @@ def _model(config: Config) -> str:
         f"{model.normalization}, positions {model.position_embedding_type}, "
         f"vocabulary {model.vocabulary:,} {'tied' if model.tied else 'untied'}"
     )
+
+
+def _frozen(config: Config) -> list[str]:
+    model, names = outline(config.model, config.user_code), frozen_names(config)
+    count = sum(math.prod(model.shapes[name]) for name in names)
+    return [f"{count:,} parameters in {len(names):,} tensors, {count / model.parameter_count:.1%}"] if names else []
 
 
 def _extension(run: Run) -> list[str]:
