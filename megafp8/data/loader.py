@@ -1,7 +1,7 @@
 """Build a run's training, validation and test streams. Every rank does so for itself, and gets the same ones."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from megafp8.config import Config
@@ -86,7 +86,7 @@ def requested_samples(config: Config) -> dict[str, int]:
     evaluations = max(schedule.iterations // settings.eval_interval + 1 - skipped, 0)
     requests = {} if settings.skip_train else {"train": schedule.samples}
     if evaluation or settings.full_validation:
-        requests["valid"] = evaluation * (1 if settings.skip_train else evaluations)
+        requests["valid"] = evaluation * (1 if settings.skip_train or settings.fixed_validation else evaluations)
     if evaluation:
         requests["test"] = evaluation
     return requests
@@ -159,10 +159,10 @@ def _conversation_streams(config: Config, tokenizer: Tokenizer, conversations: P
         eod_mask_loss=False,
     )
     rules = SampleRules(config, tokenizer, has_padding_ids=False)
-    streams = {split: Stream(own, own.length, rules, config) for split, own in conversations.samples.items()}
-    if "valid" in streams:
-        streams["valid"].sets = conversations.valid_sets
-    return streams
+    return {
+        split: Stream(own, own.length, rules, config, conversations.valid_sets if split == "valid" else 1)
+        for split, own in conversations.samples.items()
+    }
 
 
 def _users_samples(config: Config, requests: dict[str, int]) -> dict[str, ListedSamples]:
@@ -242,18 +242,23 @@ class _TokenFiles:
         if not usable:
             return None
         one_pass = sum(pass_length(corpus, seq_length) for corpus in split_data.corpora)
+        is_fixed, sets = split == "valid" and config.eval.fixed_validation, 1
         order: Mixture | WholePass
         if whole_pass:
             order = WholePass(split_data, config, self._cache)
         else:
-            order = Mixture(config, self._catalog, self._cache, self._saved.get(split), self._consumed.get(split, 0))
+            if split == "valid" and config.eval.multiple_validation_sets and len(split_data.corpora) > 1:
+                sets = len(split_data.corpora)
+                split_data, request = replace(split_data, weights=(1.0,) * sets), request * sets
+            place = (None, 0) if is_fixed else (self._saved.get(split), self._consumed.get(split, 0))
+            order = Mixture(config, self._catalog, self._cache, *place)
             order.follow(split_data, request)
             self.warnings += [Note(f"{split} {note.kind}", f"{split}: {note.text}") for note in order.notes]
             self.warnings += _overrun(split, split_data, request, one_pass)
         self.orders[split] = order
         self._parts.append(_describe(split, split_data, one_pass if whole_pass else request, seq_length, whole_pass))
-        samples = TokenFileSamples(order, seq_length, config.data.dataloader_inter_document_masking)
-        return Stream(samples, one_pass, self._rules, config)
+        samples = TokenFileSamples(order, seq_length, config.data.dataloader_inter_document_masking, not is_fixed)
+        return Stream(samples, one_pass, self._rules, config, sets)
 
 
 def _overrun(split: str, split_data: SplitData, request: int, one_pass: int) -> list[Note]:

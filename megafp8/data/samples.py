@@ -46,8 +46,10 @@ class CountedSamples(Samples, Protocol):
 class TokenFileSamples:
     """Stretches of the stored sequences, joined end to end. Each of those counts as a document."""
 
-    def __init__(self, order: Mixture | WholePass, seq_length: int, marks_documents: bool) -> None:
+    def __init__(self, order: Mixture | WholePass, seq_length: int, marks_documents: bool, goes_on: bool) -> None:
+        """Unless it `goes_on`, it is always read from its start, and leaves a checkpoint's place in it alone."""
         self.order = order
+        self._goes_on = goes_on
         self._seq_length = seq_length
         self._marks_documents = marks_documents
 
@@ -68,7 +70,7 @@ class TokenFileSamples:
         return drawn
 
     def state_dict(self, position: int) -> dict[str, Any] | None:
-        return self.order.state(position) if isinstance(self.order, Mixture) else None
+        return self.order.state(position) if self._goes_on and isinstance(self.order, Mixture) else None
 
     def differs_from(self, saved: dict[str, Any]) -> bool:
         return isinstance(self.order, Mixture) and self.order.changed  # A mixture is built from `saved`.

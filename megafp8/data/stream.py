@@ -99,10 +99,10 @@ _Request = tuple[int, int, int, int | None]
 class Stream:
     """One split's samples, at any position: a stream never ends."""
 
-    def __init__(self, samples: Samples, pass_length: int, rules: SampleRules, config: Config) -> None:
+    def __init__(self, samples: Samples, pass_length: int, rules: SampleRules, config: Config, sets: int = 1) -> None:
         self.samples = samples
         self.pass_length = pass_length  # Samples in one pass over the split.
-        self.sets = 1  # An evaluation takes this many times --eval-iters batches of it.
+        self.sets = sets  # An evaluation takes this many times --eval-iters batches of it.
         self.lock = threading.Lock()  # Guards `samples`, which the prefetching thread also uses.
         self._rules, self._size, self._dp = rules, config.batch.micro_batch_size, config.parallel.dp
         self._thread = ThreadPoolExecutor(1, "megafp8-data")

@@ -12,7 +12,6 @@ from megafp8.config import Config
 from megafp8.console import warn_alone
 from megafp8.errors import RunFailed
 from megafp8.hardware import Gpu, gpu_like
-from megafp8.model.outline import frozen_names
 from megafp8.planner.estimate import estimate
 from megafp8.planner.host import fits_this_node, require_host_memory
 from megafp8.planner.parts import Parts
@@ -51,7 +50,6 @@ def explained_if_out_of_memory(config: Config) -> Iterator[None]:
 
 def tuned_for_card(config: Config) -> Tuning:
     """Size the weight cache, name faster flags, and warn. It plans every stage, so only rank 0 does the work."""
-    frozen_names(config)
     if config.compute.device == "cpu" and _rank() == 0:
         require_host_memory(config)
     offloads = bool(config.parallel.offloaded)

@@ -60,7 +60,7 @@ class Plan:
 
 def make_plan(config: Config, gpu: Gpu, give_up: bool = False, only: Sequence[int] = ()) -> Plan:
     """Dry-run a settled configuration, on all pipeline ranks or `only` some. `give_up` stops at one that is over."""
-    frozen_names(config)
+    frozen_names(config)  # A mistake in --freeze is refused here as it is in a run.
     microbatches = microbatch_count(config)
     ranks = []
     for rank in only or range(config.parallel.pp):

@@ -68,6 +68,7 @@ CHANGES = {
     f"{STEPS} --eval-iters 1 --eval-interval 2": """--eval-interval 1; --eval-global-batch-size 2;
         --start-eval-at-iter 3; --full-validation; --skip-train""",
     PER_SPLIT: "--train-data-path b; --valid-data-path b; --test-data-path b",
+    f"{PER_SPLIT} --valid-data-path a b": "--multiple-validation-sets",
     "--train-iters 1 --data-args-path a.txt": "--data-args-path b.txt",
     "--train-iters 1 --per-split-data-args-path a.json": "--per-split-data-args-path b.json",
     f"{STEPS} --load saved --ckpt-step 1": "--ckpt-step 2; --finetune; --no-load-optim",

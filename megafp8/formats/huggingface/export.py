@@ -5,8 +5,6 @@ import dataclasses
 import functools
 import json
 import math
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,10 +15,11 @@ from torch import Tensor
 
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import Lazy, concatenated, new_chunk, row_chunks, stripes, transposed
+from megafp8.checkpoint.new_folder import staged_folder
 from megafp8.checkpoint.restore import weight_reader
 from megafp8.checkpoint.tensor_file import write_tensors
 from megafp8.errors import UserError
-from megafp8.files import SCRATCH, made, sync_folder, write_synced
+from megafp8.files import write_synced
 from megafp8.formats.foreign import split_name
 from megafp8.formats.huggingface.config import is_gpt2, tensor_name, to_config
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
@@ -30,8 +29,6 @@ from megafp8.parallel import Box
 from megafp8.tokenizer.chat import ChatTemplate
 from megafp8.tokenizer.templates import own_template
 from megafp8.tokenizer.tokenizers import Tokenizer
-
-_SCRATCH = f"{SCRATCH}export"
 
 
 def export(
@@ -67,7 +64,7 @@ def export(
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         files["model.safetensors.index.json"] = _json(index)
     files |= {"generation_config.json": _json(special | _answer_ends(tokenizer)), CONFIG: _json(config)}
-    with _staged(folder) as scratch:
+    with staged_folder(folder, last=CONFIG) as scratch:
         for file, keys in split.filename_to_tensors.items():
             layout = [(key, dtype, tensors[key].shape) for key in keys]
             write_tensors(scratch / file, layout, _chunks({key: tensors[key] for key in keys}))
@@ -152,40 +149,6 @@ def _chunks(tensors: dict[str, Lazy]) -> Iterator[Tensor]:
                     f"{key} holds {float(amax):.6g}, which overflows {tensor.dtype}. Use --dtype bf16 or fp32."
                 )
             yield new_chunk(box.size, tensor.dtype).copy_(values)
-
-
-@contextlib.contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """A place to write, whose files then move to `folder`. Nothing loads from there until the last has arrived."""
-    # Each export has a place of its own, so two into one folder can fail, but never mix their files.
-    scratch = folder / f"{_SCRATCH}{os.urandom(4).hex()}"
-    try:
-        _require_unused(folder)
-        with made(folder):
-            try:
-                for leftover in folder.glob(f"{_SCRATCH}*"):  # From an export that was killed.
-                    shutil.rmtree(leftover, ignore_errors=True)
-                scratch.mkdir()
-                yield scratch
-                _require_unused(folder)  # Writing may have taken an hour.
-                config_last = sorted(scratch.iterdir(), key=lambda path: path.name == CONFIG)
-                for path in config_last:
-                    path.rename(folder / path.name)
-                sync_folder(folder)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {folder}: {error.strerror}. Free some space, or choose another folder."
-        ) from None
-
-
-def _require_unused(folder: Path) -> None:
-    """The root of a new disk counts as empty."""
-    names = os.listdir(folder) if folder.is_dir() else []
-    in_use = any(name != "lost+found" and not name.startswith(_SCRATCH) for name in names)
-    if in_use or (folder.exists() and not folder.is_dir()):
-        raise UserError(f"{folder} is in use, and is never overwritten. Name a new or empty folder.")
 
 
 def _json(content: dict[str, Any]) -> bytes:

@@ -89,11 +89,6 @@ def read_architecture(name: str) -> ModelConfig:
     return from_config(path, read_values(path))
 
 
-def download(name: str) -> Path:
-    """The folder of a Hub model."""
-    return fetch_model(name).require([CONFIG])
-
-
 def fetch_model(name: str) -> hub.Snapshot:
     """Fetch the configuration, the tokenizer and one set of weights. An unsupported model fetches no weights."""
     snapshot = hub.Snapshot.latest(name, [CONFIG])
