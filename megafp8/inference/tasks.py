@@ -10,6 +10,7 @@ import json
 import os
 import random
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,13 +43,17 @@ class Tasks:
 
     def run(self, team: Team, limit: int | None, with_samples: bool) -> dict[str, Any]:
         """`tasks` has the harness's results by task or group, and `samples` each document's requests and answers."""
-        with contextlib.redirect_stdout(sys.stderr):
-            found = evaluate(
-                HarnessModel(team, self._config.seed),
-                self._loaded,
-                limit=limit,
-                confirm_run_unsafe_code=self._config.confirm_run_unsafe_code,
-            )
+        model, runs_code = HarnessModel(team, self._config.seed), self._config.confirm_run_unsafe_code
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                found = evaluate(model, self._loaded, limit=limit, confirm_run_unsafe_code=runs_code)
+        except Exception as error:
+            if _came_from_model(error):
+                raise
+            raise UserError(
+                f"lm-eval cannot run --tasks {' '.join(self._config.tasks)}: {_described(error)}. Check the task's "
+                "YAML file and its data, and that it has more documents than --num-fewshot takes."
+            ) from None
         results = {"tasks": found["results"], "num_fewshot": found["n-shot"]}
         if with_samples:
             results["samples"] = found["samples"]
@@ -82,7 +87,7 @@ def _load(words: list[str], folders: Sequence[str]) -> Any:
         return manager.load(names)
     except Exception as error:  # From a task's own code, its templates, or the library that fetches its data.
         raise UserError(
-            f"lm-eval cannot load --tasks {' '.join(words)}: {type(error).__name__}: {str(error).rstrip('.')}. "
+            f"lm-eval cannot load --tasks {' '.join(words)}: {_described(error)}. "
             "Check the task's YAML file, and that its dataset can be reached."
         ) from None
 
@@ -95,3 +100,14 @@ def _matching(word: str, manager: TaskManager) -> list[str]:
     nearest = difflib.get_close_matches(word, manager.all_tasks, n=3)
     advice = f"Did you mean {' or '.join(nearest)}?" if nearest else "`lm-eval ls tasks` lists them."
     raise UserError(f"--tasks {word} is no task of lm-eval or of --include-path. {advice}")
+
+
+def _came_from_model(error: Exception) -> bool:
+    """As opposed to a task's templates, examples, filters or metrics."""
+    return any(
+        isinstance(frame.f_locals.get("self"), HarnessModel) for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).rstrip('.')}"
