@@ -65,7 +65,7 @@ def phases(device: str) -> list[list[Stage]]:
     timing = [PYTHON, "-m", "benchmarks.gpu_timing", "--device", device]
     tests = {
         "tests: kernels": ["tests/kernels", "tests/checkpoint/test_staging.py", "--ignore", ATTENTION_TESTS],
-        "tests: attention": [ATTENTION_TESTS],
+        "tests: attention": [ATTENTION_TESTS, "tests/inference/test_cache.py"],
         "tests: one rank": [STEP_TESTS, "-k", "not two_ranks and not offload"],
         "tests: offload": [STEP_TESTS, "-k", "offload and not two_ranks"],
         "tests: two ranks": [STEP_TESTS, "-k", "two_ranks"],

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from megafp8.cli.average import Averaging
+from megafp8.cli.generate import Chat, Sampling
 from megafp8.cli.samples import Selection
 from megafp8.cli.train_tokenizer import TrainingConfig
 from megafp8.config.config import sections
 from megafp8.config.flags import flag_fields, shown_default, spelling, title
 from megafp8.config.launch import LaunchFlags
 from megafp8.config.megatron import table
+from megafp8.inference.flags import LoadingConfig, ScoringConfig, TaskConfig
 from megafp8.preprocess.documents import InputConfig
 from megafp8.preprocess.encode import OutputConfig
 
@@ -32,8 +35,8 @@ and [Coming from Megatron](megatron.md) lists the differences.
 
 | with a full disk or a closed pipe under its output | the command |
 |---|---|
-| `train`, `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `report` | Warns once, and finishes. |
-| `samples`, `plan`, `inspect`, `generate`, `doctor` | Exits with status 1 and a message, or 141 for the pipe. |
+| `train`, `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `average`, `report` | Warns once, and finishes. |
+| `samples`, `plan`, `inspect`, `eval`, `generate`, `doctor` | Exits with status 1 and a message, or 141 for the pipe. |
 
 ## Training
 
@@ -50,6 +53,10 @@ def page() -> str:
     parts += [_section("### Input", InputConfig), _section("### Output", OutputConfig), *_others("preprocess")]
     parts.append(_section("## `megafp8 train-tokenizer`\n\nIt also takes those under [Input](#input).", TrainingConfig))
     parts.append(_section("## `megafp8 samples`", Selection))
+    parts.append(_section("## `megafp8 average`", Averaging))
+    parts.append(_section("## `megafp8 eval`\n\nIt also takes those under [Input](#input).", ScoringConfig))
+    parts += [_section("### Tasks", TaskConfig), _section("### The model, also in `generate`", LoadingConfig)]
+    parts += [_section("## `megafp8 generate`", Sampling), _section("### Chat", Chat)]
     return "\n".join(parts)
 
 

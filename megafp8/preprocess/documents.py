@@ -31,9 +31,7 @@ _TABLE_MARKS = {b"PAR1\x15": "Parquet", b"ARROW1\0\0": "Arrow file", b"\xff\xff\
 class InputConfig:
     """Input."""
 
-    input: tuple[str, ...] = flag(
-        (), "Files, globs and folders; gzip, zstd, bzip2 and xz are unpacked. Required.", path=True
-    )
+    input: tuple[str, ...] = flag((), "Files, globs and folders; gzip, zstd, bzip2 and xz are unpacked.", path=True)
     json_keys: tuple[str, ...] = flag((), "Keys or columns that hold the text; text if unset.")
     input_format: str = flag(
         "auto", "How to read files other than Parquet and Arrow.", choices=["auto", "jsonl", "json", "text"]
