@@ -35,7 +35,7 @@ and [Coming from Megatron](megatron.md) lists the differences.
 
 | with a full disk or a closed pipe under its output | the command |
 |---|---|
-| `train`, `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `average`, `report` | Warns once, and finishes. |
+| `train`, `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `average`, `report` | Warns and goes on. |
 | `samples`, `plan`, `inspect`, `eval`, `generate`, `doctor` | Exits with status 1 and a message, or 141 for the pipe. |
 
 ## Training

@@ -8,6 +8,7 @@ from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.config.flags import spelling
 from megafp8.errors import UserError
+from megafp8.tokenizer.templates import own_template
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 _ROTARY = ("rotary_base", "rotary_percent", "rotary_interleaved", "rotary_seq_len_interpolation_factor")
@@ -40,13 +41,17 @@ def require_one_model(first: Checkpoint, other: Checkpoint) -> None:
 
 
 def shared_tokenizer(sources: Sequence[Checkpoint]) -> tuple[tuple[TokenizerConfig, Tokenizer] | None, list[str]]:
-    """The first that the sources have, and notes. Another's files may differ, if every id is the same token."""
+    """The first that the sources have, or the first with a chat template, and notes.
+
+    Another's files may differ, if every id is the same token.
+    """
     found = ((source, chosen) for source in sources if (chosen := source.tokenizer()))  # One at a time.
     owner, first = next(found, (None, None))
     if owner is None or first is None:
         return None, []
     notes = []
-    for source, (_, tokenizer) in found:
+    for source, chosen in found:
+        tokenizer = chosen[1]
         if _identity(tokenizer) == _identity(first[1]):
             continue
         if difference := _other_token(first[1], tokenizer):
@@ -54,6 +59,8 @@ def shared_tokenizer(sources: Sequence[Checkpoint]) -> tuple[tuple[TokenizerConf
                 f"{owner.path} and {source.path} have different tokenizers: {difference}. Name checkpoints with one "
                 "vocabulary, or choose the mean's tokenizer with --tokenizer-type and --tokenizer-model."
             )
+        if own_template(tokenizer) and not own_template(first[1]):
+            owner, source, first = source, owner, chosen
         notes.append(f"the tokenizer is that of {owner.path}; that of {source.path} has other settings or files")
     return first, notes
 

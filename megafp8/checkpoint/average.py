@@ -103,12 +103,15 @@ def _history(sources: Sequence[Checkpoint], weights: Sequence[float]) -> History
 
 
 def _settings(sources: Sequence[Checkpoint], history: History, tokenizer: TokenizerConfig) -> dict[str, Any]:
-    """Of a run's flags it keeps only the dropouts, for --use-checkpoint-args."""
+    """Of a run's flags it keeps the dropouts, for --use-checkpoint-args, and the length that `eval` scores at."""
     first = sources[0]
     dropouts = next((source.dropouts for source in sources if source.dropouts), None)
+    flags = dataclasses.asdict(dropouts) if dropouts else None
+    if flags and (length := next(filter(None, ((source.flags or {}).get("seq_length") for source in sources)), None)):
+        flags["seq_length"] = length
     return {
         "history": dataclasses.asdict(history),
-        "flags": dataclasses.asdict(dropouts) if dropouts else None,
+        "flags": flags,
         "model": dataclasses.asdict(first.model),
         "tokenizer": dataclasses.asdict(tokenizer),
         "progress": dataclasses.asdict(Progress()),

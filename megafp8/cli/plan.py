@@ -107,7 +107,7 @@ def _card(own: PlanFlags) -> Gpu:
 def _tokens(own: PlanFlags, config: Config) -> int | None:
     if own.tokens is None:
         if own.price and not (config.batch.train_iters or config.batch.train_samples or config.length.train_tokens):
-            raise UserError("--price needs the run's length. Give --tokens, --train-iters or --train-samples.")
+            raise UserError("--price needs the run's length in --tokens, --train-iters or --train-samples. Give one.")
         return None
     try:
         return token_count(own.tokens)

@@ -25,6 +25,7 @@ from megafp8.preprocess.records import Record
 _JSON_READERS = {"json": json_values, "jsonl": json_lines}
 _TEXT_READERS = {"file": whole_text, "paragraph": paragraphs, "line": text_lines}
 _TABLE_MARKS = {b"PAR1\x15": "Parquet", b"ARROW1\0\0": "Arrow file", b"\xff\xff\xff\xff": "Arrow stream"}
+_HELD_OUT = re.compile(r"(test|valid|validation|dev)[-_.]")  # How the Hub names the files of those splits.
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,9 @@ class DocumentReader:
                 f"Read all the splits of {listed([str(folder)])}, any for testing included. "
                 "To read one, name its folder."
             )
+        held_out = [path for path in self.files if _HELD_OUT.match(path.name) and str(path) not in self._config.input]
+        if held_out and any(path.name.startswith("train") for path in self.files):
+            notes.append(f"Read {listed_files(held_out)} along with the training files. To leave them out, use a glob.")
         return notes
 
     def _idle_flags(self) -> list[str]:

@@ -21,11 +21,12 @@ from megafp8.tokenizer.chat import STAND_IN, ChatTemplate
 class Passage(NamedTuple):
     text: str
     answers: list[tuple[int, int]]  # Where each starts and stops, in characters.
+    is_whole: bool = True  # False if the template left out some of those answers, or the tools.
 
 
 def passages(template: ChatTemplate, conversation: Conversation) -> list[Passage]:
     """None at all if it has no answer to train on."""
-    messages = [template.guarded(message) for message in conversation.messages]
+    messages = [template.guarded(_without_end(template, message)) for message in conversation.messages]
     tools = template.guarded(conversation.tools)
     found: list[Passage] = []
     for index, message in enumerate(messages):
@@ -38,13 +39,36 @@ def passages(template: ChatTemplate, conversation: Conversation) -> list[Passage
         prompt, text = _prompt_and_whole(template, messages[:index], message, tools)
         text, stop = _ended(template, text, start=len(prompt))
         goes_on = bool(found) and prompt.startswith(found[-1].text[: found[-1].answers[-1][1]])
-        earlier = found.pop().answers if goes_on else []
-        found.append(Passage(text, [*earlier, (len(prompt), stop)]))
+        earlier = found.pop() if goes_on else Passage("", [], is_whole=not tools or "tools" in template.source)
+        is_whole = earlier.is_whole and _is_written(message, template.opening + text[len(prompt) : stop])
+        found.append(Passage(text, [*earlier.answers, (len(prompt), stop)], is_whole))
     if found and template.is_identity:
         found = [_with_end(template, found[0])]
     for passage in found:
         _require_unicode(passage.text)
     return found
+
+
+def _without_end(template: ChatTemplate, message: dict[str, Any]) -> dict[str, Any]:
+    """Completions are often saved with their end token. The template writes it, so it would be spelt out as well."""
+    if message["role"] == "assistant" and not template.is_identity:
+        content = message["content"].rstrip()
+        for token in template.end_token, template.eos:
+            if token and content.endswith(token):
+                return message | {"content": content.removesuffix(token)}
+    return message
+
+
+def _is_written(answer: dict[str, Any], written: str) -> bool:
+    """Whether all of an answer is in its text, spaces aside, and any reasoning that the prompt opens is closed."""
+    parts = answer["content"], answer.get("reasoning_content")
+    if "<think>" in written and "</think>" not in written:
+        return False
+    return all(_holds(written, part) for part in parts if isinstance(part, str))
+
+
+def _holds(text: str, part: str) -> bool:
+    return part in text or "".join(part.split()) in "".join(text.split())
 
 
 def _prompt_and_whole(
@@ -62,8 +86,10 @@ def _prompt_and_whole(
     shared = len(os.path.commonprefix([head, whole]))  # noqa: RUF071  # They are no paths.
     if not before:  # A greeting. Few templates can render no messages.
         return whole[:shared], whole
-    if template.opening and "tool_calls" not in answer:  # Such a template may drop the reasoning that it opens.
-        return prompt, prompt + answer["content"].removeprefix(template.opening.rstrip()).lstrip("\n") + tail
+    # A template may drop the reasoning that its prompt opens, and an answer may open it again.
+    content, opening = answer["content"], template.opening.rstrip()
+    if opening and "tool_calls" not in answer and (content.startswith(opening) or not _holds(whole[shared:], content)):
+        return prompt, prompt + content.removeprefix(opening).lstrip("\n") + tail
     lead = template.lead if shared == len(head) else ""
     return prompt, prompt + lead + whole[shared:]
 
@@ -85,7 +111,7 @@ def _with_end(template: ChatTemplate, passage: Passage) -> Passage:
     *earlier, (start, stop) = passage.answers
     if _ends_in_special_token(template, passage.text.rstrip(), start):
         return passage
-    return Passage(passage.text + template.eos, [*earlier, (start, stop + len(template.eos))])
+    return passage._replace(text=passage.text + template.eos, answers=[*earlier, (start, stop + len(template.eos))])
 
 
 def _ends_in_special_token(template: ChatTemplate, text: str, start: int) -> bool:

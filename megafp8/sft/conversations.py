@@ -28,6 +28,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
+_TRAINS = ("train", "training", "loss")  # Other programs' ways to say that an answer is only context.
 _LAYOUTS = "messages, conversations, prompt and completion, or instruction and output"
 
 
@@ -120,6 +121,8 @@ def _message(value: Any, what: str) -> dict[str, Any]:
         message["tool_calls"] = [_tool_call(call, what) for call in _list(calls, "tool_calls")]
     elif content is None:
         raise UserError(f"{what} has no content.")
+    if any(message.get(key) in (False, 0) for key in _TRAINS):
+        message["weight"] = 0
     if message.get("weight", 1) not in (0, 1):
         raise UserError(f"{what} has the weight {shown(message['weight'])}. Give 1 to train on it, or 0 not to.")
     message.update(role=role, content="" if content is None else _text(content, f"the content of {what}"))
@@ -138,7 +141,7 @@ def _tool_call(value: Any, what: str) -> dict[str, Any]:
 def _text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
-    if type(value) is int:  # The answer to a sum, as a spreadsheet saves it.
+    if type(value) in (int, float):  # The answer to a sum, as a spreadsheet saves it.
         return str(value)
     if isinstance(value, bytes):  # Bad UTF-8 is reported with the conversation's whole text.
         return value.decode(errors="surrogateescape")

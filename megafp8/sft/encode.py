@@ -46,6 +46,7 @@ class Tally:
     bad: Seen = field(default_factory=Seen)
     unanswered: Seen = field(default_factory=Seen)
     decomposed: Seen = field(default_factory=Seen)  # Not in NFC: they read the same, but give other ids.
+    incomplete: Seen = field(default_factory=Seen)  # See `Passage.is_whole`.
 
 
 class Encoded(NamedTuple):
@@ -85,6 +86,8 @@ def _batches(
                 continue
             if not unicodedata.is_normalized("NFC", own[-1].text):
                 tally.decomposed.add(f"{record.place} {record.number}")
+            if not all(passage.is_whole for passage in own):
+                tally.incomplete.add(f"{record.place} {record.number}")
             for passage in own:
                 batch.append((tally.conversations, passage))
                 chars += len(passage.text)

@@ -112,6 +112,12 @@ class _SplitReader:
         if decomposed.count:
             text = f"{decomposed.count:,} conversations are not in Unicode's NFC, and may get other ids than typed text"
             notes.append(Note("decomposed", f"{text}, first {decomposed.first}"))
+        if (incomplete := store.tally.incomplete).count:
+            text = (
+                f"in {incomplete.count:,} conversations the chat template leaves out tools, reasoning or another part "
+                f"of an answer, or leaves <think> open, first {incomplete.first}; see megafp8 samples --decode"
+            )
+            notes.append(Note("incomplete", text))
         if not len(store.entries):
             raise UserError(" ".join([f"{word} holds no conversation with an answer.", *(each.text for each in notes)]))
         self.warnings += notes

@@ -27,7 +27,7 @@ from megafp8.sft.conversations import KEYS
 from megafp8.sft.encode import COUNTS, ENTRY, Options, Seen, Tally, encoded
 from megafp8.tokenizer.chat import ChatTemplate
 
-_VERSION = 2  # Raise it also when the same input comes to give other tokens.
+_VERSION = 3  # Raise it also when the same input comes to give other tokens.
 _NUMBER = struct.Struct("<I")
 _BLOCK_BYTES = 1 << 20
 _ANNOUNCED_BYTES = 20_000_000  # Tokenizing more than this is a wait that needs explaining.
@@ -44,9 +44,8 @@ class Store:
         (length,) = _NUMBER.unpack(file.read(end - _NUMBER.size, _NUMBER.size))
         end -= _NUMBER.size + length
         facts = json.loads(file.read(end, length))
-        self.tally = Tally(
-            facts["conversations"], *(Seen(**facts[kind]) for kind in ("bad", "unanswered", "decomposed"))
-        )
+        kinds = "bad", "unanswered", "decomposed", "incomplete"
+        self.tally = Tally(facts["conversations"], *(Seen(**facts[kind]) for kind in kinds))
         self.notes: list[str] = facts["notes"]
         self.fingerprint: str = facts["fingerprint"]  # Of the tokens and entries, whatever files they came from.
         self.entries = np.frombuffer(file.read(facts["token_bytes"], end - facts["token_bytes"]), ENTRY)

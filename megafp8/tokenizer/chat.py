@@ -43,10 +43,14 @@ class ChatTemplate:
         self.eos = self._model.id_to_token(tokenizer.eod) or ""
 
         question = [{"role": "user", "content": "?"}]
+        self._added_prompt = ""
         prompt = self.render(question, prompt=True)
         before, found, after = self.render([*question, {"role": "assistant", "content": STAND_IN}]).partition(STAND_IN)
         if not found:
             raise UserError("The chat template does not write an answer's content. Give one that loops over messages.")
+        if "add_generation_prompt" not in source and before.startswith(prompt):
+            self._added_prompt = before.removeprefix(prompt).rstrip(" ")  # The answer's header. A space joins its word.
+            prompt += self._added_prompt
         # What the template writes between its prompt and an answer, and what only the prompt has, such as "<think>".
         self.lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
         self.opening = prompt.removeprefix(before) if prompt.startswith(before) else ""
@@ -82,9 +86,10 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], prompt: bool = False, tools: object = None) -> str:
         """With `prompt`, the text ends with the start of a new answer."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=prompt, tools=tools, documents=None)
+            text = self._template.render(messages=messages, add_generation_prompt=prompt, tools=tools, documents=None)
         except Exception as error:  # A template can raise whatever Python's operators do.
             raise UserError(f"The chat template refuses the conversation: {error or type(error).__name__}") from None
+        return text + self._added_prompt if prompt else text
 
     def guarded(self, value: Any) -> Any:
         """A message, or a list of tools, in which special tokens are plain text.

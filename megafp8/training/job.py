@@ -1,6 +1,7 @@
 """One launch: join the other ranks, claim the folder, build the run, and hand it to the trainer."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from megafp8.checkpoint.folder import saved_steps, step_folder
 from megafp8.checkpoint.lock import claimed
 from megafp8.config import Config
-from megafp8.config.saved import save_flags
+from megafp8.config.saved import SavedFlags
 from megafp8.console import say
 from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
@@ -22,7 +23,7 @@ from megafp8.training.guards.stopping import Requests
 from megafp8.training.guards.watchdog import stall_seconds, watched
 from megafp8.training.logs.reporter import Reporter
 from megafp8.training.logs.summary import summary
-from megafp8.training.run import build_run
+from megafp8.training.run import Run, build_run
 from megafp8.training.start import find_origin
 from megafp8.training.trainer import Trainer
 
@@ -72,13 +73,24 @@ def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result
         stack.enter_context(explained_if_out_of_memory(run.config))
         say(control, summary(run))
         reporter = stack.enter_context(Reporter(run, keep_rows))
-        if save and not config.eval.skip_train and control.rank == 0:
-            save_flags(config, save)
+        after_save = _save_flags(config, run)
         if seconds := stall_seconds(run.config):
             stack.enter_context(watched(run.engine.grid, seconds, lambda: run.progress.iteration, reporter.stalled))
-        Trainer(run, reporter, requests).run_to_end()
+        Trainer(run, reporter, requests, after_save).run_to_end()
         run.engine.optimizer.drain()
         return _result(save, run.progress.iteration, reporter.metrics.rows)
+
+
+def _save_flags(config: Config, run: Run) -> Callable[[], None]:
+    """On rank 0, if the launch has steps to take. Returns what to call after each checkpoint."""
+    trains = not config.eval.skip_train and run.progress.iteration < run.batches.iterations
+    if not (config.checkpoint.save and trains and run.control.rank == 0):
+        return lambda: None
+    flags = SavedFlags(config, Path(config.checkpoint.save))
+    flags.write()
+    if run.origin.own:
+        flags.after_save()
+    return flags.after_save
 
 
 def _with_named_model(config: Config, control: Control) -> Config:

@@ -33,7 +33,7 @@ from megafp8.sft.splits import prepare_conversations
 from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.changes import Change, Reach, changes_since, flag_values, mark_boundary
 from megafp8.training.origin import Origin
-from megafp8.training.start import chosen_schedule, settled
+from megafp8.training.start import chosen_schedule, require_own_epochs, settled
 from megafp8.training.stored_states import check_states
 from megafp8.training.tokenizer_checks import require_same_on_all_ranks, tokenizer_change
 
@@ -177,18 +177,23 @@ class _Builder:
         progress = copy.deepcopy(resumed and resumed.progress) or Progress()
         is_own_step = bool(resumed and origin.own and _saved_by(origin.command, resumed))
         wants_state = is_own_step or not (resumed and self._config.checkpoint.no_load_optim)
+        wants_state &= not self._config.eval.skip_train
         with control.agreed():
             if resumed:
                 check_states(resumed)
             config, tokenizer = settled(self._config, checkpoint)
             config, conversations = prepare_conversations(config, tokenizer)
-            schedule, notes = chosen_schedule(config, progress)
+            notes = []
             if resumed:
                 notes += notes_on_resuming(resumed, config, wants_state)
                 tokenizer_change(resumed, tokenizer)  # A wrong one is refused before anything is allocated.
             elif checkpoint:
                 notes += notes_on_starting_from(checkpoint, config)
             streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed, conversations)
+            if resumed and not origin.own:
+                require_own_epochs(config, resumed, streams.train_changed)
+            schedule, schedule_notes = chosen_schedule(config, progress)
+            notes = schedule_notes + notes
             if streams.mark_documents:
                 config = config.replace(dataloader_inter_document_masking=True)
             # A mistake in an extension shows here on every rank, wherever in the pipeline its code will run.
@@ -201,7 +206,7 @@ class _Builder:
         with explained_if_out_of_memory(config):
             engine = self._engine = self._engine or self._new_engine(config)
             with_state = restore(engine, checkpoint, resumes=resumed is not None, with_state=wants_state)
-        if resumed and not with_state:
+        if resumed and not with_state and not config.eval.skip_train:
             why = resumed.why_no_state if wants_state else "--no-load-optim"
             notes.append(f"the optimizer state was not restored ({why}); Adam starts afresh, the schedule goes on")
         batches = BatchSchedule.of(config, progress.iteration, progress.consumed_samples)

@@ -60,6 +60,19 @@ def settled(config: Config, checkpoint: Checkpoint | None) -> tuple[Config, Toke
     return checked(config.replace(vocabulary=rows)), with_chosen_template(config, tokenizer)
 
 
+def require_own_epochs(config: Config, checkpoint: Checkpoint, data_changed: bool) -> None:
+    """For another command than the one that began the run. Epochs are counted from the run's first sample."""
+    progress = checkpoint.progress
+    if config.sft.train_epochs is None or config.eval.skip_train or not (progress and progress.consumed_samples):
+        return
+    if data_changed or "data" not in progress.extras:
+        raise UserError(
+            f"{checkpoint.path} has taken {progress.consumed_samples:,} samples of other data, or in another order, "
+            "and --train-epochs would count those. To begin a new run from its weights, name it with "
+            "--pretrained-checkpoint or give --finetune. To go on with its run, give --train-samples for all of it."
+        )
+
+
 def chosen_schedule(config: Config, progress: Progress) -> tuple[Schedule, list[str]]:
     """The rate schedule, and notes on it. Flags that differ from a resumed run's need a side to be picked."""
     ours, saved = Schedule.of(config.rate, BatchSchedule.of(config)), progress.extras.get("schedule")

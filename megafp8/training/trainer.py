@@ -44,12 +44,13 @@ class _OpenSave(NamedTuple):
 class Trainer:
     """All ranks call each method together."""
 
-    def __init__(self, run: Run, reporter: Reporter, requests: Requests) -> None:
+    def __init__(self, run: Run, reporter: Reporter, requests: Requests, after_save: Callable[[], None]) -> None:
         config, device = run.config, run.engine.runtime.device
         self._run = run
         self._config = config
         self._reporter = reporter
         self._requests = requests
+        self._after_save = after_save
         self._batches = BatchReader(run)
         self._stragglers = Stragglers(run.engine.grid, device)
         self._profiler = Profiler(config, run.control.rank, device)
@@ -342,6 +343,7 @@ class Trainer:
         save, self._open_save = self._open_save, None
         if self._saver and save:
             step = self._saver.finish()
+            self._after_save()
             self._lineage.prune(save.protected)
             self._reporter.event("save", save.reason, step)
 

@@ -15,11 +15,13 @@ from tokenizers import Tokenizer, models
 import megafp8
 from megafp8.checkpoint import save
 from megafp8.formats.detect import open_checkpoint
+from megafp8.tokenizer.templates import own_template
 from tests.checkpoint.models import NULL, RUN, TOKENS, assert_same_logits, command, flip_byte, random_model, refusal
 from tests.checkpoint.test_memory import BOUND, extra_bytes
 from tests.extension.test_loading import with_extra
 from tests.formats.test_meta import write_meta
 from tests.runs import GPT, LLAMA, assert_identical, config, layout, rows, stored_state, train
+from tests.sft.chats import CHATML, save_model
 
 HERE = Path(__file__).parent
 
@@ -191,6 +193,23 @@ def test_the_other_commands_take_it(run, tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_it_is_scored_at_the_length_of_its_sources(run, corpus, tmp_path, capsys):
+    command("average", run, "--last 1 --output", tmp_path / "mean")
+    losses = []
+    for checkpoint in run, tmp_path / "mean":
+        capsys.readouterr()
+        command("eval", checkpoint, "--limit 20 --json", *corpus.split()[:2])
+        losses.append(json.loads(capsys.readouterr().out)["lm_loss"])
+    assert losses[0] == losses[1] and open_checkpoint(str(tmp_path / "mean")).flags["seq_length"] == 16
+
+
+def test_the_tokenizer_with_a_chat_template_is_kept(tmp_path):
+    for name, template in ("base", None), ("tuned", CHATML):
+        save_model(tmp_path / name, template)
+    command("average", tmp_path / "base", tmp_path / "tuned", "--output", tmp_path / "mean")
+    assert own_template(open_checkpoint(str(tmp_path / "mean")).tokenizer()[1]) == CHATML
+
+
 def test_a_run_starts_from_it_as_from_published_weights(run, corpus, tmp_path):
     start = tmp_path / "mean"
     command("average", run, "--last 2 -o", start)

@@ -108,6 +108,16 @@ def test_a_launch_from_the_saved_flags_goes_on_with_the_same_run(corpus, capsys)
     assert config("--config halves/flags.yaml") == config(*flags, "--save halves")
 
 
+def test_the_saved_flags_never_rewind_a_run_again_or_hold_what_did_not_train(corpus, capsys):
+    train(GPT, corpus, "--kernels reference --save-interval 1 --save run")
+    train("--config run/flags.yaml --load run --ckpt-step 2 --no-load-optim")
+    saved = Path("run/flags.yaml").read_text()
+    train("--config run/flags.yaml --clip-grad 7")
+    assert "this run is done" in capsys.readouterr().out and Path("run/flags.yaml").read_text() == saved
+    train("--config run/flags.yaml --train-iters 6 --override-opt-param-scheduler --metrics-file metrics")
+    assert [row["iteration"] for row in rows("metrics")] == [5, 6] and "afresh" not in capsys.readouterr().out
+
+
 def test_a_users_own_file_of_that_name_is_left_alone(corpus, capsys):
     Path("run").mkdir()
     Path("run/flags.yaml").write_text(mine := "# My notes.\ntrain-iters: 1\nsave: run\nload: run\n")

@@ -97,6 +97,7 @@ def test_a_restart_changes_no_bit_and_thawing_needs_a_new_optimizer(corpus, tmp_
     with pytest.raises(UserError, match=r"embedding.weight trains, and was frozen by --freeze.*--no-load-optim"):
         train(*flags, *branch)
     train(*flags, *branch, "--no-load-optim")
+    train(*flags, *branch, "--skip-train --eval-iters 1")
     train(*flags, *branch, freeze, r"\.v\. --metrics-file", tmp_path / "metrics")
     assert len(rows(tmp_path / "metrics")) == 2
 

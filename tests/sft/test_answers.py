@@ -6,7 +6,19 @@ import pytest
 
 from megafp8.errors import UserError
 from megafp8.tokenizer.train import train_sentencepiece
-from tests.sft.chats import CHATML, FORGETFUL, MISTRAL, MOVING, WORDS, opened, save_tokenizer, trained, turns, write
+from tests.sft.chats import (
+    CHATML,
+    FORGETFUL,
+    LLAMA3,
+    MISTRAL,
+    MOVING,
+    WORDS,
+    opened,
+    save_tokenizer,
+    trained,
+    turns,
+    write,
+)
 
 
 @pytest.fixture
@@ -130,3 +142,53 @@ def test_a_sentencepiece_model_reads_conversations_too(tmp_path):
     text = "User:\n</s>\n\nAssistant:\nred river"
     assert sample.tokens.tolist() == [tokenizer.bos, *tokenizer.encode(text), tokenizer.eod]
     assert tokenizer.decode(sample.tokens[sample.loss_mask]) == "red river" and sample.loss_mask[-1]
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "</s>\n"])
+def test_an_answer_that_was_saved_with_its_end_token_ends_once(end, passages):
+    assert passages(CHATML, turns("why", f"yes{end}")) == [(chatml("why", "yes"), ["yes<|im_end|>"])]
+
+
+def test_a_header_takes_no_loss_under_a_template_without_a_generation_prompt(passages):
+    template, chat = CHATML.partition("\n{% if add_generation_prompt")[0], ("why", "yes", "how", "no")
+    assert passages(template, turns(*chat)) == [(chatml(*chat), ["yes<|im_end|>", "no<|im_end|>"])]
+
+
+@pytest.mark.parametrize("key", ["train", "loss"])
+def test_other_programs_marks_for_context_are_honoured(key, passages):
+    chat = turns("why", "yes", "how", 2.5)
+    chat[1][key] = False
+    assert passages(CHATML, chat)[0].answers == ["2.5<|im_end|>"]
+
+
+ALWAYS_DROPS = FORGETFUL.replace("m.content if loop.last else ", "")
+OPENS = ALWAYS_DROPS.replace("assistant\\n' }}", "assistant\\n<think>' }}")
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "fields", "is_named"),
+    [
+        (ALWAYS_DROPS, {"content": "<think>a</think>yes"}, {}, True),
+        (OPENS, {"content": "yes"}, {}, True),
+        (CHATML, {"content": "yes", "reasoning_content": "since"}, {}, True),
+        (CHATML, {"content": "yes"}, {"tools": [{"name": "add"}]}, True),
+        (OPENS, {"content": "<think>a</think>yes"}, {}, False),
+        (LLAMA3, {"content": " yes\n"}, {}, False),
+    ],
+    ids=["dropped", "left open", "reasoning apart", "tools", "opened and closed", "trimmed"],
+)
+def test_what_the_template_leaves_out_is_named(template, answer, fields, is_named, tmp_path):
+    save_tokenizer(tmp_path, template)
+    messages = [*turns("why"), {"role": "assistant", **answer}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages, **fields}))
+    summary = " ".join(opened(tmp_path, "--train-data-path", tmp_path / "a.jsonl")[0].summary())
+    assert ("in 1 conversations the chat template leaves out" in summary) == is_named
+
+
+def test_a_test_split_that_lies_beside_the_training_files_is_named(tmp_path):
+    save_tokenizer(tmp_path, CHATML)
+    (tmp_path / "data").mkdir()
+    for split in "train", "test":
+        write(tmp_path / f"data/{split}-00000-of-00001.jsonl", [turns("why", split)])
+    summary = " ".join(opened(tmp_path, "--train-data-path", tmp_path / "data")[0].summary())
+    assert "test-00000-of-00001.jsonl" in summary and "along with the training files" in summary

@@ -103,6 +103,17 @@ def test_a_resume_notices_other_conversations_but_not_a_move(tmp_path):
     assert "samples may come again" in edited.streams.summary()[-1]
 
 
+def test_epochs_never_count_the_samples_of_other_data(tmp_path):
+    run = (*flags(tmp_path), "--train-epochs 1")
+    train(*run, "--save", tmp_path / "first")
+    second = "--data-path", write(tmp_path / "other.jsonl", conversations(40, seed=1)), "--load", tmp_path / "first"
+    with pytest.raises(ValueError, match=r"samples of other data.*--pretrained-checkpoint"):
+        train(*run, *second, "--train-epochs 2")
+    assert engines.build(*run, *second, "--finetune").progress.consumed_samples == 0
+    longer = "--train-epochs 2 --override-opt-param-scheduler --load", tmp_path / "first"
+    assert engines.build(*run, *longer).progress.consumed_samples > 0
+
+
 def test_validation_is_by_file_and_an_extension_trains_along(tmp_path):
     run = flags(tmp_path)[:3]
     files = [write(tmp_path / f"{name}.jsonl", conversations(8, seed)) for seed, name in enumerate("ab")]
