@@ -110,7 +110,7 @@ class NativeCheckpoint(Checkpoint):
             command = self.history.command or {}
             shares = zip(command["sources"], command["weights"], strict=True)
             self.mean_of = [(str(source), float(share)) for source, share in shares]
-            self.progress = self.flags = None
+            self.progress = None
         self.has_state = bool(content["has_moments"])
         self.layout = {axis: int(content["layout"][axis]) for axis in ("tp", "cp", "pp", "dp")}
         self.tokenizer_checksums = {Path(name).name: each for name, each in content["tokenizer_crc32"].items()}
