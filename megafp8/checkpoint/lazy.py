@@ -110,6 +110,24 @@ def stripes(source: Lazy, first: int, rows: int, period: int) -> Lazy:
     return replace(source, shape=_with(source.shape, 0, source.shape[0] // period * rows), read=read)
 
 
+def interleaved(parts: Sequence[Lazy], rows: Sequence[int]) -> Lazy:
+    """The reverse of `stripes`: as many `rows` of each part in turn, until all are used."""
+    period = sum(rows)
+    turns = parts[0].shape[0] // rows[0]
+
+    def read(box: Box) -> Tensor:
+        tiles = []
+        for turn in range(box.start[0] // period, ceil_div(box.stop[0], period)):
+            row = turn * period
+            for part, count in zip(parts, rows, strict=True):
+                stripe = stripes(part, first=turn * count, rows=count, period=part.shape[0])
+                tiles.append((Box(_with(Box.whole(part.shape).start, 0, row), stripe.shape), stripe.read))
+                row += count
+        return assemble(box, tiles)
+
+    return replace(parts[0], shape=_with(parts[0].shape, 0, turns * period), read=read)
+
+
 def transposed(source: Lazy) -> Lazy:
     """A vector stays as it is."""
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import Lazy, row_chunks
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
+from megafp8.formats.tensor_map import split_name
 from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
 
@@ -103,19 +104,6 @@ def largest_difference(one: Lazy, other: Lazy) -> float:
             gaps = (first.double() - second.double()).abs().nan_to_num(nan=math.inf, posinf=math.inf)
             largest = max(largest, float(gaps.where(differs, 0).max()))
     return largest
-
-
-class NameParts(NamedTuple):
-    """`layers.3.q.weight` has layer 3, part "q" and kind "weight"."""
-
-    layer: int | None  # None outside the blocks.
-    part: str
-    kind: str
-
-
-def split_name(name: str) -> NameParts:
-    *block, part, kind = name.split(".")
-    return NameParts(layer=int(block[1]) if block else None, part=part, kind=kind)
 
 
 def stored_name(name: str, parts: Mapping[str, str], block: str) -> str:

@@ -1,0 +1,39 @@
+"""A format's table gives the same layout in both directions."""
+
+import pytest
+import torch
+
+from megafp8.checkpoint.lazy import Lazy
+from megafp8.formats.tensor_map import Stored, TensorMap
+from megafp8.parallel import Box
+
+
+def lazy(tensor):
+    return Lazy(tuple(tensor.shape), tensor.dtype, lambda box: tensor[box.slices()])
+
+
+def whole(tensor):
+    return tensor.read(Box.whole(tensor.shape))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("kind", "width"), [("weight", (5,)), ("bias", ())])
+def test_a_fused_tensor_is_written_by_groups_and_read_back(kind, width, transposed):
+    table = TensorMap([Stored("h.{layer}.qkv_{kind}", {"q": 4, "k": 2, "v": 2}, transposed)])
+    q, k, v = (torch.randn(rows, *width) for rows in (12, 6, 6))
+    logical = {f"layers.7.{part}.{kind}": tensor for part, tensor in {"v": v, "q": q, "k": k}.items()}
+    wanted = torch.cat([part.chunk(3)[group] for group in range(3) for part in (q, k, v)])
+    wanted = wanted.t() if transposed else wanted
+
+    ((key, fused),) = table.stored({name: lazy(tensor) for name, tensor in logical.items()}).items()
+    assert key == f"h.7.qkv_{kind}"
+    assert torch.equal(whole(fused), wanted)
+    inner = Box(tuple(length // 3 for length in fused.shape), tuple(length // 2 for length in fused.shape))
+    assert torch.equal(fused.read(inner), wanted[inner.slices()])
+
+    def take(key, shape):
+        assert (key, shape) == (f"h.7.qkv_{kind}", wanted.shape)
+        return lazy(wanted)
+
+    for name, tensor in logical.items():
+        assert torch.equal(whole(table.find(name, tuple(tensor.shape), take)), tensor)
