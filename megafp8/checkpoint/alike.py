@@ -7,6 +7,7 @@ from typing import Any
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.config.flags import spelling
+from megafp8.config.model import ROPE_SCALING
 from megafp8.errors import UserError
 from megafp8.tokenizer.templates import own_template
 from megafp8.tokenizer.tokenizers import Tokenizer
@@ -83,7 +84,7 @@ def _settings(model: ModelConfig) -> dict[str, Any]:
     if not model.rotary_size:
         settings |= dict.fromkeys((*_ROTARY, "use_rope_scaling"))
     if not settings["use_rope_scaling"]:
-        settings["rope_scaling_factor"] = None
+        settings |= dict.fromkeys(ROPE_SCALING)
     return settings
 
 

@@ -6,6 +6,7 @@ from megafp8.checkpoint.extensions import require_extension
 from megafp8.checkpoint.interface import Checkpoint, Dropouts
 from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import spelling
+from megafp8.config.model import ROPE_SCALING
 from megafp8.errors import UserError
 
 # These change what the model computes but not which tensors it has, so a run may mean to change them.
@@ -18,7 +19,7 @@ ADJUSTABLE = (
     "rotary_interleaved",
     "rotary_seq_len_interpolation_factor",
     "use_rope_scaling",
-    "rope_scaling_factor",
+    *ROPE_SCALING,
     "window_size",
 )
 

@@ -79,6 +79,8 @@ def _model(config: Config) -> Iterator[str]:
             f"RoPE turns pairs of channels, but --rotary-percent {model.rotary_percent:g} of a head of "
             f"{model.head_size} is {model.rotary_size}. Make that even, and no more than the head."
         )
+    if model.use_rope_scaling and model.rope_scaling_high_freq_factor < model.rope_scaling_low_freq_factor:
+        yield "--rope-scaling-high-freq-factor must be at least --rope-scaling-low-freq-factor."
     if config.data.seq_length > model.max_position_embeddings:
         yield (
             f"--seq-length {config.data.seq_length} exceeds --max-position-embeddings "

@@ -8,6 +8,7 @@ from megafp8.config.config import Config
 from megafp8.config.data import TokenizerConfig
 from megafp8.config.flags import build, spelling
 from megafp8.config.megatron import idle_line
+from megafp8.config.model import ROPE_SCALING
 from megafp8.config.parallel import NOTHING, STRATEGIES
 from megafp8.config.sft_checks import sft_cases
 from megafp8.console import remark
@@ -58,8 +59,8 @@ def _model(config: Config) -> Iterator[Case]:
     model = config.model
     rope = "rotary_base rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling"
     yield not model.group_query_attention, "without --group-query-attention", "num_query_groups"
-    yield model.position_embedding_type != "rope", "without RoPE", f"{rope} rope_scaling_factor"
-    yield not model.use_rope_scaling, "without --use-rope-scaling", "rope_scaling_factor"
+    yield model.position_embedding_type != "rope", "without RoPE", " ".join([rope, *ROPE_SCALING])
+    yield not model.use_rope_scaling, "without --use-rope-scaling", " ".join(ROPE_SCALING)
     yield model.position_embedding_type != "learned_absolute", "without learned positions", "reset_position_ids"
     yield not model.disable_bias_linear, "every linear layer has a bias", "add_qkv_bias"
     yield model.swiglu or model.squared_relu, "without GELU", "no_bias_gelu_fusion"

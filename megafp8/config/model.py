@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from megafp8.config import limits
 from megafp8.config.flags import flag
 
+# The fields that count only under `use_rope_scaling`.
+ROPE_SCALING = (
+    "rope_scaling_factor",
+    "rope_scaling_original_context",
+    "rope_scaling_low_freq_factor",
+    "rope_scaling_high_freq_factor",
+)
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -46,6 +54,11 @@ class ModelConfig:
     rotary_seq_len_interpolation_factor: float | None = flag(None, "Divide positions by this for RoPE.", at_least=1)
     use_rope_scaling: bool = flag(False, "Slow the low RoPE frequencies, as Llama 3.1 does.")
     rope_scaling_factor: float = flag(8.0, "By how much --use-rope-scaling slows them.", at_least=1)
+    rope_scaling_original_context: int = flag(8192, "The context that the model had before that scaling.", at_least=1)
+    rope_scaling_low_freq_factor: float = flag(
+        1.0, "A frequency that turns less often than this in that context is slowed in full.", at_least=1e-30
+    )
+    rope_scaling_high_freq_factor: float = flag(4.0, "One that turns more often than this is kept.", at_least=1e-30)
     window_size: str | None = flag(None, "Sliding attention as LEFT,0: a token sees itself and LEFT before it.")
     vocabulary: int = 0  # Rows that take part in the softmax; from the tokenizer or the checkpoint.
 

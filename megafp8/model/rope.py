@@ -13,8 +13,10 @@ def rope_table(config: ModelConfig, positions: range, device: torch.device) -> T
     pairs = config.rotary_size // 2
     frequencies = config.rotary_base ** (-torch.arange(pairs, dtype=torch.float64, device=device) / pairs)
     if config.use_rope_scaling:
-        # Llama 3.1 slows what turns less than once in its original 8,192 positions, and keeps what turns four times.
-        kept = ((8192 * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
+        # Llama 3.1 slows what turns seldom within its original context, keeps what turns often, and blends between.
+        turns = config.rope_scaling_original_context * frequencies / (2 * math.pi)
+        low, high = config.rope_scaling_low_freq_factor, config.rope_scaling_high_freq_factor
+        kept = ((turns - low) / (high - low)).clamp(0, 1)  # A step, if the two are equal.
         frequencies = frequencies * (kept + (1 - kept) / config.rope_scaling_factor)
     steps = torch.arange(positions.start, positions.stop, dtype=torch.float64, device=device)
     angles = torch.outer(steps / (config.rotary_seq_len_interpolation_factor or 1), frequencies)

@@ -31,6 +31,7 @@ def layers(*flags, ranks):
         ("--swiglu --squared-relu", "not both", None),
         ("--position-embedding-type rope --rotary-percent 0.4", "is 3. Make that even", "--rotary-percent 0.5"),
         ("--position-embedding-type rope --rotary-percent 2", "no more than the head", "--rotary-percent 1"),
+        ("--use-rope-scaling --rope-scaling-low-freq-factor 5", "at least", "--rope-scaling-high-freq-factor 5"),
         ("--max-position-embeddings 15", "exceeds --max-position-embeddings 15", "--seq-length 15"),
         ("--no-position-embedding", "needs --position-embedding-type", "--use-rotary-position-embeddings"),
         ("--window-size 8", "must be LEFT,0", "--window-size 8,0"),

@@ -47,7 +47,8 @@ CHANGES = {
     f"{STEPS} --qk-layernorm --weight-decay 1": "--apply-wd-to-qk-layernorm",
     f"{STEPS} --position-embedding-type rope": """--rotary-base 100; --rotary-percent 0.5; --rotary-interleaved;
         --rotary-seq-len-interpolation-factor 2; --use-rope-scaling""",
-    f"{STEPS} --position-embedding-type rope --use-rope-scaling": "--rope-scaling-factor 2",
+    f"{STEPS} --position-embedding-type rope --use-rope-scaling": """--rope-scaling-factor 2;
+        --rope-scaling-original-context 64; --rope-scaling-low-freq-factor 2; --rope-scaling-high-freq-factor 16""",
     f"{STEPS} --fp16": "--loss-scale 8; --initial-loss-scale 8; --hysteresis 1; --min-loss-scale 3e9",
     f"{STEPS} --fp16 --initial-loss-scale 8": "--loss-scale-window 1",
     FP8: "--fp8-recipe blockwise; --no-fp8-wgrad",

@@ -14,6 +14,7 @@ SIZES = dict(vocab_size=67, hidden_size=32, intermediate_size=48, num_hidden_lay
 SIZES |= dict(num_key_value_heads=2, rms_norm_eps=1e-5, bos_token_id=0, eos_token_id=0)
 LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA_3 |= dict(original_max_position_embeddings=8192)
+SHORT = dict(original_max_position_embeddings=64, low_freq_factor=0.5, high_freq_factor=6.0)
 GPT_2 = dict(vocab_size=67, n_embd=32, n_inner=48, n_layer=2, n_head=4, n_positions=16, bos_token_id=0, eos_token_id=0)
 CASES = {
     "llama": (LLAMA, "Llama", SIZES),
@@ -26,6 +27,12 @@ CASES = {
         f"{LLAMA} --use-rope-scaling --rotary-base 500000 --kv-channels 32 --seq-length 160",
         "Llama",
         SIZES | dict(head_dim=32, rope_parameters=LLAMA_3, max_position_embeddings=131072),
+    ),
+    "llama 3.1 from a short context": (
+        f"""{LLAMA} --use-rope-scaling --rotary-base 500000 --kv-channels 32 --rope-scaling-original-context 64
+            --rope-scaling-low-freq-factor 0.5 --rope-scaling-high-freq-factor 6""",
+        "Llama",
+        SIZES | dict(head_dim=32, rope_parameters=LLAMA_3 | SHORT),
     ),
     "mistral": (f"{LLAMA} --window-size 4,0", "Mistral", SIZES | dict(sliding_window=5)),
     "qwen2": (f"{LLAMA} --add-qkv-bias", "Qwen2", SIZES),

@@ -38,7 +38,6 @@ _GPT2_PARTS = {
     "output": "lm_head",
 }
 _GPT2_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "relu2": "squared_relu"}
-_LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 # What transformers takes for a key that the file lacks.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -165,10 +164,19 @@ def _with_rope(model: ModelConfig, settings: Settings) -> ModelConfig:
     if kind == "linear":
         return dataclasses.replace(model, rotary_seq_len_interpolation_factor=rope.number("factor"))
     if kind == "llama3":
-        for key, value in _LLAMA3_ROPE.items():
-            rope.number(key)
-            rope.choice(key, value)
-        return dataclasses.replace(model, use_rope_scaling=True, rope_scaling_factor=rope.number("factor"))
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high < low:
+            raise rope.unsupported("high_freq_factor", "It must be at least low_freq_factor.")
+        key = "original_max_position_embeddings"  # In transformers, one beside RoPE's section wins over one in it.
+        original = (settings if key in settings.values else rope).count(key, default=model.max_position_embeddings)
+        return dataclasses.replace(
+            model,
+            use_rope_scaling=True,
+            rope_scaling_factor=rope.number("factor"),
+            rope_scaling_original_context=original,
+            rope_scaling_low_freq_factor=low,
+            rope_scaling_high_freq_factor=high,
+        )
     return model
 
 
@@ -239,7 +247,13 @@ def _to_llama(model: ModelConfig) -> _Translation:
         "rope_theta": float(model.rotary_base),
     }
     if model.use_rope_scaling:
-        values["rope_scaling"] = {"rope_type": "llama3", "factor": float(model.rope_scaling_factor), **_LLAMA3_ROPE}
+        values["rope_scaling"] = {
+            "rope_type": "llama3",
+            "factor": float(model.rope_scaling_factor),
+            "original_max_position_embeddings": model.rope_scaling_original_context,
+            "low_freq_factor": float(model.rope_scaling_low_freq_factor),
+            "high_freq_factor": float(model.rope_scaling_high_freq_factor),
+        }
     elif divisor != 1:
         values["rope_scaling"] = {"rope_type": "linear", "factor": float(divisor)}
     if family == "Llama":

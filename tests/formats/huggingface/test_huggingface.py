@@ -26,11 +26,14 @@ from tests.runs import config
 
 LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA_3 |= dict(original_max_position_embeddings=8192)
+SHORT = dict(original_max_position_embeddings=64, low_freq_factor=0.5, high_freq_factor=6.0)
 FAMILIES = {
     "gpt2": ("GPT2", {}),
     "gpt2 untied, exact gelu": ("GPT2", dict(activation_function="gelu", tie_word_embeddings=False)),
     "llama 2": ("Llama", dict(num_key_value_heads=4)),
     "llama 3.2": ("Llama", dict(rope_parameters=LLAMA_3, max_position_embeddings=131072, tie_word_embeddings=True)),
+    "llama 3 rope from a short context": ("Llama", dict(rope_parameters=LLAMA_3 | SHORT, head_dim=32)),
+    "llama 3 rope with no blend": ("Llama", dict(rope_parameters=LLAMA_3 | SHORT | dict(high_freq_factor=0.5))),
     "llama, biases, linear rope": (
         "Llama",
         dict(attention_bias=True, mlp_bias=True, rope_parameters=dict(rope_type="linear", factor=2.0, rope_theta=1e3)),
@@ -92,7 +95,7 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
         (dict(hidden_act="gelu"), "hidden_act"),
         (dict(rope_parameters=dict(rope_type="yarn", factor=4.0)), "rope_type to 'yarn'"),
         (dict(rope_scaling=dict(type="dynamic", factor=4.0)), "'dynamic'"),
-        (dict(rope_parameters=LLAMA_3 | dict(high_freq_factor=2.0)), "high_freq_factor"),
+        (dict(rope_parameters=LLAMA_3 | dict(high_freq_factor=0.5)), "high_freq_factor"),
         (dict(attention_bias=True), "attention_bias"),
         (dict(quantization_config=dict(quant_method="awq")), "quantization_config"),
         (dict(model_type="qwen2", use_sliding_window=True, max_window_layers=1), "use_sliding_window"),
