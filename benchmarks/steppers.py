@@ -18,7 +18,8 @@ from megafp8.config.checks import checked
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
-from megafp8.formats.huggingface.config import is_gpt2, tensor_name, to_config
+from megafp8.formats.huggingface.config import to_config
+from megafp8.formats.huggingface.names import is_gpt2, tensor_map
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention.definition import DryAttention
 from megafp8.model import GPT, Runtime
@@ -134,5 +135,5 @@ def _transformers_model(config: Config, device: torch.device) -> torch.nn.Module
     described = GPT(config, Runtime(meta, torch.float32, Kernels.select(meta, "reference"), DryAttention()))
     read, weights = initial_weights(described.parameters, config.random.seed, device), model.state_dict()
     for name, shape in logical_shapes(config.model).items():
-        weights[tensor_name(config.model, name)].copy_(read(name, Box.whole(shape)))
+        weights[tensor_map(config.model).key(name)].copy_(read(name, Box.whole(shape)))
     return model.train()

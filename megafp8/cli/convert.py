@@ -14,7 +14,9 @@ class Conversion:
     """Conversion."""
 
     to: str = flag("hf", "The format to write.", choices=["hf"])
-    dtype: str | None = flag(None, "Round the weights; kept as stored if unset.", choices=["bf16", "fp16", "fp32"])
+    dtype: str | None = flag(
+        None, "Round the weights; kept as stored if unset.", choices=["bf16", "fp16", "fp32", "fp8"]
+    )
     ckpt_step: int | None = flag(None, "Take this step instead of the latest.", at_least=0)
     max_shard_gb: float = flag(5.0, "Size of a file, unless one tensor is larger.", at_least=1e-9)
     no_tokenizer: bool = flag(False, "Write only the model.")
@@ -35,13 +37,13 @@ def main(argv: Sequence[str]) -> None:
 
     from megafp8.formats.detect import chosen_tokenizer, open_checkpoint
     from megafp8.formats.huggingface.export import export
-    from megafp8.model.runtime import DTYPES
 
     checkpoint, dest = open_checkpoint(given["source"], options.ckpt_step), Path(given["dest"])
     chosen = None if options.no_tokenizer else chosen_tokenizer(build(TokenizerConfig, given), given, checkpoint)
-    tokenizer, dtype = chosen[1] if chosen else None, DTYPES[options.dtype] if options.dtype else None
-    config = export(checkpoint, tokenizer, dest, dtype, round(options.max_shard_gb * 1e9))
-    print(f"Wrote {config['architectures'][0]} in {config['dtype']} to {dest}, from {checkpoint.path}.")
+    tokenizer = chosen[1] if chosen else None
+    config = export(checkpoint, tokenizer, dest, options.dtype, round(options.max_shard_gb * 1e9))
+    dtype = "FP8" if options.dtype == "fp8" else config["dtype"]
+    print(f"Wrote {config['architectures'][0]} in {dtype} to {dest}, from {checkpoint.path}.")
     for note in checkpoint.notes:
         print(f"Note: {note}.")
     if not options.no_tokenizer and not (tokenizer and tokenizer.files()):

@@ -9,25 +9,28 @@ from megafp8.checkpoint.lazy import Lazy, concatenated
 from megafp8.checkpoint.reading import parsing
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import UserError
-from megafp8.formats.foreign import ForeignCheckpoint, Stock, split_name, stored_name
+from megafp8.formats.foreign import ForeignCheckpoint, Stock
 from megafp8.formats.settings import Settings, read_values
+from megafp8.formats.tensor_map import Stored, TensorMap, split_name
 from megafp8.formats.torch_file import load_saved
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
-_PARTS = {
-    "embedding": "tok_embeddings",
-    "attention_norm": "attention_norm",
-    "q": "attention.wq",
-    "k": "attention.wk",
-    "v": "attention.wv",
-    "attention_out": "attention.wo",
-    "mlp_norm": "ffn_norm",
-    "gate": "feed_forward.w1",
-    "up": "feed_forward.w3",
-    "down": "feed_forward.w2",
-    "final_norm": "norm",
-    "output": "output",
-}
+_TENSORS = TensorMap(
+    [
+        Stored("tok_embeddings.{kind}", "embedding"),
+        Stored("layers.{layer}.attention_norm.{kind}", "attention_norm"),
+        Stored("layers.{layer}.attention.wq.{kind}", "q"),
+        Stored("layers.{layer}.attention.wk.{kind}", "k"),
+        Stored("layers.{layer}.attention.wv.{kind}", "v"),
+        Stored("layers.{layer}.attention.wo.{kind}", "attention_out"),
+        Stored("layers.{layer}.ffn_norm.{kind}", "mlp_norm"),
+        Stored("layers.{layer}.feed_forward.w1.{kind}", "gate"),
+        Stored("layers.{layer}.feed_forward.w3.{kind}", "up"),
+        Stored("layers.{layer}.feed_forward.w2.{kind}", "down"),
+        Stored("norm.{kind}", "final_norm"),
+        Stored("output.{kind}", "output"),
+    ]
+)
 _KNOWN = {
     *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier", "norm_eps"),
     *("rope_theta", "use_scaled_rope", "rope_scaling_factor", "rope_scaling", "max_seq_len", "max_batch_size"),
@@ -59,7 +62,7 @@ class MetaCheckpoint(ForeignCheckpoint):
                 raise settings.unsupported(key)
         # The first file's share of the queries says how many files there must be, so that a missing one is named.
         first = self._load(0, ending)
-        ranks = settings.count("dim") // first.take("layers.0.attention.wq.weight").shape[0]
+        ranks = settings.count("dim") // first.take(_TENSORS.key("layers.0.q.weight")).shape[0]
         self._ranks = [first, *(self._load(rank, ending) for rank in range(1, ranks))]
         self.model = self._architecture(settings)
         if self.model.use_rope_scaling and "rope_scaling_factor" not in settings.values:
@@ -97,7 +100,7 @@ class MetaCheckpoint(ForeignCheckpoint):
         stretch = 1 / settings.number("rope_scaling", default=1)
         first = self._ranks[0]
         count = len(self._ranks)
-        rows, columns = first.take("tok_embeddings.weight").shape
+        rows, columns = first.take(_TENSORS.key("embedding.weight")).shape
         usual_factor = 32 if scaled and (hidden, layers) in _SMALL_LLAMA_3_2 else 8
         if scaled:
             usual_length = 131072  # Llama 3.1 and later.
@@ -111,12 +114,12 @@ class MetaCheckpoint(ForeignCheckpoint):
             num_attention_heads=heads,
             group_query_attention=kv_heads != heads,
             num_query_groups=kv_heads if kv_heads != heads else 1,
-            ffn_hidden_size=first.take("layers.0.feed_forward.w1.weight").shape[0] * count,
+            ffn_hidden_size=first.take(_TENSORS.key("layers.0.gate.weight")).shape[0] * count,
             normalization="RMSNorm",
             norm_epsilon=settings.number("norm_eps", default=1e-5),
             swiglu=True,
             disable_bias_linear=True,
-            untie_embeddings_and_output_weights="output.weight" in first,
+            untie_embeddings_and_output_weights=_TENSORS.key("output.weight") in first,
             position_embedding_type="rope",
             max_position_embeddings=settings.count("max_seq_len", default=usual_length),
             rotary_base=theta,
@@ -128,7 +131,7 @@ class MetaCheckpoint(ForeignCheckpoint):
         )
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:
-        key = stored_name(name, _PARTS, "layers")
+        key = _TENSORS.key(name)
         if len(shape) == 1:
             return self._ranks[0].take(key, shape)
         rows, columns = shape

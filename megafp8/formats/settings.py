@@ -69,6 +69,10 @@ class Settings:
             raise self._malformed(key, "an object")
         return value
 
+    def inner(self, key: str) -> "Settings":
+        """The values of a section."""
+        return Settings(f"{self.source}'s {key[:80]}", self.section(key))
+
     def choice(self, key: str, *allowed: Any) -> Any:
         """One of the `allowed` values, or the first of them if the key is absent."""
         value = self.values.get(key, allowed[0])

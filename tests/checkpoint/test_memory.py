@@ -45,8 +45,12 @@ def measure(folder, *flags):
     extra["load"] = extra_bytes(lambda: restore(run.engine, open_checkpoint(str(folder / "ours")), resumes=True))
     if run.control.rank == 0:
         extra["convert"] = extra_bytes(lambda: command("convert", folder / "ours", folder / "hf", "--dtype bf16"))
+        extra["convert to FP8"] = extra_bytes(
+            lambda: command("convert", folder / "ours", folder / "fp8", "--dtype fp8")
+        )
     run.control.gather(None)
     extra["import"] = extra_bytes(lambda: restore(run.engine, open_checkpoint(str(folder / "hf")), resumes=False))
+    extra["import FP8"] = extra_bytes(lambda: restore(run.engine, open_checkpoint(str(folder / "fp8")), resumes=False))
     return extra
 
 

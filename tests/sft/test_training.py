@@ -8,7 +8,7 @@ import transformers
 
 import megafp8
 import megafp8.cli
-from megafp8.formats.huggingface.config import tensor_name
+from megafp8.formats.huggingface.names import tensor_map
 from tests import engines
 from tests.ranks import run_ranks
 from tests.runs import EVERYTHING, assert_identical, config, layout, relative_error, rows, stored_state, train, words
@@ -51,7 +51,7 @@ def test_loss_and_gradients_are_those_of_transformers(style, tmp_path):
         assert outcome.tokens == tokens
         assert outcome.loss == pytest.approx(total.item() / tokens, rel=1e-5)
         for name, ours in gradients.items():
-            assert relative_error(ours, model.get_parameter(tensor_name(built.config.model, name)).grad) < 1e-5, name
+            assert relative_error(ours, model.get_parameter(tensor_map(built.config.model).key(name)).grad) < 1e-5, name
 
 
 def test_learned_positions_start_anew_with_each_conversation(tmp_path):

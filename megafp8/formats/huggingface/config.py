@@ -1,4 +1,4 @@
-"""Translate between Hugging Face's `config.json` and an architecture, and name its tensors."""
+"""Translate between Hugging Face's `config.json` and an architecture."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,37 +6,10 @@ from typing import Any, NamedTuple
 from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
-from megafp8.formats.foreign import stored_name
+from megafp8.formats.huggingface.fp8 import declared_blocks
+from megafp8.formats.huggingface.names import is_gpt2
 from megafp8.formats.settings import Settings
 
-_LLAMA_PARTS = {
-    "embedding": "model.embed_tokens",
-    "attention_norm": "input_layernorm",
-    "q": "self_attn.q_proj",
-    "k": "self_attn.k_proj",
-    "v": "self_attn.v_proj",
-    "q_norm": "self_attn.q_norm",
-    "k_norm": "self_attn.k_norm",
-    "attention_out": "self_attn.o_proj",
-    "mlp_norm": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-    "final_norm": "model.norm",
-    "output": "lm_head",
-}
-_GPT2_PARTS = {
-    "embedding": "transformer.wte",
-    "positions": "transformer.wpe",
-    "attention_norm": "ln_1",
-    **dict.fromkeys("qkv", "attn.c_attn"),  # All of Q, then K, then V. The blocks' matrices are [in, out].
-    "attention_out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "up": "mlp.c_fc",
-    "down": "mlp.c_proj",
-    "final_norm": "transformer.ln_f",
-    "output": "lm_head",
-}
 _GPT2_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "relu2": "squared_relu"}
 # What transformers takes for a key that the file lacks.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -47,23 +20,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def is_gpt2(model: ModelConfig) -> bool:
-    return model.position_embedding_type == "learned_absolute"
-
-
-def tensor_name(model: ModelConfig, name: str) -> str:
-    if is_gpt2(model):
-        return stored_name(name, _GPT2_PARTS, "transformer.h")
-    return stored_name(name, _LLAMA_PARTS, "model.layers")
-
-
 def from_config(source: object, values: dict[str, Any]) -> ModelConfig:
     """The architecture that a `config.json` describes. `source` names it in messages."""
     if not values.get("model_type"):
         raise UserError(f"{source} has no model_type, so it describes no Hugging Face model. Check the path.")
     family = Settings(source, values).choice("model_type", "gpt2", *_DEFAULTS)
     settings = Settings(source, {**_DEFAULTS.get(family, {}), **values})
-    settings.choice("quantization_config", None)
+    declared_blocks(settings)
     settings.choice("is_causal", True)
     return _gpt2(settings) if family == "gpt2" else _llama(settings, family)
 

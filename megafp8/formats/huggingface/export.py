@@ -3,38 +3,56 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from megafp8.checkpoint.interface import Checkpoint
-from megafp8.checkpoint.lazy import Lazy, concatenated, new_chunk, row_chunks, stripes, transposed
+from megafp8.checkpoint.lazy import Lazy, concatenated, new_chunk, row_chunks, stripes
 from megafp8.checkpoint.new_folder import staged_folder
 from megafp8.checkpoint.restore import weight_reader
 from megafp8.checkpoint.tensor_file import write_tensors
+from megafp8.config import ModelConfig
 from megafp8.errors import UserError
 from megafp8.files import write_synced
-from megafp8.formats.foreign import split_name
-from megafp8.formats.huggingface.config import is_gpt2, tensor_name, to_config
+from megafp8.formats.huggingface import fp8
+from megafp8.formats.huggingface.config import to_config
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
+from megafp8.formats.huggingface.names import is_gpt2, tensor_map
 from megafp8.formats.huggingface.reader import CONFIG
+from megafp8.formats.tensor_map import split_name
 from megafp8.model.outline import logical_shapes
+from megafp8.model.runtime import DTYPES
 from megafp8.parallel import Box
 from megafp8.tokenizer.chat import ChatTemplate
 from megafp8.tokenizer.templates import own_template
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 
+class _Entry(NamedTuple):
+    """Tensors that go into one file: a weight, and its scales if it has any."""
+
+    layout: list[tuple[str, torch.dtype, tuple[int, ...]]]
+    chunks: Iterator[Tensor]  # Nothing is read until these are asked for.
+
+    def size_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for _, dtype, shape in self.layout)
+
+
 def export(
-    checkpoint: Checkpoint, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype | None, shard_bytes: int
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, folder: Path, dtype: str | None, shard_bytes: int
 ) -> dict[str, Any]:
-    """Fill a new or empty folder, and return its configuration. Without `dtype`, no weight is rounded."""
+    """Fill a new or empty folder, and return its configuration. Without `dtype`, no weight is rounded.
+
+    Under "fp8" the blocks' matrices are in FP8, and all else is in BF16.
+    """
     if (record := checkpoint.extension) and record.blocks:
         layers = dict.fromkeys(" + ".join(block) for block in record.blocks)
         raise UserError(
@@ -47,27 +65,33 @@ def export(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but the checkpoint has only {model.vocabulary}. "
             "Use its own tokenizer."
         )
-    if dtype is None:
-        dtype = _exact_dtype(checkpoint)
+    plain_dtype = DTYPES["bf16" if dtype == "fp8" else dtype] if dtype else _exact_dtype(checkpoint)
     special = _special_tokens(tokenizer)
     config |= special
-    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")  # For transformers 5 and 4.
+    config["dtype"] = config["torch_dtype"] = str(plain_dtype).removeprefix("torch.")  # For transformers 5 and 4.
     files = tokenizer_files(tokenizer) if tokenizer else {}
-    tensors = _tensors(checkpoint, dtype)
+    tensors = _tensors(checkpoint, plain_dtype)
+    entries = {key: _Entry([(key, plain_dtype, tensor.shape)], _chunks(tensor)) for key, tensor in tensors.items()}
+    if dtype == "fp8":
+        matrices = {key: tensors[key] for key in _linear_keys(model)}
+        form = fp8.form_for(matrices.values())
+        config["quantization_config"] = form.config
+        entries |= {key: _in_fp8(key, matrix, form) for key, matrix in matrices.items()}
     split = split_state_dict_into_shards_factory(
-        tensors,
-        get_storage_size=lambda tensor: math.prod(tensor.shape) * tensor.dtype.itemsize,
+        entries,
+        get_storage_size=_Entry.size_bytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes,
     )
     if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        places = {key: split.tensor_to_filename[name] for name, entry in entries.items() for key, *_ in entry.layout}
+        index = {"metadata": split.metadata, "weight_map": places}
         files["model.safetensors.index.json"] = _json(index)
     files |= {"generation_config.json": _json(special | _answer_ends(tokenizer)), CONFIG: _json(config)}
     with staged_folder(folder, last=CONFIG) as scratch:
         for file, keys in split.filename_to_tensors.items():
-            layout = [(key, dtype, tensors[key].shape) for key in keys]
-            write_tensors(scratch / file, layout, _chunks({key: tensors[key] for key in keys}))
+            layout = [line for key in keys for line in entries[key].layout]
+            write_tensors(scratch / file, layout, itertools.chain.from_iterable(entries[key].chunks for key in keys))
         for file, data in files.items():
             write_synced(scratch / file, data)
     return config
@@ -105,16 +129,12 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
         model = dataclasses.replace(model, disable_bias_linear=False)
     reader = weight_reader(checkpoint, model)
     present = logical_shapes(stored)
-    parts: dict[str, list[Lazy]] = {}  # GPT-2 has Q, K and V under one name, side by side.
+    logical = {}
     for name, shape in logical_shapes(model).items():
-        layer, part, _ = split_name(name)
-        tensor = Lazy(shape, dtype, functools.partial(reader, name) if name in present else _zeros)
-        if is_gpt2(model) and layer is not None:
-            tensor = transposed(tensor)
-        elif model.rotary_interleaved and part in ("q", "k", "q_norm", "k_norm"):
-            tensor = _paired_by_halves(tensor, model.head_size)
-        parts.setdefault(tensor_name(model, name), []).append(tensor)
-    return {key: concatenated(tensors, axis=len(tensors[0].shape) - 1) for key, tensors in parts.items()}
+        logical[name] = Lazy(shape, dtype, functools.partial(reader, name) if name in present else _zeros)
+        if model.rotary_size and model.rotary_interleaved and split_name(name).part in ("q", "k", "q_norm", "k_norm"):
+            logical[name] = _paired_by_halves(logical[name], model.head_size)
+    return {key: _finite(key, tensor) for key, tensor in tensor_map(model).stored(logical).items()}
 
 
 def _zeros(box: Box) -> Tensor:
@@ -136,19 +156,40 @@ def _paired_by_halves(tensor: Lazy, head_size: int) -> Lazy:
     return concatenated([reordered(head) for head in heads], axis=0)
 
 
-def _chunks(tensors: dict[str, Lazy]) -> Iterator[Tensor]:
-    """The tensors' values in order, each cast to its type. A value that would not be finite there is refused."""
-    for key, tensor in tensors.items():
-        for box in row_chunks(tensor.shape):
-            values = tensor.read(box)
-            amax = torch.stack([values.amin(), values.amax()]).abs().max()
-            if not amax.isfinite():
-                raise UserError(f"{key} holds {float(amax)}. Export a checkpoint from before the run diverged.")
-            if not amax.to(tensor.dtype).isfinite():
-                raise UserError(
-                    f"{key} holds {float(amax):.6g}, which overflows {tensor.dtype}. Use --dtype bf16 or fp32."
-                )
-            yield new_chunk(box.size, tensor.dtype).copy_(values)
+def _finite(key: str, tensor: Lazy) -> Lazy:
+    """The same tensor, but reading a value that would not be finite in its type is an error."""
+
+    def read(box: Box) -> Tensor:
+        values = tensor.read(box)
+        amax = torch.stack([values.amin(), values.amax()]).abs().max()
+        if not amax.isfinite():
+            raise UserError(f"{key} holds {float(amax)}. Export a checkpoint from before the run diverged.")
+        if not amax.to(tensor.dtype).isfinite():
+            raise UserError(f"{key} holds {float(amax):.6g}, which overflows {tensor.dtype}. Use --dtype bf16 or fp32.")
+        return values
+
+    return dataclasses.replace(tensor, read=read)
+
+
+def _chunks(tensor: Lazy) -> Iterator[Tensor]:
+    for box in row_chunks(tensor.shape):
+        yield new_chunk(box.size, tensor.dtype).copy_(tensor.read(box))
+
+
+def _linear_keys(model: ModelConfig) -> list[str]:
+    """Of the blocks' matrices."""
+    if is_gpt2(model):
+        raise UserError(
+            "A GPT-2 model cannot be exported with --dtype fp8: transformers keeps its matrices in Conv1D layers, "
+            "for which no FP8 form is loaded. Use --dtype bf16."
+        )
+    table, shapes = tensor_map(model), logical_shapes(model)
+    return [table.key(name) for name, shape in shapes.items() if len(shape) == 2 and split_name(name).layer is not None]
+
+
+def _in_fp8(key: str, matrix: Lazy, form: fp8.Form) -> _Entry:
+    scales = (key + form.scale_suffix, torch.float32, form.block.grid(matrix.shape))
+    return _Entry([(key, fp8.E4M3, matrix.shape), scales], fp8.encoded(matrix, form))
 
 
 def _json(content: dict[str, Any]) -> bytes:

@@ -1,16 +1,18 @@
 """Read a Hugging Face model, from a folder or by its name on the Hub."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from megafp8 import hub
-from megafp8.checkpoint.lazy import Lazy, stripes, transposed
 from megafp8.checkpoint.reading import parsing
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import DamagedCheckpoint, UserError
-from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference, split_name
-from megafp8.formats.huggingface.config import dropouts, from_config, is_gpt2, tensor_name
+from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference
+from megafp8.formats.huggingface.config import dropouts, from_config
+from megafp8.formats.huggingface.fp8 import declared_blocks, decoded
+from megafp8.formats.huggingface.names import HEAD, is_gpt2, tensor_map
 from megafp8.formats.safetensors_file import read_tensors
 from megafp8.formats.settings import Settings, read_values
 from megafp8.formats.torch_file import load_saved
@@ -32,24 +34,16 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         entry = _entry(path)
         settings.choice("transformers_weights", entry.name)  # With this key, transformers reads the file it names.
         self.notes = (*notes, *_unread(settings, entry))
-        # A model saved without its head, as GPT-2 was, has no prefix on its names.
-        prefix = "transformer." if is_gpt2(self.model) else "model."
-        stored = _stored(entry)
-        named = {}
-        for key, tensor in stored.items():
-            # Where both spellings are there, the bare one keeps its name, and will be left over.
-            is_complete = key.startswith((prefix, "lm_head.")) or prefix + key in stored
-            named[key if is_complete else prefix + key] = tensor
-        if self.model.tied and "lm_head.weight" in named:
-            head = Stock(path, named).take("lm_head.weight")
-            del named["lm_head.weight"]
-            key = tensor_name(self.model, "embedding.weight")
-            if key in named:
-                self._check_tie(head, Stock(path, named).take(key))
-            else:
-                named[key] = head  # Either may be left out.
-        self._stock = Stock(path, named)
-        self.tensors = self._stock.logical(self.model, self._find)
+        tensors = _stored(entry)
+        if blocks := declared_blocks(settings):
+            tensors = decoded(path, tensors, blocks)
+            self.notes += ("its FP8 weights are read times their scales, and its activations are not rounded",)
+        table = tensor_map(self.model)
+        tensors = _with_prefix(tensors, "transformer." if is_gpt2(self.model) else "model.")
+        if self.model.tied:
+            self._tie(tensors, table.key("embedding.weight"), table.key("output.weight"))
+        stock = Stock(path, tensors)
+        self.tensors = stock.logical(self.model, functools.partial(table.find, take=stock.take))
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
         if os.path.lexists(self.path / "tokenizer.json") or os.path.lexists(self.path / "vocab.json"):
@@ -60,25 +54,19 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
             return None
         return config, build_tokenizer(config)
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:
-        """GPT-2's blocks store their matrices as [in, out], and Q, K and V side by side in one."""
-        key = tensor_name(self.model, name)
-        layer, part, _ = split_name(name)
-        if layer is None or not is_gpt2(self.model):
-            return self._stock.take(key, shape)
-        if part not in ("q", "k", "v"):
-            return transposed(self._stock.take(key, shape[::-1]))
-        rows = shape[0]
-        fused = transposed(self._stock.take(key, (*shape[1:], 3 * rows)))
-        return stripes(fused, first="qkv".index(part) * rows, rows=rows, period=3 * rows)
-
-    def _check_tie(self, head: Lazy, embedding: Lazy) -> None:
-        """Releases of transformers disagree on what a tied model with two different matrices means."""
-        if largest_difference(head, embedding):
+    def _tie(self, tensors: dict[str, Any], embedding_key: str, head_key: str) -> None:
+        """Leave only the embedding. Either of the two may be stored, or both."""
+        if head_key not in tensors:
+            return
+        stock = Stock(self.path, tensors)
+        head = stock.take(head_key)
+        # Releases of transformers disagree on what a tied model with two different matrices means.
+        if embedding_key in tensors and largest_difference(head, stock.take(embedding_key)):
             raise UserError(
-                f"{self.path / CONFIG} has tie_word_embeddings, but lm_head.weight differs from the embedding. "
+                f"{self.path / CONFIG} has tie_word_embeddings, but {head_key} differs from the embedding. "
                 "Set it to false."
             )
+        tensors.setdefault(embedding_key, tensors.pop(head_key))
 
 
 def read_architecture(name: str) -> ModelConfig:
@@ -158,3 +146,13 @@ def _stored(entry: Path) -> dict[str, Any]:
                 tensors[key] = tensor
                 owners[key] = name
     return tensors
+
+
+def _with_prefix(stored: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """A model saved without its head, as GPT-2 was, has no prefix on its names."""
+    named = {}
+    for key, tensor in stored.items():
+        # Where both spellings are there, the bare one keeps its name, and will be left over.
+        is_complete = key.startswith((prefix, f"{HEAD}.")) or prefix + key in stored
+        named[key if is_complete else prefix + key] = tensor
+    return named

@@ -97,7 +97,7 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
         (dict(rope_scaling=dict(type="dynamic", factor=4.0)), "'dynamic'"),
         (dict(rope_parameters=LLAMA_3 | dict(high_freq_factor=0.5)), "high_freq_factor"),
         (dict(attention_bias=True), "attention_bias"),
-        (dict(quantization_config=dict(quant_method="awq")), "quantization_config"),
+        (dict(quantization_config=dict(quant_method="awq")), "quantization_config sets quant_method to 'awq'"),
         (dict(model_type="qwen2", use_sliding_window=True, max_window_layers=1), "use_sliding_window"),
         (dict(tie_word_embeddings=True), "lm_head.weight differs"),
         (dict(hidden_size="32"), "hidden_size should be a number"),

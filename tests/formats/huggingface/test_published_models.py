@@ -8,8 +8,10 @@ from megafp8.errors import UserError
 from megafp8.formats.detect import open_checkpoint
 from tests import engines
 from tests.checkpoint.models import RUN, command, load_with_transformers
+from tests.formats.huggingface.test_fp8 import decoded_by_transformers, linear_bytes
 from tests.ranks import run_ranks
 from tests.runs import layout, relative_error
+from tests.tokenizer.test_tokenizers import PROSE
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +44,27 @@ def test_logits_and_tokens_after_import_and_after_export(name, tmp_path):
     print(f"{name}: relative error {imported:.1e} after import, {exported:.1e} after export")
     assert max(imported, exported) < 1e-4
     assert AutoTokenizer.from_pretrained(tmp_path)(TEXT)["input_ids"] == ids
+    (tmp_path / "model.safetensors").unlink()
+
+
+def test_smollm2_in_fp8_has_half_the_bytes_and_nearly_its_loss(tmp_path):
+    """On 2,048 tokens of Python's language reference."""
+    from transformers import AutoTokenizer
+
+    folder = downloaded(SMOL)
+    command("convert", folder, tmp_path, "--to hf --dtype fp8")
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(tmp_path)(PROSE)["input_ids"][:2048]).view(4, 512)
+
+    def loss(model):
+        return sum(model(row, labels=row).loss.item() for row in tokens.split(1)) / len(tokens)
+
+    ratio = linear_bytes(tmp_path) / linear_bytes(folder)
+    exact, served = loss(load_with_transformers(folder)), loss(load_with_transformers(tmp_path))
+    decoded = loss(decoded_by_transformers(tmp_path))
+    print(f"linear layers: {ratio:.4f} of the bytes; loss {exact:.4f}")
+    print(f"{decoded / exact - 1:+.2%} with FP8 weights, and {served / exact - 1:+.2%} with FP8 activations too")
+    assert ratio == pytest.approx(0.5, abs=0.005)  # And 4 bytes for each row.
+    assert max(served, decoded) < 1.01 * exact
     (tmp_path / "model.safetensors").unlink()
 
 
