@@ -11,7 +11,10 @@ class CheckpointConfig:
 
     save: str | None = flag(None, "Folder to save in.", path=True)
     save_interval: int | None = flag(
-        None, "Steps between saves; only at the end if unset.", also=["--persistent-save-interval"], at_least=1
+        None,
+        "Steps between saves; only at the end if unset or 0.",
+        also=["--persistent-save-interval"],
+        zero_is_off=True,
     )
     keep_checkpoints: int | None = flag(None, "Remove all but the newest N checkpoints.", at_least=1)
     save_retain_interval: int | None = flag(

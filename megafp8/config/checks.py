@@ -105,14 +105,12 @@ def _precision(config: Config) -> Iterator[str]:
     precision, optimizer = config.precision, config.optimizer
     if precision.bf16 and precision.fp16:
         yield "Give --bf16 or --fp16, not both."
-    if precision.loss_scale not in (None, 1) and not precision.fp16:
-        yield "--loss-scale needs --fp16. Other types need no loss scaling, so drop the flag."
     dtype_fields = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
     below_fp32 = [spelling(name) for name in dtype_fields if getattr(optimizer, name) != "fp32"]
     if below_fp32 and not optimizer.use_precision_aware_optimizer:
         yield f"{', '.join(below_fp32)} needs --use-precision-aware-optimizer. Add that flag."
     if config.bf16_gradients and not precision.bf16:
-        yield "BF16 gradients (--grad-reduce-in-bf16, --main-grads-dtype bf16) need --bf16. Add it, or drop them."
+        yield "BF16 gradients (--main-grads-dtype bf16) need --bf16. Add it, or drop them."
     outer = precision.num_layers_at_start_in_bf16 + precision.num_layers_at_end_in_bf16
     if precision.fp8_format and precision.first_last_layers_bf16 and outer > config.model.num_layers:
         yield (
@@ -178,7 +176,10 @@ def _lengths_given(config: Config, unit: str) -> list[str]:
     is_from_epochs = "train_epochs" in config.given and f"train_{unit}" not in config.given
     if getattr(config.batch, f"train_{unit}") is not None and not is_from_epochs:
         flags.append(spelling(f"train_{unit}"))
-    for length in "lr_decay", "lr_warmup", "lr_wsd_decay":
+    lengths = ["lr_decay", "lr_warmup"]
+    if config.rate.lr_decay_style == "WSD":
+        lengths.append("lr_wsd_decay")
+    for length in lengths:
         if getattr(config.rate, f"{length}_{unit}"):
             flags.append(spelling(f"{length}_{unit}"))
     return flags
@@ -198,5 +199,5 @@ def _run(config: Config) -> Iterator[str]:
             yield "--spike-action rollback needs Adam's moments in its checkpoints. Drop --no-save-optim, or use skip."
     if log.profile and log.profile_step_end <= log.profile_step_start:
         yield f"--profile-step-end {log.profile_step_end} must exceed --profile-step-start {log.profile_step_start}."
-    if log.profile and max(log.profile_ranks, default=0) >= ranks:
-        yield f"--profile-ranks has {max(log.profile_ranks)}, but the job's ranks end at {ranks - 1}. Name one of them."
+    if log.profile and min(log.profile_ranks, default=0) >= ranks:
+        yield f"--profile-ranks has {min(log.profile_ranks)}, but the job's ranks end at {ranks - 1}. Name one of them."

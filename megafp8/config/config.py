@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,13 @@ class Config:
     @classmethod
     def parser(cls, prog: str = "pretrain_gpt.py", description: str = "Pretrain a GPT or Llama model.") -> Parser:
         """The training flags. A subcommand adds its own, and hands what it read to `from_values`."""
-        return TrainingParser(prog, description, sections().values())
+        return TrainingParser(prog, description, sections().values(), cls._without_work)
+
+    @classmethod
+    def _without_work(cls, values: dict[str, Any], fields: Collection[str]) -> dict[str, str]:
+        from megafp8.config.idle import idle_in_any_job  # That module is written against this class.
+
+        return idle_in_any_job(cls.from_values(values), fields)
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Config":
@@ -116,7 +122,7 @@ class Config:
 
     @property
     def bf16_gradients(self) -> bool:
-        return self.parallel.grad_reduce_in_bf16 or self.optimizer.main_grads_dtype == "bf16"
+        return (self.parallel.grad_reduce_in_bf16 and self.precision.bf16) or self.optimizer.main_grads_dtype == "bf16"
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from megafp8.console import remark
 from megafp8.errors import UserError
 
 T = TypeVar("T")
+Number = Callable[[str], Any]  # Reads one from a word.
 IDLE = "idle"  # The key, among the parsed values, of the flags that have no effect and the reasons.
 SHOWN_WORDS = 4
 
@@ -29,6 +30,7 @@ def flag(
     at_least: float | None = None,
     below: float | None = None,
     at_most: int | None = None,
+    zero_is_off: bool = False,
     negatable: bool = False,
     path: bool = False,
     may_be_empty: bool = False,
@@ -39,6 +41,7 @@ def flag(
     The annotation picks the syntax: `bool` is a switch, a tuple takes several words, anything else one.
     A `negatable` switch also has a `--no-` form. Each word of a `path` goes through `expanded_path`.
     `at_most` is one of the project's limits, which holds too for a value that comes from a file.
+    With `zero_is_off`, 0 or less gives None, or 0 if the field is always a number.
     An empty value, which is what an unset shell variable gives, is refused. `may_be_empty` is for a flag where
     that loses nothing, or where what needs the value asks for it. A list may then have no words, but no blank one.
     `parse` reads a word in a form of the flag's own, and raises `UserError` for any other.
@@ -50,6 +53,7 @@ def flag(
         at_least=at_least,
         below=below,
         at_most=at_most,
+        zero_is_off=zero_is_off,
         negatable=negatable,
         path=path,
         may_be_empty=may_be_empty,
@@ -199,6 +203,8 @@ def _syntax(field: dataclasses.Field[Any], hint: Any) -> dict[str, Any]:
     if kind is str:
         return dict(syntax, type=_word(choices), metavar=None if choices else "TEXT")
     convert = _number(kind, field.metadata["at_least"], field.metadata["below"])
+    if field.metadata["zero_is_off"]:
+        convert = _or_off(convert, kind, off=None if field.default is None else 0)
     return dict(syntax, type=convert, metavar="N" if kind is int else "X")
 
 
@@ -227,7 +233,12 @@ def _word(choices: Sequence[str] | None) -> Callable[[str], str]:
     return convert
 
 
-def _number(kind: type, at_least: float | None, below: float | None) -> Callable[[str], float]:
+def _or_off(convert: Number, kind: type, off: int | None) -> Number:
+    any_number = _number(kind, at_least=None, below=None)
+    return lambda word: off if any_number(word) <= 0 else convert(word)
+
+
+def _number(kind: type, at_least: float | None, below: float | None) -> Number:
     def convert(word: str) -> float:
         try:
             value: float = kind(word)

@@ -1,14 +1,14 @@
 """Tell the user which of the given flags do nothing, among them ours that the other flags leave without work."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from megafp8.config.config import Config
 from megafp8.config.data import TokenizerConfig
-from megafp8.config.flags import build, spelling
+from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.config.megatron import idle_line
-from megafp8.config.model import ROPE_SCALING
+from megafp8.config.model import ROPE_SCALING, ModelConfig
 from megafp8.config.parallel import NOTHING, STRATEGIES
 from megafp8.config.sft_checks import sft_cases
 from megafp8.console import remark
@@ -43,6 +43,15 @@ def idle_among(given: Container[str], cases: Iterable[Case]) -> dict[str, str]:
     return idle
 
 
+def idle_in_any_job(config: Config, fields: Collection[str]) -> dict[str, str]:
+    """As `idle_among`, while the number of ranks, the device and a `--model` on the Hub are not yet known."""
+    if config.unread_model:
+        fields = set(fields) - {field.name for field in flag_fields(ModelConfig)}
+    parallel = config.parallel
+    with_replicas = config.replace(world_size=2 * parallel.tp * parallel.cp * parallel.pp, device="cuda")
+    return idle_among(fields, cases(with_replicas))
+
+
 def name_idle_flags(idle: Mapping[str, str]) -> None:
     """For a command that has no start-up summary."""
     if idle:
@@ -75,6 +84,7 @@ def _precision(config: Config) -> Iterator[Case]:
     outer = "num_layers_at_start_in_bf16 num_layers_at_end_in_bf16"
     fp8 = f"fp8_recipe no_fp8_wgrad first_last_layers_bf16 fp8_weight_cache fp8_stats_interval {delayed} {outer}"
     yield not precision.fp16, "without --fp16", f"loss_scale {dynamic}"
+    yield not precision.bf16, "without --bf16", "grad_reduce_in_bf16"
     yield precision.loss_scale, "--loss-scale is fixed", dynamic
     yield not precision.fp8_format, "without --fp8-format", f"{fp8} fp8_weight_cache_layers"
     yield not precision.fp8_weight_cache, "without --fp8-weight-cache", "fp8_weight_cache_layers"
@@ -179,4 +189,8 @@ def _run(config: Config) -> Iterator[Case]:
     sampling = "fixed_validation multiple_validation_sets"
     yield config.eval.full_validation, "--full-validation reads all of every set", sampling
     evaluates = config.eval.eval_iters or config.eval.full_validation
-    yield not evaluates, "with --eval-iters 0", f"eval_interval eval_global_batch_size start_eval_at_iter {sampling}"
+    yield (
+        not evaluates,
+        "without --eval-iters above 0",
+        f"eval_interval eval_global_batch_size start_eval_at_iter {sampling}",
+    )

@@ -107,7 +107,7 @@ class MegatronParser(Parser):
         return [name for name, action in self._option_string_actions.items() if action.dest != name]
 
     def suggestible(self) -> list[str]:
-        idle = [name for name, rule in self._table.rules.items() if not rule.refused]
+        idle = [name for name, rule in self._table.rules.items() if not rule.refused and "*" not in name]
         return [*self.defined, *self._table.renamed, *idle]
 
     def refused(self) -> list[str]:

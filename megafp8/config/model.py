@@ -117,7 +117,9 @@ class PrecisionConfig:
 
     bf16: bool = flag(False, "Compute in BF16, with FP32 master weights.")
     fp16: bool = flag(False, "Compute in FP16, with FP32 master weights and loss scaling.")
-    loss_scale: float | None = flag(None, "Fixed loss scale for --fp16; dynamic if unset.", at_least=1e-30)
+    loss_scale: float | None = flag(
+        None, "Fixed loss scale for --fp16; dynamic if unset or 0.", at_least=1e-30, zero_is_off=True
+    )
     initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", at_least=1e-30)
     min_loss_scale: float = flag(1.0, "Floor of the dynamic loss scale.", at_least=1e-30)
     loss_scale_window: float = flag(1000.0, "Clean steps after which the loss scale doubles.", at_least=1)

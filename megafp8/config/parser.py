@@ -8,12 +8,13 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from megafp8.config.documents import Entry, Value, read_entries
-from megafp8.config.flags import IDLE, build, is_empty, spelling
+from megafp8.config.flags import IDLE, build, flag_fields, is_empty, spelling
 from megafp8.config.launch import LaunchFlags
 from megafp8.config.layers import UNSET, Values, layered
 from megafp8.config.megatron import ROPE, MegatronParser
@@ -35,14 +36,26 @@ _ON = ("true", "yes", "y", "on", "1")
 _OFF = ("false", "no", "n", "off", "0")
 _WITH_COMMAS = ("--split", "--window-size")  # One word each, which a file may give as a list.
 
+# Given a run's values and some more fields: the flags of those that would have no work in it, each with the reason.
+WithoutWork = Callable[[Values, Collection[str]], dict[str, str]]
+
+
+@dataclass(frozen=True)
+class _Unfit:
+    """In place of a value that its flag does not take."""
+
+    problem: str
+
 
 class TrainingParser(MegatronParser):
     """`read` gives the values of the files and the command line together."""
 
-    def __init__(self, prog: str, description: str, sections: Iterable[type]) -> None:
+    def __init__(self, prog: str, description: str, sections: Iterable[type], without_work: WithoutWork) -> None:
         super().__init__(prog, description, "train")
+        self._without_work = without_work
         common = self.add_argument_group("What most runs need")
         self._sections = [LaunchFlags, *sections]
+        self._run_fields = {field.name for section in self._sections[1:] for field in flag_fields(section)}
         for section in self._sections:
             self.add_section(section)
         common._group_actions += [self._option_string_actions[name] for name in COMMON.split()]
@@ -57,7 +70,27 @@ class TrainingParser(MegatronParser):
         values: Values = {}
         for path in typed.pop("config", ()):
             values = layered(values, self._file_values(path))
-        return layered(values, typed)
+        return self._without_unfit(layered(values, typed))
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        """Scripts give a flag that has no work any value, such as 0 or -1. Only all the flags together tell."""
+        try:
+            return super()._get_values(action, arg_strings)
+        except argparse.ArgumentError as error:
+            if action.dest not in self._run_fields:
+                raise
+            return _Unfit(str(error))
+
+    def _without_unfit(self, values: Values) -> Values:
+        unfit = {name: value.problem for name, value in values.items() if isinstance(value, _Unfit)}
+        if not unfit:
+            return values
+        rest = {name: value for name, value in values.items() if name not in unfit}
+        idle = self._without_work(rest, unfit)
+        for name, problem in unfit.items():
+            if spelling(name) not in idle:
+                self.error(problem)
+        return rest | {IDLE: (*rest[IDLE], *idle.items())}
 
     def _unset_fields(self, keys: Sequence[str], has_use: bool) -> list[str]:
         if not has_use:
@@ -152,13 +185,17 @@ class TrainingParser(MegatronParser):
             return last is None or last.nargs == 0
         rule = self._table.rule(name)
         assert rule
-        if rule.refused and not rule.value:  # The table does not say what such a flag takes.
+        is_of_family = name not in self._table.rules
+        if is_of_family or (rule.refused and not rule.value):  # The table does not say what such a flag takes.
             return isinstance(value, bool) or str(value).lower() in ("no", "off")
         return not rule.value
 
     def _parsed(self, key: str, words: Sequence[str]) -> Values:
         try:
             values = super().read(words)
+            for value in values.values():
+                if isinstance(value, _Unfit):  # A file is read a key at a time, so there every value must fit.
+                    self.error(value.problem)
             for section in self._sections:
                 if any(hasattr(section, name) for name in values):
                     build(section, values)  # For its limits.

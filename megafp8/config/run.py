@@ -10,7 +10,9 @@ from megafp8.config.flags import flag
 class EvalConfig:
     """Evaluation."""
 
-    eval_iters: int = flag(100, "Batches in an evaluation; 0 for none.", at_least=0, at_most=limits.MAX_STEPS)
+    eval_iters: int = flag(
+        100, "Batches in an evaluation; 0 or less for none.", zero_is_off=True, at_most=limits.MAX_STEPS
+    )
     eval_interval: int = flag(1000, "Steps between evaluations.", at_least=1)
     eval_global_batch_size: int | None = flag(
         None, "Samples in such a batch; as in training if unset.", at_least=1, at_most=limits.MAX_BATCH
@@ -64,7 +66,9 @@ class LogConfig:
 class ControlConfig:
     """Stopping and guards."""
 
-    exit_interval: int | None = flag(None, "Save and stop at the next multiple of this step.", at_least=1)
+    exit_interval: int | None = flag(
+        None, "Save and stop at the next multiple of this step; 0 for never.", zero_is_off=True
+    )
     exit_duration_in_mins: float | None = flag(
         None, "Save and stop this long after the launch; 0 for never.", at_least=0
     )

@@ -175,6 +175,11 @@ def test_all_the_mistakes_are_named_at_once():
         from_file("laod: a\nseed: 1\nlr: x")
 
 
+def test_a_family_of_idle_flags_takes_switches_and_values():
+    text = "moe-grouped-gemm: true\nmoe-permute-fusion: false\nmoe-router-topk: 2"
+    assert from_file(text) == config("--moe-grouped-gemm --moe-router-topk 2")
+
+
 def test_each_of_megatrons_flags_is_read_as_on_the_command_line():
     rules = {name: rule for name, rule in table("train").rules.items() if "*" not in name}
     idle = {name: "1" if rule.value else "" for name, rule in rules.items() if not rule.refused}

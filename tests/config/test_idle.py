@@ -9,6 +9,7 @@ from megafp8.config.checks import checked
 from megafp8.config.config import sections
 from megafp8.config.flags import flag_fields
 from megafp8.config.idle import cases
+from megafp8.errors import UserError
 from tests.runs import GPT, config
 
 
@@ -41,6 +42,8 @@ def test_one_note_names_each_flag_once_with_the_reasons_that_matter():
         ("--add-qkv-bias", "--disable-bias-linear"),
         ("--apply-wd-to-qk-layernorm", "--qk-layernorm"),
         ("--hysteresis 1", "--fp16"),
+        ("--loss-scale 8", "--fp16"),
+        ("--grad-reduce-in-bf16", "--bf16"),
         ("--fp8-amax-history-len 4", "--fp8-format hybrid"),
         ("--fp8-margin 1", "--fp8-hybrid"),
         ("--num-layers-at-end-in-bf16 0", "--fp8-e4m3 --first-last-layers-bf16"),
@@ -94,6 +97,54 @@ def test_a_flag_is_listed_until_the_one_it_needs_is_given(flag, wakes_it):
 def test_a_flag_is_listed_once_another_voids_it(flag, voids_it):
     assert notes(flag) == ()
     assert f"no effect here: {flag.split()[0]} " in notes(flag, voids_it)[0]
+
+
+@pytest.mark.parametrize(
+    ("flag", "wakes_it"),
+    [
+        ("--eval-interval 0", "--eval-iters 1"),
+        ("--eval-interval -1 --eval-iters -1", "--full-validation"),
+        ("--fp8-recipe mxfp8", "--fp8-format e4m3"),
+        ("--fp8-amax-history-len 0", "--fp8-hybrid --fp8-recipe delayed"),
+        ("--num-query-groups 0", "--group-query-attention"),
+        ("--rotary-base 0", "--position-embedding-type rope"),
+        ("--recompute-num-layers 0", "--recompute-granularity full"),
+        ("--recompute-modules moe_act", "--recompute-activations"),
+        ("--num-layers-per-virtual-pipeline-stage 0", "--pipeline-model-parallel-size 2"),
+        ("--tiktoken-pattern v3", "--tokenizer-type TikTokenizer"),
+        ("--lr-wsd-decay-samples 0", "--lr-decay-style WSD"),
+    ],
+)
+def test_a_flag_without_work_may_have_any_value(flag, wakes_it):
+    name = flag.split()[0]
+    assert f"no effect here: {name} (" in notes(flag)[0]
+    assert config(GPT, flag).flags() == config(GPT).flags()
+    with pytest.raises(UserError, match=f"argument {name}"):
+        config(GPT, flag, wakes_it)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--check-weight-hash-across-dp-replicas-interval 0",
+        "--grad-reduce-method ring --bf16 --grad-reduce-in-bf16",
+        "--rotary-base 0 --model owner/name",
+    ],
+)
+def test_a_bad_value_is_refused_if_its_flag_may_yet_have_work(flags):
+    with pytest.raises(UserError, match=f"argument {flags.split()[0]}"):
+        config(GPT, flags)
+
+
+@pytest.mark.parametrize("flag", ["--eval-iters", "--save-interval", "--exit-interval", "--loss-scale"])
+@pytest.mark.parametrize("value", [0, -1])
+def test_zero_or_less_turns_it_off(flag, value):
+    run = f"{GPT} --save folder --fp16"
+    assert config(run, flag, 7, flag, value).flags() == config(run).flags() != config(run, flag, 7).flags()
+
+
+def test_an_idle_length_may_be_in_the_other_unit():
+    assert notes("--lr-wsd-decay-samples 8") == ("no effect here: --lr-wsd-decay-samples (without WSD)",)
 
 
 def test_the_words_that_a_repeated_list_or_path_drops_are_named():

@@ -11,8 +11,51 @@ from megafp8.errors import UserError
 from tests.runs import ROOT, config
 
 # Megatron says these change results. Here they ask for what happens anyway, or for what Megatron does not do either.
-ALREADY_SO = {"--no-load-rng", "--data-parallel-random-init", "--no-position-embedding", "--openai-gelu"}
+ALREADY_SO = """--no-load-rng --data-parallel-random-init --no-position-embedding --openai-gelu --enable-experimental
+    --load-main-params-from-ckpt"""
 BUILT_AFTER_ALL = ("--checkpoint-activations", "--sft")  # The reference would allow refusing them.
+# What turns on a feature that is not built, and the names of the settings that Megatron reads only under it.
+FEATURES = {
+    "--num-experts 8": r"moe-(?!use-upcycling)|expert-tensor|(overlap|gtp|save)-.*expert|ep-overlap|high-priority-a2a",
+    "--multi-latent-attention": r".*lora-rank|(qk|v)-.*head-dim|.*mla-",
+    "--experimental-attention-variant dsa": r"(no-|disable-)?(dsa|linear|mamba|gdp)-",
+    "--enable-mhc-connections": "mhc-",
+    "--qk-clip": "qk-clip-",
+    "--position-embedding-type yarn": r"(no-)?yarn-|mscale",
+    "--use-mup": "mup-",
+    "--mtp-num-layers 1": r"mtp-(?!num-layers|hybrid)",
+    "--logits-load-dir a": r"logits-(save|load)-(?!dir)",
+    "--perform-rl-step": r"(no-)?(rl|grpo|langrl|refit)-",
+    "--optimizer muon": r"(sgd|muon|lion)-",
+    "--fp4-format e2m1": r"fp4-(?!format)|fp8-quantizer|kitchen-attention",
+    "--data-path s3://a/b": r"object-storage|.*-msc",
+    "--error-injection-rate 1": r"error-injection-type|fault-injector-(?!.*ranks)",
+    "--ckpt-convert-format torch": r"ckpt-convert-(?!format)",
+    "--batch-invariant-mode": "batch-invariant-backend",
+}
+# These are for Megatron's other programs, or for speed. Its pretrain_gpt.py computes the same without them.
+OTHER_USES = r"""(no-)?inference-|.*prefill|flash-decode|max-tokens-to-oom|use-legacy-static|num-speculative|onnx-safe
+    |use-same-sampling|.*cuda-graph|use-grouped-gemm|ft-num-warmup|chat-template|.*bert-|decoder-seq|relative-att|mrope
+    |sample-rate|mask-|short-seq|ict-|biencoder|retriever|indexer|(titles|evidence|block)-data|embedding-path|query-in
+    |use-one-sent|num-classes|num-channels|img-|patch-dim|.*class.*-fraction|head-lr|iter-per-epoch|vision-.*-type
+    |swin-|dino-"""
+# Flags of releases 0.4 to 0.19 that 0.20 no longer has, and ModelOpt's.
+OLDER = {
+    "honoured": "--use-custom-fsdp",
+    "idle": """--legacy-tokenizer; --tokenizer-hf-use-fast; --tokenizer-hf-include-special-tokens; --delay-param-gather;
+        --enable-one-logger; --one-logger-entity team; --standalone-embedding-stage; --s3-cache-path a;
+        --keep-fp8-transpose-cache-when-using-custom-fsdp; --no-stream-ckpt-dequant; --disable-stream-ckpt-dequant;
+        --encoder-pipeline-model-parallel-size 0; --encoder-tensor-model-parallel-size 0; --hybrid-mlp-ratio 0.0;
+        --hybrid-attention-ratio 0; --disable-chunked-prefill; --retro-num-neighbors 2; --retro-return-doc-ids;
+        --langrl-external-server; --no-langrl-external-server; --moe-extended-tp; --muon-use-nesterov;
+        --export-te-mcore-model; --export-legacy-megatron; --export-model-type GPTModel; --export-quant-cfg None;
+        --export-kv-cache-quant none; --export-force-local-attention; --modelopt-enabled; --finetune-data-split a""",
+    "refused": """--renormalize-blend-weights; --tiktoken-special-tokens <unk> <s>; --retro-add-retriever;
+        --retro-project-dir a; --retro-workdir a; --encoder-pipeline-model-parallel-size 1; --hybrid-mlp-ratio 0.5;
+        --pipeline-model-parallel-split-rank 1; --linear-attention-type gated_delta_net; --export-kd-cfg a;
+        --export-kd-teacher-load a; --export-model-type MambaModel; --export-quant-cfg fp8; --export-qk-l2-norm;
+        --export-offline-model; --enable-gpt-oss; --finetune-hf-dataset a; --use-z-loss""",
+}
 
 
 def examples(name, row):
@@ -30,8 +73,9 @@ def examples(name, row):
 
 def fate(parser, name, values):
     """The flag stands before another, which a wrong count of words would swallow or strand."""
+    wakes_it = {"--fp8-recipe": ["--fp8-format=hybrid"], "--sft-tokenizer-prompt-format": ["--sft"]}.get(name, [])
     try:
-        read = parser.read([name, *values, "--max-non-finite-steps", "7"])
+        read = parser.read([*wakes_it, name, *values, "--max-non-finite-steps", "7"])
     except UserError as error:
         assert re.match(f"Cannot honour {name}[ :].+|argument {name}: .+ is not built into", str(error)), error
         return "refused"
@@ -41,17 +85,38 @@ def fate(parser, name, values):
     return "idle" if idle else "honoured"
 
 
+def has_no_work(name):
+    return any(re.match(pattern, name[2:], re.VERBOSE) for pattern in [*FEATURES.values(), OTHER_USES])
+
+
+@pytest.mark.parametrize("flags", FEATURES)
+def test_a_feature_whose_settings_are_passed_over_is_refused(flags):
+    with pytest.raises(UserError, match=flags.split()[0]):
+        config(flags)
+
+
+@pytest.mark.parametrize("expected", OLDER)
+def test_the_flags_of_older_releases_have_their_fates(expected):
+    parser = Config.parser()
+    for name, *values in map(str.split, OLDER[expected].split(";")):
+        assert fate(parser, name, values) == expected, name
+
+
 def test_every_flag_has_a_fate_that_suits_its_class(megatron):
     assert len(megatron) > 865
     parser, wrong = Config.parser(), []
     for name, row in megatron.items():
         for values in examples(name, row):
             found = fate(parser, name, values)
-            harmless = name in ALREADY_SO or values == [row["default"]]
+            harmless = name in ALREADY_SO.split() or values == [row["default"]]
             allowed = {
                 "result": found != "idle" or harmless,
                 "refuse": found == "refused" or (found == "honoured" and name in BUILT_AFTER_ALL),
             }.get(row["class"], found != "refused" or name in ("--transformer-impl", "--data-impl"))
+            if row["class"] in ("result", "refuse") and (
+                has_no_work(name) or [name, *values] == ["--rope-type", "rope"]
+            ):
+                allowed = found == "idle"
             common = row["class"] == "result" and row["tier"] in ("common", "old") and "{" not in row["type"]
             if not allowed or (common and found == "refused"):
                 wrong.append((name, values, row["class"], found))
@@ -60,7 +125,7 @@ def test_every_flag_has_a_fate_that_suits_its_class(megatron):
 
 def test_an_idle_flag_takes_as_many_words_as_in_megatron(megatron):
     for name, rule in table("train").rules.items():
-        if not rule.refused:
+        if not rule.refused and name in megatron:
             kind = megatron[name]["type"]
             assert rule.value == ("" if kind == "switch" else "N..." if "(" in kind else "N"), name
 
@@ -123,6 +188,8 @@ def test_an_old_spelling_means_the_new_one(old, new):
         "--data-impl mmap",
         "--transformer-impl local",
         "--local-rank=1",
+        "--moe-aux-loss-coeff 1e-2 1e-3",
+        "--rope-type rope",
     ],
 )
 def test_a_value_that_asks_for_what_runs_anyway_is_accepted(flags):
@@ -133,7 +200,7 @@ def test_a_value_that_asks_for_what_runs_anyway_is_accepted(flags):
     ("flags", "message"),
     [
         ("--optimizer adam --optimizer sgd", "Cannot honour --optimizer sgd: the optimizer is AdamW"),
-        ("--num-experts 8 --moe-router-topk 2 --moe-grouped-gemm", "8, --moe-router-topk, --moe-grouped-gemm: only"),
+        ("--num-experts 8 --moe-router-topk 2 --moe-use-upcycling", "--num-experts 8, --moe-use-upcycling: only"),
         ("--batch-size 4", "it is now --micro-batch-size"),
         ("--position-embedding-type yarn", "yarn is not built into megafp8, which has learned_absolute, rope, none"),
         ("--num-layer 2", "Unknown flag --num-layer. Did you mean --num-layers?"),
