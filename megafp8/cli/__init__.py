@@ -65,7 +65,8 @@ def run(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = N
 def exit_after_error(status: int) -> None:
     """The process groups stay open after an error, and torch 2.11 aborts if Python shuts down around them."""
     dist = sys.modules.get("torch.distributed")
-    if "TORCHELASTIC_RUN_ID" in os.environ and dist and dist.is_initialized():
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ
+    if is_launched and dist and dist.is_initialized():
         time.sleep(0.5)  # For the other ranks to finish the exchange in which all agreed on the error.
         os._exit(status)
     sys.exit(status)

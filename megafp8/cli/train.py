@@ -35,20 +35,30 @@ def main(argv: Sequence[str]) -> None:
         # After the flags, so that a mistake in them does not wait for torch.
         import torch
 
+        from megafp8.parallel.mpi import take_mpi_ranks, warn_if_alone_under_mpirun
         from megafp8.planner.named_model import model_values, with_model_read
 
+        if config.parallel.use_mpi and take_mpi_ranks():
+            _require_started(asked)
+            _run_here(config, signals)
+            return
         if config.unread_model:
             config = with_model_read(config, model_values(config.unread_model.name))
         gpus = 0 if config.compute.device == "cpu" else torch.cuda.device_count()
         count = _rank_count(config, asked, gpus)
         check_before_launch(config.replace(world_size=count, device="cuda" if gpus else "cpu"))
         if count == 1 or signals.received:  # A job that was told to stop says so, and needs no ranks for that.
-            from megafp8.training.job import run_job
-
-            run_job(config, signals)
+            _run_here(config, signals)
         else:
+            warn_if_alone_under_mpirun()
             _prepare_environment(threads=1 if gpus else max(1, torch.get_num_threads() // count))
             _launch(config, count, signals)
+
+
+def _run_here(config: Config, signals: Signals) -> None:
+    from megafp8.training.job import run_job
+
+    run_job(config, signals)
 
 
 def _parsed(argv: Sequence[str]) -> tuple[Config, int | None]:
@@ -60,13 +70,17 @@ def _parsed(argv: Sequence[str]) -> tuple[Config, int | None]:
 def _config_of_a_rank(argv: Sequence[str]) -> Config:
     """Another launcher has started the ranks, and this process is one of them."""
     config, asked = _parsed(argv)
+    _require_started(asked)
+    return config
+
+
+def _require_started(asked: int | None) -> None:
     started = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", "1")
     if asked and str(asked) != started:
         raise UserError(
             f"--nproc is {asked}, but this process is already one of {started} ranks that a launcher such as torchrun "
             "started. Drop --nproc, or run `megafp8 train` without that launcher and its WORLD_SIZE."
         )
-    return config
 
 
 def _rank_count(config: Config, asked: int | None, gpus: int) -> int:

@@ -181,7 +181,7 @@ def _run(config: Config) -> Iterator[Case]:
     resuming = "no_load_optim override_opt_param_scheduler use_checkpoint_opt_param_scheduler"
     saving = "save_interval keep_checkpoints save_retain_interval async_save no_save_optim"
     yield not checkpoint.save, "without --save", saving
-    yield config.eval.skip_train, "with --skip-train", f"save {saving}"
+    yield config.eval.skip_train, "with --skip-train", f"save {saving} trigger_path"
     yield not checkpoint.load, "without --load", f"{resuming} exit_on_missing_checkpoint"
     yield not (checkpoint.load or checkpoint.pretrained_checkpoint), "without --load", "use_checkpoint_args"
     yield config.control.spike_action != "rollback", "without --spike-action rollback", "max_rollbacks"

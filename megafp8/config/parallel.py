@@ -60,6 +60,7 @@ class ParallelConfig:
     distributed_backend: str | None = flag(
         None, "Collective library; NCCL on GPUs and gloo on the CPU if unset.", choices=["nccl", "gloo"]
     )
+    use_mpi: bool = flag(False, "Take the ranks from Open MPI's mpirun. They meet at MASTER_ADDR and MASTER_PORT.")
     distributed_timeout_minutes: float = flag(
         10.0, "Give up on a collective after this long.", at_least=0.001, at_most=limits.MAX_TIMEOUT_MINUTES
     )

@@ -45,7 +45,7 @@ class LogConfig:
         False, "Leave the loss scale out.", also=["--disable-log-loss-scale-to-tensorboard"]
     )
     wandb_project: str | None = flag(None, "Send the same series to this Weights & Biases project.", may_be_empty=True)
-    wandb_exp_name: str | None = flag(None, "The run's name there.", may_be_empty=True)
+    wandb_exp_name: str | None = flag(None, "The run's name there.", also=["--wandb-name"], may_be_empty=True)
     wandb_entity: str | None = flag(None, "The team or user there.", may_be_empty=True)
     wandb_save_dir: str | None = flag(
         None, "Folder for W&B's own files; inside --save if unset.", path=True, may_be_empty=True
@@ -77,6 +77,9 @@ class ControlConfig:
         "SIGTERM",
         "One more signal that does so.",
         choices=["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGURG", "SIGXCPU"],
+    )
+    trigger_path: str | None = flag(
+        None, "Folder in which files named save and exit act as SAVE and STOP do in --save.", path=True
     )
     max_non_finite_steps: int = flag(10, "Give up after this many non-finite steps in a row.", at_least=1)
     iterations_to_skip: tuple[int, ...] = flag(

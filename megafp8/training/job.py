@@ -15,6 +15,7 @@ from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
 from megafp8.parallel.control import Control
 from megafp8.parallel.launch import connected, pick_device, restore_connections
+from megafp8.parallel.mpi import take_mpi_ranks, warn_if_alone_under_mpirun
 from megafp8.planner.fit import explained_if_out_of_memory
 from megafp8.planner.named_model import model_values, with_model_read
 from megafp8.training.downloads import fetched_tokenizer
@@ -52,6 +53,10 @@ def train(config: Config, extension: Extension | None = None) -> Result:
 def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result:
     """Without `keep_rows` the result has no metrics, and the process's memory does not grow with the steps."""
     signals.listen(config.control.exit_signal)
+    if not config.parallel.use_mpi:
+        warn_if_alone_under_mpirun()
+    elif not take_mpi_ranks():
+        config = config.replace(idle=(*config.idle, ("--use-mpi", "mpirun did not start this process")))
     connections = None if config.compute.device == "cpu" else restore_connections()
     device = pick_device(config.compute.device)
     if connections and device.type == "cuda":
@@ -60,7 +65,8 @@ def run_job(config: Config, signals: Signals, keep_rows: bool = False) -> Result
     with connected(config.parallel, device) as control, contextlib.ExitStack() as stack:
         requests = Requests(config, signals, control)
         if requests.all_stop():
-            advice = f" Remove it from {config.checkpoint.save} to go on." if requests.present("STOP") else ""
+            stop_file = requests.found("STOP")
+            advice = f" Remove it from {stop_file.parent} to go on." if stop_file else ""
             say(control, f"megafp8: not starting, because of {requests.stop_reason()}.{advice}")
             return _result(save, iteration=None, rows=[])
         if save and not config.eval.skip_train:

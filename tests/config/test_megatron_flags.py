@@ -170,6 +170,7 @@ def test_every_defined_flag_is_read():
         ("--recompute-activations", "--recompute-granularity selective"),
         ("--checkpoint-activations --checkpoint-num-layers 2", "--recompute-granularity full --recompute-num-layers 2"),
         ("--activations-checkpoint-method block", "--recompute-granularity full --recompute-method block"),
+        ("--wandb-name run", "--wandb-exp-name run"),
         ("--no-pad-vocab-size", "--make-vocab-size-divisible-by 1"),
         ("--layernorm-epsilon 0.1 --encoder-seq-length 8", "--norm-epsilon 0.1 --seq-length 8"),
     ],

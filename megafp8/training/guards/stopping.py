@@ -1,9 +1,11 @@
-"""Requests to a run: signals, the time limit, callbacks, and the files `STOP`, `SAVE` and `DONE` in `--save`."""
+"""Requests to a run: signals, the time limit, callbacks, and the files `STOP`, `SAVE` and `DONE` in `--save`.
 
-import contextlib
+The files `exit` and `save` in `--trigger-path` stand for the first two.
+"""
+
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +26,13 @@ class Requests:
 
     def __init__(self, config: Config, signals: Signals, control: Control) -> None:
         self._signals, self._control, self._minutes = signals, control, config.control.exit_duration_in_mins
-        save = None if config.eval.skip_train else config.checkpoint.save  # The files speak to the job that trains.
-        self._folder = Path(save) if save else None
+        self._paths: dict[str, list[Path]] = {"STOP": [], "SAVE": [], "DONE": []}
+        if control.rank == 0 and not config.eval.skip_train:  # The files speak to the job that trains.
+            if save := config.checkpoint.save:
+                self._paths = {name: [Path(save, name)] for name in self._paths}
+            if triggers := config.control.trigger_path:
+                self._paths["STOP"].append(Path(triggers, "exit"))
+                self._paths["SAVE"].append(Path(triggers, "save"))
         self._reason: str | None = None  # Kept, so that a vote is never taken back.
         self._asked = Asked()  # By this rank's callbacks.
 
@@ -40,12 +47,16 @@ class Requests:
             self._reason = f"signal {self._signals.received}"
         if self._reason is None and self._minutes and time.monotonic() - self._signals.started > 60 * self._minutes:
             self._reason = "--exit-duration-in-mins"
-        if self._reason is None and self._has("STOP"):
-            self._reason = "the STOP file"
+        if self._reason is None and (path := self.found("STOP")):
+            self._reason = f"the {path.name} file"
         return self._reason is not None
 
     def wants_save(self) -> bool:
-        return self._has("SAVE")
+        return self.found("SAVE") is not None
+
+    def found(self, name: str) -> Path | None:
+        """The file that stands for `name`, if it exists. On rank 0 only."""
+        return next((path for path in self._paths[name] if os.path.lexists(path)), None)
 
     def all_stop(self) -> bool:
         """Whether any rank wants to stop. This and the methods below are for all ranks to call together."""
@@ -63,26 +74,18 @@ class Requests:
         return next(reason for reason in self._control.gather(self._reason) if reason)
 
     def present(self, name: str) -> bool:
-        return self._control.any(self._has(name))
+        return self._control.any(self.found(name) is not None)
 
     def remove(self, name: str) -> None:
-        with self._changing(name) as path:
-            if path:
-                path.unlink(missing_ok=True)
+        self._change(name, lambda path: path.unlink(missing_ok=True))
 
     def write_done(self, iteration: int) -> None:
-        with self._changing("DONE") as path:
-            if path:
-                write_synced(path, f"{iteration}\n".encode())
+        self._change("DONE", lambda path: write_synced(path, f"{iteration}\n".encode()))
 
-    def _has(self, name: str) -> bool:
-        return self._control.rank == 0 and self._folder is not None and os.path.lexists(f"{self._folder}/{name}")
-
-    @contextlib.contextmanager
-    def _changing(self, name: str) -> Iterator[Path | None]:
-        path = self._folder / name if self._folder and self._control.rank == 0 else None
+    def _change(self, name: str, change: Callable[[Path], None]) -> None:
         with self._control.agreed():
-            try:
-                yield path
-            except OSError as error:
-                raise UserError(f"Cannot change {path}: {error.strerror}. Mend that, then launch again.") from None
+            for path in self._paths[name]:
+                try:
+                    change(path)
+                except OSError as error:
+                    raise UserError(f"Cannot change {path}: {error.strerror}. Mend that, then launch again.") from None

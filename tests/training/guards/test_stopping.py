@@ -123,6 +123,19 @@ def test_after_a_restart_it_counts_from_the_launchers_start(minutes, trains, cor
     assert (tmp_path / "DONE").exists() == trains
 
 
+def test_trigger_files_act_as_save_and_stop(corpus, tmp_path, capsys):
+    run, triggers = tmp_path / "run", tmp_path / "triggers"
+    triggers.mkdir()
+    flags = RUN, corpus, *resumable(run), "--trigger-path", triggers
+    train_with({2: partial(touch, triggers / "save"), 4: partial(touch, triggers / "exit")}, *flags)
+    assert events(run, "save") == [(2, "the SAVE file"), (4, "the exit file")] and os.listdir(triggers) == ["exit"]
+    capsys.readouterr()
+    train(*flags)
+    assert f"because of the exit file. Remove it from {triggers} to go on." in capsys.readouterr().out
+    train(RUN, corpus, "--save", run, "--trigger-path", tmp_path / "absent", "--load", run)
+    assert saved_steps(run) == [2, 4, 8] and (run / "DONE").exists()
+
+
 def test_save_and_stop_files(corpus, tmp_path, capsys):
     flags = RUN, corpus, *resumable(tmp_path), "--save-interval 4 --async-save"
     train_with({2: partial(touch, tmp_path / "SAVE"), 4: partial(touch, tmp_path / "STOP")}, *flags)
