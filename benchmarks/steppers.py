@@ -18,7 +18,7 @@ from megafp8.config.checks import checked
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
-from megafp8.formats.huggingface.config import to_config
+from megafp8.formats.huggingface.export_config import to_config
 from megafp8.formats.huggingface.names import is_gpt2, tensor_map
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention.definition import DryAttention

@@ -50,6 +50,12 @@ def remark(text: str) -> None:
     write_log(sys.stderr, f"{short_lines(text)}\n")
 
 
+def remark_notes(notes: Sequence[str]) -> None:
+    """Those on a checkpoint, for a command that has no start-up summary."""
+    for note in notes:
+        remark(f"Note: {note}.")
+
+
 def print_verbatim(text: str) -> None:
     """For text that is itself the result. A file or a pipe gets it as it is, and only a terminal gets it escaped."""
     if isinstance(sys.stdout, Results) and not sys.stdout.isatty():

@@ -8,7 +8,7 @@ from megafp8.config import TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
 from megafp8.config.flags import Parser, build, flag
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
-from megafp8.console import print_verbatim
+from megafp8.console import print_verbatim, remark_notes
 from megafp8.errors import UserError
 from megafp8.inference.flags import LoadingConfig
 
@@ -57,6 +57,7 @@ def main(argv: Sequence[str]) -> None:
     from megafp8.tokenizer.chat import ChatTemplate
 
     device, checkpoint = pick_device(loading.device), open_checkpoint(given["checkpoint"], loading.ckpt_step)
+    remark_notes(checkpoint.notes)
     if not (chosen := chosen_tokenizer(build(TokenizerConfig, given), given, checkpoint)):
         raise no_tokenizer(checkpoint)
     tokenizer = chosen[1]

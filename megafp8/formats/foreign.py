@@ -81,6 +81,10 @@ class Stock:
         first_of_mlp = "gate" if model.swiglu else "up"
         find(f"layers.{model.num_layers - 1}.{first_of_mlp}.weight", (model.ffn_size, width))
         tensors = {name: find(name, shape) for name, shape in logical_shapes(model).items()}
+        self.require_all_taken()
+        return tensors
+
+    def require_all_taken(self) -> None:
         if self._left:
             unused, *others = self._left
             if others:
@@ -89,7 +93,6 @@ class Stock:
                 f"{self._path} holds {unused}, for which the model that its settings describe has no place. "
                 "megafp8 reads only dense GPT and Llama models."
             )
-        return tensors
 
 
 def largest_difference(one: Lazy, other: Lazy) -> float:

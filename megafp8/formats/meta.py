@@ -9,7 +9,7 @@ from megafp8.checkpoint.lazy import Lazy, concatenated
 from megafp8.checkpoint.reading import parsing
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.errors import UserError
-from megafp8.formats.foreign import ForeignCheckpoint, Stock
+from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference
 from megafp8.formats.settings import Settings, read_values
 from megafp8.formats.tensor_map import Stored, TensorMap, split_name
 from megafp8.formats.torch_file import load_saved
@@ -32,9 +32,11 @@ _TENSORS = TensorMap(
     ]
 )
 _KNOWN = {
-    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier", "norm_eps"),
-    *("rope_theta", "use_scaled_rope", "rope_scaling_factor", "rope_scaling", "max_seq_len", "max_batch_size"),
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "max_seq_len"),
+    *("rope_theta", "use_scaled_rope", "rope_scaling_factor", "rope_high_freq_factor", "rope_scaling"),
 }
+_IDLE = ("multiple_of", "ffn_dim_multiplier", "max_batch_size")  # The MLP's width is taken from its tensors.
+_TEXT_ONLY = {"vision_chunk_size": -1, "vision_max_num_chunks": 4, "vision_num_cross_attention_layers": -1}
 _SMALL_LLAMA_3_2 = ((2048, 16), (3072, 28))  # Width and depth. These two slow RoPE by 32, and no file says so.
 
 
@@ -57,8 +59,8 @@ class MetaCheckpoint(ForeignCheckpoint):
         elif any(path.glob("consolidated.*.model-diff.pth")):
             raise UserError(f"{path} holds only differences from another model. Add them to that model first.")
         settings = Settings(described, read_values(described))
-        for key, value in settings.values.items():
-            if key not in _KNOWN and value:
+        for key, value in settings.values.items():  # One that is 0 or false is more likely idle, and gets a note.
+            if value and key not in (*_KNOWN, *_IDLE) and value != _TEXT_ONLY.get(key):
                 raise settings.unsupported(key)
         # The first file's share of the queries says how many files there must be, so that a missing one is named.
         first = self._load(0, ending)
@@ -70,7 +72,14 @@ class MetaCheckpoint(ForeignCheckpoint):
             self.notes = (
                 f"{described.name} gives no --rope-scaling-factor; Meta's models of this size use {factor:g}",
             )
-        self.tensors = self._ranks[0].logical(self.model, self._find)
+        settings.pass_over(*_IDLE)
+        if settings.values.get("vocab_size") in (-1, self.model.vocabulary):  # The first leaves it to the tokenizer.
+            settings.pass_over("vocab_size")
+        self.notes += tuple(settings.notes_on_unread(_TEXT_ONLY))
+        self.tensors = first.logical(self.model, self._find)
+        self.notes += tuple(self._notes_on_copies())
+        for rank in self._ranks:
+            rank.require_all_taken()
         read = {_file_name(rank, ending) for rank in range(len(self._ranks))}
         if unread := sorted(file.name for file in path.glob("consolidated.*.pth") if file.name not in read):
             self.notes += (f"the model is whole without {', '.join(unread)}, which was not read",)
@@ -98,6 +107,9 @@ class MetaCheckpoint(ForeignCheckpoint):
         scaled = settings.switch("use_scaled_rope")
         theta = settings.number("rope_theta", default=10000)
         stretch = 1 / settings.number("rope_scaling", default=1)
+        high_freq_factor = settings.number("rope_high_freq_factor", default=4)
+        if high_freq_factor < 1:
+            raise settings.unsupported("rope_high_freq_factor", "It must be at least 1.")
         first = self._ranks[0]
         count = len(self._ranks)
         rows, columns = first.take(_TENSORS.key("embedding.weight")).shape
@@ -127,7 +139,22 @@ class MetaCheckpoint(ForeignCheckpoint):
             rotary_seq_len_interpolation_factor=None if stretch == 1 else stretch,
             use_rope_scaling=scaled,
             rope_scaling_factor=settings.number("rope_scaling_factor", default=usual_factor),
+            rope_scaling_high_freq_factor=high_freq_factor,
             vocabulary=rows * count if columns == hidden else rows,
+        )
+
+    def _notes_on_copies(self) -> list[str]:
+        """Each file has all of the norms' gains."""
+        gains = {_TENSORS.key(name): tensor for name, tensor in self.tensors.items() if len(tensor.shape) == 1}
+        differences = [
+            (largest_difference(gain, rank.take(key, gain.shape)), key)
+            for key, gain in gains.items()
+            for rank in self._ranks[1:]
+            if key in rank
+        ]
+        largest, key = max(differences, default=(0, ""))
+        return (
+            [f"the files' copies of {key} differ by up to {largest:.3g}; the first file's is used"] if largest else []
         )
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:

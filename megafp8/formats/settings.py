@@ -12,6 +12,7 @@ from megafp8.errors import UserError
 MAX_SETTINGS_BYTES = 100_000_000  # Of a JSON file. The index of a model with 100,000 tensors has a tenth of this.
 MAX_STORED_LAYERS = 10_000
 MAX_STORED_SIZE = 2**31 - 1  # Any other count, such as a width, a length or a number of ranks.
+_KEYS_IN_NOTE = 20
 
 
 def read_values(path: Path) -> dict[str, Any]:
@@ -32,6 +33,29 @@ class Settings:
     def __init__(self, source: object, values: Mapping[str, Any]) -> None:
         self.source = source
         self.values = {key: value for key, value in values.items() if value is not None}
+        self._read: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Unchecked."""
+        self._read.add(key)
+        return self.values.get(key, default)
+
+    def pass_over(self, *keys: str) -> None:
+        """These cannot change the model, whatever their values."""
+        self._read.update(keys)
+
+    def notes_on_unread(self, neutral: Mapping[str, Any]) -> list[str]:
+        """One note, or none, on the keys that nothing has asked for. Those at their `neutral` values need none."""
+        keys = [key for key, value in self.values.items() if key not in self._read and value != neutral.get(key)]
+        if not keys:
+            return []
+        named = [f"{key[:80]} to {_shown(self.values[key])}" for key in keys[:_KEYS_IN_NOTE]]
+        if len(keys) > _KEYS_IN_NOTE:
+            named.append(f"and {len(keys) - _KEYS_IN_NOTE:,} more")
+        return [
+            f"{self.source} sets {', '.join(named)}, which megafp8 neither uses nor exports; "
+            "check that the model does not depend on that"
+        ]
 
     def count(self, key: str, default: int | None = None, most: int = MAX_STORED_SIZE) -> int:
         value = self.number(key, default)
@@ -46,25 +70,25 @@ class Settings:
 
     def rate(self, key: str, default: float) -> float:
         """Of dropout."""
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if not isinstance(value, int | float) or not 0 <= value < 1:
             raise self._malformed(key, "at least 0 and below 1")
         return float(value)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
             raise self._malformed(key, "a number above 0")
         return float(value)
 
     def switch(self, key: str, default: bool = False) -> bool:
-        value = self.values.get(key, default)
+        value = self.get(key, default)
         if value not in (True, False):
             raise self._malformed(key, "true or false")
         return bool(value)
 
     def section(self, key: str) -> dict[str, Any]:
-        value = self.values.get(key, {})
+        value = self.get(key, {})
         if not isinstance(value, dict):
             raise self._malformed(key, "an object")
         return value
@@ -75,7 +99,7 @@ class Settings:
 
     def choice(self, key: str, *allowed: Any) -> Any:
         """One of the `allowed` values, or the first of them if the key is absent."""
-        value = self.values.get(key, allowed[0])
+        value = self.get(key, allowed[0])
         if value not in allowed:
             known = " or ".join(repr(each) for each in allowed if each is not None)
             raise self.unsupported(key, f"It needs {known}." if known else "")

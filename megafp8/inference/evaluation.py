@@ -7,7 +7,7 @@ from typing import Any
 
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import ParallelConfig, TokenizerConfig
-from megafp8.console import remark, warn
+from megafp8.console import remark, remark_notes, warn
 from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
 from megafp8.formats.detect import chosen_tokenizer, no_tokenizer, open_checkpoint
@@ -45,6 +45,8 @@ class Evaluation:
             with control.agreed():
                 checkpoint = open_checkpoint(self.source, self.loading.ckpt_step)
                 chosen = chosen_tokenizer(self.tokenizer, self.given, checkpoint)
+            if control.rank == 0:
+                remark_notes(checkpoint.notes)
             tokenizer, seq_length = chosen[1] if chosen else None, self._seq_length(checkpoint, control)
             if self.tasks.tasks:
                 results = self._on_tasks(checkpoint, tokenizer, seq_length, control)

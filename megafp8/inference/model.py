@@ -10,6 +10,7 @@ from megafp8.checkpoint.extensions import require_same_model
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import CHUNK
 from megafp8.config import Config
+from megafp8.console import remark_notes
 from megafp8.errors import UserError
 from megafp8.extension.definition import NO_EXTENSION, Extension
 from megafp8.formats.detect import open_checkpoint
@@ -26,7 +27,9 @@ def load_model(
     The module is for inference and starts on the CPU; `.to(device)` moves it. It computes in `dtype`, without FP8.
     If an extension built the checkpoint's blocks, it must be given again.
     """
-    return LanguageModel(open_checkpoint(os.fspath(path)), dtype, extension or NO_EXTENSION)
+    checkpoint = open_checkpoint(os.fspath(path))
+    remark_notes(checkpoint.notes)
+    return LanguageModel(checkpoint, dtype, extension or NO_EXTENSION)
 
 
 class LanguageModel(nn.Module):

@@ -4,17 +4,20 @@ from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import flag_fields
 from megafp8.config.layers import UNSET, Values, over_model
 from megafp8.config.presets import PRESETS, preset_flags
+from megafp8.console import remark_notes
 from megafp8.errors import UserError
-from megafp8.formats.huggingface.reader import read_architecture
+from megafp8.formats.huggingface.reader import read_description
 
 
 def model_values(name: str) -> Values:
     if flags := preset_flags(name):
         return Config.parser().read(flags)
     try:
-        model = read_architecture(name)
+        described = read_description(name)
     except UserError as error:
         raise UserError(f"{name} is none of the presets ({', '.join(PRESETS)}). {error}") from None
+    remark_notes(described.notes)
+    model = described.model
     fields = flag_fields(ModelConfig)
     values = {field.name: value for field in fields if (value := getattr(model, field.name)) != field.default}
     dropout = {"hidden_dropout": 0.0, "attention_dropout": 0.0} if model.swiglu else {}

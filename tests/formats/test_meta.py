@@ -112,6 +112,42 @@ def test_a_missing_or_altered_file_and_an_unknown_setting_are_named(tmp_path):
         megafp8.load_model(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        (dict(vocab_size=68, ffn_dim_multiplier=1.3, max_batch_size=32, vision_chunk_size=-1, lora_args=None), None),
+        (dict(causal=False), "sets causal to False"),
+        (dict(vocab_size=64), "sets vocab_size to 64"),
+    ],
+)
+def test_a_setting_that_is_not_used_gets_a_note_unless_it_is_harmless(changes, named, tmp_path):
+    write_meta(tmp_path, files=2)
+    edit_json(tmp_path / "params.json", **changes)
+    notes = open_checkpoint(str(tmp_path)).notes
+    assert [named in note for note in notes] == ([True] if named else [])
+
+
+def test_the_bounds_of_rope_scaling_reach_the_export(tmp_path):
+    write_meta(tmp_path / "meta", files=1, scaled=True)
+    edit_json(tmp_path / "meta/params.json", rope_scaling_factor=16, rope_high_freq_factor=2)
+    command("convert", tmp_path / "meta", tmp_path / "hf")
+    rope = json.loads((tmp_path / "hf/config.json").read_text())["rope_scaling"]
+    assert (rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"]) == (16, 1, 2)
+
+
+def test_every_file_s_tensors_are_accounted_for(tmp_path):
+    write_meta(tmp_path, files=2)
+    path = tmp_path / "consolidated.01.pth"
+    tensors = torch.load(path)
+    torch.save(tensors | {"norm.weight": tensors["norm.weight"] + 0.5}, path)
+    assert open_checkpoint(str(tmp_path)).notes == (
+        "the files' copies of norm.weight differ by up to 0.5; the first file's is used",
+    )
+    torch.save(tensors | {"layers.1.attention.gate": torch.ones(2)}, path)
+    with pytest.raises(UserError, match=r"consolidated.01.pth holds layers.1.attention.gate"):
+        megafp8.load_model(tmp_path)
+
+
 def test_a_file_that_is_no_part_of_the_model_is_named(tmp_path):
     write_meta(tmp_path, files=2)
     write_meta(tmp_path, files=1)

@@ -1,68 +1,100 @@
-"""Translate between Hugging Face's `config.json` and an architecture."""
+"""Read Hugging Face's `config.json`. Each key is honoured, refused, known to be harmless, or named in a note."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
-from megafp8.formats.huggingface.fp8 import declared_blocks
-from megafp8.formats.huggingface.names import is_gpt2
+from megafp8.formats.huggingface.fp8 import Block, declared_blocks
+from megafp8.formats.huggingface.other_keys import HARMLESS, NEUTRAL
 from megafp8.formats.settings import Settings
 
-_GPT2_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "relu2": "squared_relu"}
+GPT2_ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu", "relu2": "squared_relu"}
 # What transformers takes for a key that the file lacks.
 _DEFAULTS: dict[str, dict[str, Any]] = {
+    "gpt2": {},
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "ministral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
 }
+_STANDARD_CLASS = re.compile(rf"({'|'.join(_DEFAULTS)})(ForCausalLM|LMHeadModel|Model)", re.IGNORECASE)
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
-def from_config(source: object, values: dict[str, Any]) -> ModelConfig:
-    """The architecture that a `config.json` describes. `source` names it in messages."""
+class Description(NamedTuple):
+    model: ModelConfig
+    dropouts: Dropouts
+    fp8_blocks: set[Block]  # What a scale may cover. Empty if the weights are not quantised.
+    notes: list[str]  # On what the file says, and the model leaves out.
+
+
+def from_config(source: object, values: dict[str, Any]) -> Description:
+    """`source` names the file in messages."""
     if not values.get("model_type"):
         raise UserError(f"{source} has no model_type, so it describes no Hugging Face model. Check the path.")
-    family = Settings(source, values).choice("model_type", "gpt2", *_DEFAULTS)
-    settings = Settings(source, {**_DEFAULTS.get(family, {}), **values})
-    declared_blocks(settings)
+    family = Settings(source, values).choice("model_type", *_DEFAULTS)
+    settings = Settings(source, {**_DEFAULTS[family], **values})
+    blocks = declared_blocks(settings)
     settings.choice("is_causal", True)
-    return _gpt2(settings) if family == "gpt2" else _llama(settings, family)
+    settings.choice("per_layer_config", None, {})
+    notes: list[str] = []
+    if family == "gpt2":
+        model, dropouts = _gpt2(settings), _gpt2_dropouts(settings, notes)
+    else:
+        model = _llama(settings, family, notes)
+        dropouts = Dropouts(hidden_dropout=0.0, attention_dropout=settings.rate("attention_dropout", default=0))
+    if settings.get("auto_map"):
+        notes.append(f"the code that auto_map names is not run; the model is read as a standard {family}")
+    settings.pass_over("model_type", "transformers_weights", *HARMLESS)  # The second is checked against the files.
+    if _has_standard_class(settings):
+        settings.pass_over("architectures")
+    notes += settings.notes_on_unread(NEUTRAL | {"layer_types": [_FULL] * model.num_layers})
+    return Description(model, dropouts, blocks, notes)
 
 
-def dropouts(settings: Settings, model: ModelConfig) -> tuple[Dropouts, list[str]]:
-    """And notes on them. The Llama families drop out only in attention."""
-    if not is_gpt2(model):
-        return Dropouts(hidden_dropout=0.0, attention_dropout=settings.rate("attention_dropout", default=0)), []
-    hidden, embedding, attention = (settings.rate(f"{part}_pdrop", default=0.1) for part in ("resid", "embd", "attn"))
-    notes = []
-    if embedding != hidden:
-        notes.append(f"embd_pdrop {embedding} is not used: the embedding has --hidden-dropout, as the blocks do")
-    return Dropouts(hidden_dropout=hidden, attention_dropout=attention), notes
+def _has_standard_class(settings: Settings) -> bool:
+    """Another class may use the same tensors in another way, such as with attention in both directions."""
+    names = settings.values.get("architectures")
+    return isinstance(names, list) and all(isinstance(name, str) and _STANDARD_CLASS.fullmatch(name) for name in names)
 
 
 def _gpt2(settings: Settings) -> ModelConfig:
+    def spelled(own: str, common: str) -> str:
+        """transformers also takes the other families' names for GPT-2's sizes, and those win."""
+        settings.pass_over(own)
+        return common if common in settings.values else own
+
     settings.choice("scale_attn_weights", True)
     settings.choice("scale_attn_by_inverse_layer_idx", False)
     settings.choice("add_cross_attention", False)
-    activation = _GPT2_ACTIVATIONS[settings.choice("activation_function", *_GPT2_ACTIVATIONS)]
-    hidden = settings.count("n_embd", default=768)
+    activation = GPT2_ACTIVATIONS[settings.choice("activation_function", *GPT2_ACTIVATIONS)]
+    hidden = settings.count(spelled("n_embd", "hidden_size"), default=768)
     return ModelConfig(
-        num_layers=settings.layers("n_layer", default=12),
+        num_layers=settings.layers(spelled("n_layer", "num_hidden_layers"), default=12),
         hidden_size=hidden,
-        num_attention_heads=settings.count("n_head", default=12),
+        num_attention_heads=settings.count(spelled("n_head", "num_attention_heads"), default=12),
         ffn_hidden_size=settings.count("n_inner", default=4 * hidden),
         norm_epsilon=settings.number("layer_norm_epsilon", default=1e-5),
         squared_relu=activation == "squared_relu",
         no_bias_gelu_fusion=activation == "gelu",
         untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings", default=True),
-        max_position_embeddings=settings.count("n_positions", default=1024),
+        max_position_embeddings=settings.count(spelled("n_positions", "max_position_embeddings"), default=1024),
         vocabulary=settings.count("vocab_size", default=50257),
     )
 
 
-def _llama(settings: Settings, family: str) -> ModelConfig:
+def _gpt2_dropouts(settings: Settings, notes: list[str]) -> Dropouts:
+    hidden, embedding, attention = (settings.rate(f"{part}_pdrop", default=0.1) for part in ("resid", "embd", "attn"))
+    if embedding != hidden:
+        notes.append(f"embd_pdrop {embedding} is not used: the embedding has --hidden-dropout, as the blocks do")
+    return Dropouts(hidden_dropout=hidden, attention_dropout=attention)
+
+
+def _llama(settings: Settings, family: str, notes: list[str]) -> ModelConfig:
     settings.choice("hidden_act", "silu", "swish")
     biased = family == "llama" and settings.switch("mlp_bias")
     if family in ("llama", "qwen3") and settings.switch("attention_bias") != biased:
@@ -74,10 +106,7 @@ def _llama(settings: Settings, family: str) -> ModelConfig:
     heads = settings.count("num_attention_heads")
     kv_heads = settings.count("num_key_value_heads", default=heads)
     layers = settings.layers("num_hidden_layers")
-    slides = family == "mistral" or (family != "llama" and _qwen_slides(settings, layers))
-    window_size = None
-    if slides and "sliding_window" in settings.values:
-        window_size = f"{settings.count('sliding_window') - 1},0"  # Theirs counts the token itself.
+    positions = settings.count("max_position_embeddings")
     model = ModelConfig(
         num_layers=layers,
         hidden_size=hidden,
@@ -94,148 +123,84 @@ def _llama(settings: Settings, family: str) -> ModelConfig:
         add_qkv_bias=family == "qwen2",
         untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings"),
         position_embedding_type="rope",
-        max_position_embeddings=settings.count("max_position_embeddings"),
-        window_size=window_size,
+        max_position_embeddings=positions,
+        window_size=_window_size(settings, family, layers, positions, notes),
         vocabulary=settings.count("vocab_size"),
     )
-    return _with_rope(model, settings)
+    return _with_rope(model, settings, notes)
 
 
-def _qwen_slides(settings: Settings, layers: int) -> bool:
-    """Whether all layers have the window. Qwen can also give it to only some of them, which is refused."""
-    if not settings.switch("use_sliding_window"):
-        return False
-    if "layer_types" in settings.values:
-        sliding = ["sliding_attention"] * layers
-        return settings.choice("layer_types", ["full_attention"] * layers, sliding) == sliding
-    full_layers = settings.values.get("max_window_layers", 28)
-    if full_layers != 0 and settings.count("max_window_layers", default=28) < layers:
-        raise settings.unsupported("use_sliding_window", "Its window is for all layers or for none.")
-    return full_layers == 0
+def _window_size(settings: Settings, family: str, layers: int, positions: int, notes: list[str]) -> str | None:
+    """The layers must agree, unless the window is as long as the context, and so hides nothing."""
+    if family == "llama":
+        return None
+    is_qwen = family.startswith("qwen")
+    settings.pass_over("sliding_window", *(["max_window_layers"] if is_qwen else []))
+    if (is_qwen and not settings.switch("use_sliding_window")) or "sliding_window" not in settings.values:
+        return None
+    sliding = _sliding_layers(settings, layers, is_qwen)
+    if not sliding:
+        return None
+    window = settings.count("sliding_window")
+    if sliding < layers:
+        key = "layer_types" if "layer_types" in settings.values else "use_sliding_window"
+        if window < positions:
+            raise settings.unsupported(key, "Its window is for all layers or for none.")
+        notes.append(f"all layers get the window that {key} gives to some, which differs only past {window:,} tokens")
+    return f"{window - 1},0"  # Theirs counts the token itself.
 
 
-def _with_rope(model: ModelConfig, settings: Settings) -> ModelConfig:
-    """Transformers 4 has `rope_theta` beside `rope_scaling`; version 5 has both in `rope_parameters`."""
-    inner = settings.section("rope_scaling") or settings.section("rope_parameters")
-    if any(isinstance(value, dict) for value in inner.values()):
-        key = "rope_scaling" if settings.section("rope_scaling") else "rope_parameters"
-        raise settings.unsupported(key, "All its layers have the same RoPE.")
-    rope = Settings(settings.source, {**settings.values, "rope_type": inner.get("type"), **inner})
-    rope.choice("partial_rotary_factor", 1)
-    kind = rope.choice("rope_type", "default", "linear", "llama3")
-    model = dataclasses.replace(model, rotary_base=rope.number("rope_theta", default=10000))
+def _sliding_layers(settings: Settings, layers: int, is_qwen: bool) -> int:
+    """How many have the window."""
+    if (kinds := settings.get("layer_types")) is not None:
+        if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (_FULL, _SLIDING) for kind in kinds):
+            raise settings.unsupported(
+                "layer_types", f"It needs {_FULL!r} or {_SLIDING!r} for each of {layers} layers."
+            )
+        return kinds.count(_SLIDING)
+    if is_qwen and settings.get("max_window_layers") != 0:  # Despite its name, those that come first and have none.
+        return max(0, layers - settings.count("max_window_layers", default=28))
+    return layers
+
+
+def _with_rope(model: ModelConfig, settings: Settings, notes: list[str]) -> ModelConfig:
+    """Transformers 4 has `rope_theta` beside `rope_scaling`; version 5 has both in `rope_parameters`.
+
+    A key that stands both in the section and beside it is taken from where transformers 5 takes it.
+    """
+    section = "rope_scaling" if settings.section("rope_scaling") else "rope_parameters"
+    rope = settings.inner(section)
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise settings.unsupported(section, "All its layers have the same RoPE.")
+    if settings.values.get("rope_parameters") == settings.section(section):
+        settings.pass_over("rope_parameters")
+    _holder("partial_rotary_factor", rope, settings).choice("partial_rotary_factor", 1)
+    theta = _holder("rope_theta", rope, settings).number("rope_theta", default=10000)
+    model = dataclasses.replace(model, rotary_base=theta)
+    kind = rope.choice("rope_type" if "rope_type" in rope.values else "type", "default", "linear", "llama3")
     if kind == "linear":
-        return dataclasses.replace(model, rotary_seq_len_interpolation_factor=rope.number("factor"))
-    if kind == "llama3":
+        model = dataclasses.replace(model, rotary_seq_len_interpolation_factor=rope.number("factor"))
+    elif kind == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         if high < low:
             raise rope.unsupported("high_freq_factor", "It must be at least low_freq_factor.")
-        key = "original_max_position_embeddings"  # In transformers, one beside RoPE's section wins over one in it.
-        original = (settings if key in settings.values else rope).count(key, default=model.max_position_embeddings)
-        return dataclasses.replace(
+        key = "original_max_position_embeddings"
+        model = dataclasses.replace(
             model,
             use_rope_scaling=True,
             rope_scaling_factor=rope.number("factor"),
-            rope_scaling_original_context=original,
+            rope_scaling_original_context=_holder(key, settings, rope).count(key, model.max_position_embeddings),
             rope_scaling_low_freq_factor=low,
             rope_scaling_high_freq_factor=high,
         )
+    notes += rope.notes_on_unread({"type": kind, "factor": 1})
     return model
 
 
-class _Translation(NamedTuple):
-    """An architecture in the terms of the nearest family."""
-
-    family: str
-    values: dict[str, Any]  # For `config.json`.
-    obstacles: dict[str, bool]  # What the family cannot compute, and whether the model has it.
-
-
-def to_config(model: ModelConfig) -> dict[str, Any]:
-    """The `config.json` of the family that computes what `model` does, in keys that transformers 4 and 5 both read."""
-    family, values, obstacles = _to_gpt2(model) if is_gpt2(model) else _to_llama(model)
-    if found := [obstacle for obstacle, present in obstacles.items() if present]:
-        raise UserError(
-            f"This model cannot be exported: the nearest Hugging Face family, {family}, cannot reproduce "
-            f"{' or '.join(found)}. megafp8.load_model runs it as it is."
-        )
-    head = "LMHeadModel" if is_gpt2(model) else "ForCausalLM"
-    shared = {"vocab_size": model.vocabulary, "tie_word_embeddings": model.tied}
-    return {"architectures": [family + head], "model_type": family.lower(), **values, **shared}
-
-
-def _to_gpt2(model: ModelConfig) -> _Translation:
-    values = {
-        "n_layer": model.num_layers,
-        "n_embd": model.hidden_size,
-        "n_head": model.num_attention_heads,
-        "n_inner": model.ffn_size,
-        "n_positions": model.max_position_embeddings,
-        "layer_norm_epsilon": model.norm_epsilon,
-        "activation_function": next((key for key, ours in _GPT2_ACTIVATIONS.items() if ours == model.activation), None),
-    }
-    obstacles = {
-        "--swiglu": model.swiglu,
-        "--normalization RMSNorm": model.normalization == "RMSNorm",
-        "--group-query-attention": model.kv_heads != model.num_attention_heads,
-        f"--kv-channels {model.head_size}": model.head_size * model.num_attention_heads != model.hidden_size,
-        "--qk-layernorm": model.qk_layernorm,
-        "--window-size": model.window is not None,
-    }
-    return _Translation("GPT2", values, obstacles)
-
-
-def _llama_family(model: ModelConfig) -> str:
-    if model.qk_layernorm:
-        return "Qwen3"
-    if model.add_qkv_bias and model.disable_bias_linear:
-        return "Qwen2"
-    return "Llama" if model.window is None else "Mistral"
-
-
-def _to_llama(model: ModelConfig) -> _Translation:
-    family = _llama_family(model)
-    biased = not model.disable_bias_linear
-    divisor = model.rotary_seq_len_interpolation_factor or 1
-    values: dict[str, Any] = {
-        "num_hidden_layers": model.num_layers,
-        "hidden_size": model.hidden_size,
-        "num_attention_heads": model.num_attention_heads,
-        "num_key_value_heads": model.kv_heads,
-        "head_dim": model.head_size,
-        "intermediate_size": model.ffn_size,
-        "hidden_act": "silu",
-        "rms_norm_eps": model.norm_epsilon,
-        "max_position_embeddings": model.max_position_embeddings,
-        "rope_theta": float(model.rotary_base),
-    }
-    if model.use_rope_scaling:
-        values["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": float(model.rope_scaling_factor),
-            "original_max_position_embeddings": model.rope_scaling_original_context,
-            "low_freq_factor": float(model.rope_scaling_low_freq_factor),
-            "high_freq_factor": float(model.rope_scaling_high_freq_factor),
-        }
-    elif divisor != 1:
-        values["rope_scaling"] = {"rope_type": "linear", "factor": float(divisor)}
-    if family == "Llama":
-        values |= {"attention_bias": biased, "mlp_bias": biased}
-    elif model.window is not None:
-        values["sliding_window"] = model.window + 1
-        if family != "Mistral":
-            values |= {"use_sliding_window": True, "max_window_layers": 0}
-    partly_rotary = 0 < model.rotary_size < model.head_size or not model.rotary_percent
-    obstacles = {
-        "--position-embedding-type none": model.position_embedding_type != "rope",
-        "--normalization LayerNorm": model.normalization != "RMSNorm",
-        "an MLP without --swiglu": not model.swiglu,
-        f"--rotary-percent {model.rotary_percent:g}": partly_rotary,
-        "--use-rope-scaling with --rotary-seq-len-interpolation-factor": model.use_rope_scaling and divisor != 1,
-        "biases without --disable-bias-linear": biased and family != "Llama",
-        "--add-qkv-bias": model.add_qkv_bias and not biased and family == "Qwen3",
-        f"{model.num_attention_heads} heads at --hidden-size {model.hidden_size}": (
-            family == "Llama" and model.hidden_size % model.num_attention_heads != 0
-        ),
-    }
-    return _Translation(family, values, obstacles)
+def _holder(key: str, first: Settings, second: Settings) -> Settings:
+    """The one from which to read a key. A second value that differs stays unread, and so gets a note."""
+    if key not in first.values:
+        return second
+    if second.values.get(key) == first.values[key]:
+        second.pass_over(key)
+    return first

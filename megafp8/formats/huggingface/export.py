@@ -23,7 +23,7 @@ from megafp8.config import ModelConfig
 from megafp8.errors import UserError
 from megafp8.files import write_synced
 from megafp8.formats.huggingface import fp8
-from megafp8.formats.huggingface.config import to_config
+from megafp8.formats.huggingface.export_config import dropout_config, to_config
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
 from megafp8.formats.huggingface.names import is_gpt2, tensor_map
 from megafp8.formats.huggingface.reader import CONFIG
@@ -60,6 +60,8 @@ def export(
             "Face architecture can express. Run it with megafp8.load_model(path, extension=...) instead."
         )
     model, config = checkpoint.model, to_config(checkpoint.model)
+    if checkpoint.dropouts:
+        config |= dropout_config(model, checkpoint.dropouts)
     if tokenizer and tokenizer.vocab_size > model.vocabulary:
         raise UserError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but the checkpoint has only {model.vocabulary}. "

@@ -145,7 +145,7 @@ def _group_block(weights: Settings) -> Block:
 
 
 def _block(settings: Settings, key: str, default: Block) -> Block:
-    match settings.values.get(key, default):
+    match settings.get(key, default):
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
             return Block(rows, columns)
     raise settings.unsupported(key, "It needs two sizes, such as [128, 128].")

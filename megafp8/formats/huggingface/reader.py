@@ -7,11 +7,11 @@ from typing import Any
 
 from megafp8 import hub
 from megafp8.checkpoint.reading import parsing
-from megafp8.config import ModelConfig, TokenizerConfig
+from megafp8.config import TokenizerConfig
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference
-from megafp8.formats.huggingface.config import dropouts, from_config
-from megafp8.formats.huggingface.fp8 import declared_blocks, decoded
+from megafp8.formats.huggingface.config import Description, from_config
+from megafp8.formats.huggingface.fp8 import decoded
 from megafp8.formats.huggingface.names import HEAD, is_gpt2, tensor_map
 from megafp8.formats.safetensors_file import read_tensors
 from megafp8.formats.settings import Settings, read_values
@@ -28,14 +28,13 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
     def __init__(self, path: Path) -> None:
         self.path = path
         values = read_values(path / CONFIG)
-        settings = Settings(path / CONFIG, values)
-        self.model = from_config(path / CONFIG, values)
-        self.dropouts, notes = dropouts(settings, self.model)
+        self.model, self.dropouts, blocks, notes = from_config(path / CONFIG, values)
         entry = _entry(path)
-        settings.choice("transformers_weights", entry.name)  # With this key, transformers reads the file it names.
-        self.notes = (*notes, *_unread(settings, entry))
+        # With this key, transformers reads the file that it names.
+        Settings(path / CONFIG, values).choice("transformers_weights", entry.name)
+        self.notes = (*_unread(entry), *notes)
         tensors = _stored(entry)
-        if blocks := declared_blocks(settings):
+        if blocks:
             tensors = decoded(path, tensors, blocks)
             self.notes += ("its FP8 weights are read times their scales, and its activations are not rounded",)
         table = tensor_map(self.model)
@@ -69,10 +68,10 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         tensors.setdefault(embedding_key, tensors.pop(head_key))
 
 
-def read_architecture(name: str) -> ModelConfig:
-    """The architecture of a model's folder or Hub name, from its `config.json` alone."""
+def read_description(name: str) -> Description:
+    """Of a model's folder or Hub name, from its `config.json` alone."""
     if hub.is_hub_name(name):
-        return _architecture_on_hub(hub.Snapshot.latest(name, [CONFIG]))
+        return _description_on_hub(hub.Snapshot.latest(name, [CONFIG]))
     path = Path(os.path.expanduser(name)) / CONFIG
     return from_config(path, read_values(path))
 
@@ -80,7 +79,7 @@ def read_architecture(name: str) -> ModelConfig:
 def fetch_model(name: str) -> hub.Snapshot:
     """Fetch the configuration, the tokenizer and one set of weights. An unsupported model fetches no weights."""
     snapshot = hub.Snapshot.latest(name, [CONFIG])
-    _architecture_on_hub(snapshot)
+    _description_on_hub(snapshot)
     others = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
     if not snapshot.find("tokenizer.json"):
         others += ["vocab.json", "merges.txt", "tokenizer.model"]
@@ -94,7 +93,7 @@ def fetch_model(name: str) -> hub.Snapshot:
     return snapshot
 
 
-def _architecture_on_hub(snapshot: hub.Snapshot) -> ModelConfig:
+def _description_on_hub(snapshot: hub.Snapshot) -> Description:
     return from_config(f"{snapshot.model}'s {CONFIG}", read_values(snapshot.require([CONFIG]) / CONFIG))
 
 
@@ -116,16 +115,13 @@ def _entry(folder: Path) -> Path:
     return entry
 
 
-def _unread(settings: Settings, entry: Path) -> list[str]:
+def _unread(entry: Path) -> list[str]:
     """Notes on what else may make the folder's model. The same weights in another format need none."""
     notes = []
     if entry.with_name(index := f"{entry.name}.index.json").exists():
         notes.append(f"{index} and its shards are not read, since {entry.name} comes first")
     if entry.with_name("adapter_config.json").exists():
         notes.append("the adapter of adapter_config.json is not read; merge it into the weights to keep it")
-    if settings.values.get("auto_map"):
-        family = settings.values["model_type"]
-        notes.append(f"the code that auto_map names is not run; the model is read as a standard {family}")
     return notes
 
 

@@ -13,7 +13,7 @@ from megafp8.checkpoint import lazy
 from megafp8.checkpoint.architecture import reconciled
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.detect import open_checkpoint
-from megafp8.formats.huggingface.reader import read_architecture
+from megafp8.formats.huggingface.reader import read_description
 from tests.checkpoint.models import (
     assert_same_logits,
     command,
@@ -98,7 +98,7 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
         (dict(rope_parameters=LLAMA_3 | dict(high_freq_factor=0.5)), "high_freq_factor"),
         (dict(attention_bias=True), "attention_bias"),
         (dict(quantization_config=dict(quant_method="awq")), "quantization_config sets quant_method to 'awq'"),
-        (dict(model_type="qwen2", use_sliding_window=True, max_window_layers=1), "use_sliding_window"),
+        (dict(model_type="qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1), "use_sliding_window"),
         (dict(tie_word_embeddings=True), "lm_head.weight differs"),
         (dict(hidden_size="32"), "hidden_size should be a number"),
         (dict(intermediate_size=64), r"gate_proj.weight .* \[48, 32\].* \[64, 32\]"),
@@ -216,7 +216,7 @@ def test_a_hub_name_fetches_only_what_is_needed(shard_size, mock_hub):
     llama.save_pretrained(mock.model, max_shard_size=shard_size)
     for name in ("pytorch_model.bin", "consolidated.safetensors", "tokenizer.json", "tokenizer.model"):
         (mock.model / name).touch()
-    assert read_architecture("owner/model").kv_heads == 2
+    assert read_description("owner/model").model.kv_heads == 2
     assert mock.fetched() == {"config.json"}
     assert_same_logits("owner/model", llama)
     assert mock.fetched() == {"config.json", "tokenizer.json", *(path.name for path in mock.model.glob("model*"))}

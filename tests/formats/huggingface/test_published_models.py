@@ -8,7 +8,7 @@ from megafp8.errors import UserError
 from megafp8.formats.detect import open_checkpoint
 from tests import engines
 from tests.checkpoint.models import RUN, command, load_with_transformers
-from tests.formats.huggingface.test_fp8 import decoded_by_transformers, linear_bytes
+from tests.formats.huggingface.test_fp8 import linear_bytes
 from tests.ranks import run_ranks
 from tests.runs import layout, relative_error
 from tests.tokenizer.test_tokenizers import PROSE
@@ -34,6 +34,7 @@ def test_logits_and_tokens_after_import_and_after_export(name, tmp_path):
     from transformers import AutoTokenizer
 
     folder = downloaded(name)
+    assert open_checkpoint(str(folder)).notes == ()
     ids = AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"]
     assert open_checkpoint(str(folder)).tokenizer()[1].encode(TEXT) == ids
     tokens = torch.tensor([ids])
@@ -48,7 +49,7 @@ def test_logits_and_tokens_after_import_and_after_export(name, tmp_path):
 
 
 def test_smollm2_in_fp8_has_half_the_bytes_and_nearly_its_loss(tmp_path):
-    """On 2,048 tokens of Python's language reference."""
+    """On 2,048 tokens of Python's language reference. transformers rounds the activations to FP8 too."""
     from transformers import AutoTokenizer
 
     folder = downloaded(SMOL)
@@ -60,11 +61,9 @@ def test_smollm2_in_fp8_has_half_the_bytes_and_nearly_its_loss(tmp_path):
 
     ratio = linear_bytes(tmp_path) / linear_bytes(folder)
     exact, served = loss(load_with_transformers(folder)), loss(load_with_transformers(tmp_path))
-    decoded = loss(decoded_by_transformers(tmp_path))
-    print(f"linear layers: {ratio:.4f} of the bytes; loss {exact:.4f}")
-    print(f"{decoded / exact - 1:+.2%} with FP8 weights, and {served / exact - 1:+.2%} with FP8 activations too")
+    print(f"bytes: {ratio:.4f}; loss {exact:.4f}, and {served:.4f} in FP8 ({served / exact - 1:+.2%})")
     assert ratio == pytest.approx(0.5, abs=0.005)  # And 4 bytes for each row.
-    assert max(served, decoded) < 1.01 * exact
+    assert served < 1.01 * exact
     (tmp_path / "model.safetensors").unlink()
 
 
