@@ -117,14 +117,14 @@ def encoded(matrix: Lazy, form: Form) -> Iterator[Tensor]:
 
 def declared_blocks(settings: Settings) -> set[Block]:
     """Those that a model's scales may cover. Empty if it is not quantised, and an error if not to FP8."""
-    key = "quantization_config" if settings.section("quantization_config") else "compression_config"  # Its old name.
+    key = "quantization_config"
     if not settings.section(key):
         return set()
     quantization = settings.inner(key)
     if "quant_method" not in quantization.values:
         raise settings.unsupported(key, "Use the unquantised model.")
     if quantization.choice("quant_method", "fp8", "compressed-tensors") == "fp8":
-        quantization.choice("fmt", "e4m3")
+        quantization.choice("fmt", "e4m3", "float8_e4m3fn")
         return {_WHOLE, _block(quantization, "weight_block_size", default=_SQUARE)}
     quantization.choice("format", "float-quantized", "naive-quantized", "mixed-precision")
     quantization.choice("transform_config", None, {})  # Rotations, which the model would have to apply as it runs.

@@ -65,7 +65,6 @@ def test_the_logits_are_those_of_transformers_and_what_is_left_out_is_named(fami
         ("Llama", dict(per_layer_config={"1": dict(rms_norm_eps=0.1)}), "per_layer_config"),
         ("Llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("Llama", dict(rope_parameters=dict(partial_rotary_factor=0.5)), "partial_rotary_factor"),
-        ("Llama", dict(compression_config=dict(quant_method="awq")), "compression_config"),
     ],
 )
 def test_what_would_give_other_logits_is_refused(family, changes, named, tmp_path):

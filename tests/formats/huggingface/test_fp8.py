@@ -12,6 +12,8 @@ from megafp8.formats.detect import open_checkpoint
 from megafp8.formats.huggingface import fp8
 from megafp8.parallel import Box
 from tests.checkpoint.models import (
+    NULL,
+    RUN,
     TOKENS,
     assert_same_logits,
     command,
@@ -21,7 +23,9 @@ from tests.checkpoint.models import (
     refusal,
 )
 from tests.formats.huggingface.test_export import saved_with_random_weights
-from tests.runs import LLAMA, relative_error
+from tests.formats.test_meta import first_loss
+from tests.ranks import run_ranks
+from tests.runs import LLAMA, layout, relative_error
 
 E4M3 = torch.float8_e4m3fn
 DIVISIBLE = dict(hidden_size=256, intermediate_size=384, num_hidden_layers=1, num_attention_heads=4)
@@ -198,6 +202,15 @@ def test_another_writer_s_checkpoint_is_read(writer, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_run_starts_from_fp8_weights_that_its_ranks_split_within_blocks(corpus, tmp_path):
+    model = write_quantised(tmp_path, *BLOCKS)
+    batch, loss = run_ranks(2, first_loss, RUN, NULL, corpus, layout(tp=2), "--load", tmp_path)[0]
+    logits = model(torch.tensor(batch.tokens)).logits.flatten(0, 1)
+    exact = torch.nn.functional.cross_entropy(logits, torch.tensor(batch.labels).flatten())
+    assert loss == pytest.approx(exact.item(), rel=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
 def test_what_compressed_tensors_saves_is_read(preset, tmp_path):
     from compressed_tensors import ModelCompressor
@@ -225,7 +238,7 @@ def test_what_compressed_tensors_saves_is_read(preset, tmp_path):
         (dict(load_in_8bit=True), "quantization_config to .*load_in_8bit"),
         (dict(quant_method="fp8", fmt="e5m2"), "fmt to 'e5m2'"),
         (dict(quant_method="fp8", weight_block_size=[0, 128]), "weight_block_size"),
-        (dict(quant_method="fp8", weight_block_size=[20, 12]), r"weight_scale_inv .* has shape \[3, 3\]|\[4, 2\]"),
+        (dict(quant_method="fp8", weight_block_size=[20, 12]), "weight_scale_inv .* does not tell the blocks"),
         (compressed(dict(strategy="channel", type="int")), "type to 'int'"),
         (compressed(dict(strategy="channel", num_bits=4)), "num_bits to 4"),
         (compressed(dict(strategy="channel", symmetric=False)), "symmetric"),

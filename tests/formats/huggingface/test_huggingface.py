@@ -98,7 +98,10 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
         (dict(rope_parameters=LLAMA_3 | dict(high_freq_factor=0.5)), "high_freq_factor"),
         (dict(attention_bias=True), "attention_bias"),
         (dict(quantization_config=dict(quant_method="awq")), "quantization_config sets quant_method to 'awq'"),
-        (dict(model_type="qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1), "use_sliding_window"),
+        (
+            dict(model_type="qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1),
+            "use_sliding_window",
+        ),
         (dict(tie_word_embeddings=True), "lm_head.weight differs"),
         (dict(hidden_size="32"), "hidden_size should be a number"),
         (dict(intermediate_size=64), r"gate_proj.weight .* \[48, 32\].* \[64, 32\]"),
