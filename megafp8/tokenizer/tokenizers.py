@@ -45,6 +45,14 @@ class Tokenizer(abc.ABC):
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
+    def encode_parts(self, texts: list[str]) -> list[list[int]]:
+        """For parts of a document, which get no BOS or other token of a template."""
+        return self.encode_batch(texts)
+
+    def token_id(self, token: str) -> int | None:
+        """None unless the vocabulary has that one token."""
+        return None
+
     def decode(self, ids: Sequence[int]) -> str:
         """Ids past the tokenizer's own, which a padded model can give, have no text."""
         return self._decode([int(token) for token in ids if 0 <= token < self.vocab_size])
@@ -102,6 +110,10 @@ class _SentencePiece(Tokenizer):
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return self._model.encode(texts, num_threads=1) if texts else []
 
+    def token_id(self, token: str) -> int | None:
+        found = self._model.piece_to_id(token)
+        return found if self._model.id_to_piece(found) == token else None
+
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids) if ids else ""
 
@@ -125,6 +137,12 @@ class _HuggingFace(Tokenizer):
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [row.ids for row in self._model.encode_batch_fast(texts, add_special_tokens=self._templated)]
+
+    def encode_parts(self, texts: list[str]) -> list[list[int]]:
+        return [row.ids for row in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def token_id(self, token: str) -> int | None:
+        return self._model.token_to_id(token)
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids, skip_special_tokens=False)
@@ -197,6 +215,10 @@ class _Tiktoken(Tokenizer):
         if "<" in text:
             return self._model.encode(text, allowed_special="all")
         return self._model.encode_ordinary(text)
+
+    def token_id(self, token: str) -> int | None:
+        ids = self._encode(token)
+        return ids[0] if len(ids) == 1 else None
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)
