@@ -103,7 +103,7 @@ def _first_other_tensor(first: Checkpoint, other: Checkpoint) -> str:
 
 def _identity(tokenizer: Tokenizer) -> tuple[object, ...]:
     """NullTokenizer has no files, and TikTokenizer takes its sizes from flags."""
-    return tokenizer.files(), tokenizer.vocab_size, tokenizer.eod, tokenizer.decode([tokenizer.vocab_size - 1])
+    return tokenizer.files(), tokenizer.vocab_size, tokenizer.eos, tokenizer.decode([tokenizer.vocab_size - 1])
 
 
 def _other_token(first: Tokenizer, other: Tokenizer) -> str | None:

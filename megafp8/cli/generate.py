@@ -63,9 +63,9 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = chosen[1]
     if chat.chat:
         template = ChatTemplate.of(tokenizer, chat.chat_template)
-        prompt, stops = template.prompt_ids(chat.messages(options.prompt)), template.stop_ids
+        prompt, stops = template.prompt_ids(chat.messages(options.prompt)), template.stop_ids | tokenizer.stop_ids
     else:
-        prompt, stops = tokenizer.encode(options.prompt), frozenset([tokenizer.eod])
+        prompt, stops = tokenizer.encode(options.prompt), tokenizer.stop_ids
     dtype = DTYPES[loading.dtype_on(device.type)]
     model = LanguageModel(checkpoint, dtype, build(ExtensionConfig, given).loaded()).to(device)
     tokens = model.sample(

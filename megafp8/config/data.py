@@ -10,6 +10,7 @@ TOKENIZER_TYPES = [
     "SentencePieceTokenizer",
     "GPTSentencePieceTokenizer",
     "Llama2Tokenizer",
+    "Llama3Tokenizer",
     "HuggingFaceTokenizer",
     "PretrainedFromHF",
     "HFTokenizer",
@@ -37,7 +38,10 @@ class TokenizerConfig:
         None, "Vocabulary of NullTokenizer and TikTokenizer.", at_least=1, at_most=limits.MAX_VOCABULARY
     )
     padded_vocab_size: int | None = flag(
-        None, "Train this many rows, though the tokenizer has fewer.", at_least=1, at_most=limits.MAX_VOCABULARY
+        None,
+        "Train this many rows, though the tokenizer or the checkpoint has fewer.",
+        at_least=1,
+        at_most=limits.MAX_VOCABULARY,
     )
     tiktoken_pattern: str = flag("v2", "How TikTokenizer splits text before it merges.", choices=["v1", "v2"])
     tiktoken_num_special_tokens: int = flag(1000, "Ids that TikTokenizer reserves, from 0.", at_least=7)

@@ -160,7 +160,7 @@ def _log(config: Config) -> Iterator[Case]:
 
 
 def tokenizer_cases(kind: str) -> Iterator[Case]:
-    hugging_face = ("HuggingFaceTokenizer", "PretrainedFromHF", "HFTokenizer")
+    hugging_face = ("HuggingFaceTokenizer", "PretrainedFromHF", "HFTokenizer", "Llama3Tokenizer")
     reason = f"with {kind}"
     yield kind != "GPT2BPETokenizer", reason, "vocab_file merge_file"
     yield kind in ("GPT2BPETokenizer", "NullTokenizer"), reason, "tokenizer_model"

@@ -68,12 +68,12 @@ def _other_tokenizer(
         return doubt("high ids", f"{prefix} has the id {ids.max()}, past the tokenizer's {tokenizer.vocab_size}")
     if tokenizer.vocab_size > np.iinfo(dataset.dtype).max + 1:
         return doubt("narrow", f"{prefix} stores {dataset.dtype} ids, too narrow for {tokenizer.vocab_size:,} tokens")
-    if tokenizer.eod not in ids:
+    if tokenizer.eos is not None and tokenizer.eos not in ids:
         if len(ends) == 1 and len(sequences) >= 8:
             return doubt("end", f"sequences of {prefix} end in id {min(ends)}, not the tokenizer's EOD {tokenizer.eod}")
         if config.eod_mask_loss or config.reset_position_ids or config.reset_attention_mask:
             text = f"no EOD (id {tokenizer.eod}) was seen in {prefix}, so masks will not act: use --append-eod"
             return [Note("no EOD", text)]
-    if len(ids) >= 10_000 and ids[ids != tokenizer.eod].max(initial=0) < tokenizer.vocab_size // 2:
+    if len(ids) >= 10_000 and ids[ids != tokenizer.eos].max(initial=0) < tokenizer.vocab_size // 2:
         return doubt("low ids", f"{prefix} seems to use under half of the tokenizer's {tokenizer.vocab_size:,} ids")
     return []

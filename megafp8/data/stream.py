@@ -32,9 +32,10 @@ class SampleRules:
 
     def __init__(self, config: Config, tokenizer: Tokenizer, has_padding_ids: bool = True) -> None:
         self._data = config.data
-        self._eod = tokenizer.eod
+        marks = config.data.eod_mask_loss or config.data.reset_position_ids or config.data.reset_attention_mask
+        self._eod = tokenizer.eod if marks else tokenizer.eos
         self.vocabulary = config.model.vocabulary or tokenizer.vocab_size
-        ambiguous = tokenizer.pad in (tokenizer.eod, tokenizer.bos, tokenizer.unk)
+        ambiguous = tokenizer.pad in (tokenizer.eos, tokenizer.bos, tokenizer.unk)
         masks_padding = has_padding_ids and (config.data.allow_ambiguous_pad_tokens or not ambiguous)
         self.pad = tokenizer.pad if masks_padding else None  # The id that is fed as 0, and takes no loss.
 

@@ -8,6 +8,7 @@ from typing import NewType
 
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.folder import step_folder
+from megafp8.checkpoint.generation import with_generation_of
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.listing import Listing
 from megafp8.checkpoint.native import NativeCheckpoint
@@ -20,7 +21,7 @@ from megafp8.formats.megatron.dist import open_torch_dist
 from megafp8.formats.megatron.legacy import open_legacy
 from megafp8.formats.meta import MetaCheckpoint
 from megafp8.hub import Snapshot, is_hub_name
-from megafp8.tokenizer.huggingface import find_template
+from megafp8.tokenizer import carried
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
 HubName = NewType("HubName", str)  # OWNER/NAME.
@@ -99,9 +100,9 @@ def locate(name: str, step: int | None = None, hub: bool = True) -> list[Path]:
 
 
 def fetch_whole(name: str) -> Snapshot:
-    """A model on the Hub, with its chat template."""
+    """A model on the Hub, with its chat templates and its generation settings."""
     snapshot = huggingface.fetch_model(name)
-    find_template(snapshot.find)
+    carried.gather(snapshot.find, snapshot.require([huggingface.CONFIG]))
     return snapshot
 
 
@@ -129,7 +130,7 @@ def chosen_tokenizer(
 ) -> tuple[TokenizerConfig, Tokenizer] | None:
     """The one that the flags name, if any of them is among those `given`. Otherwise the checkpoint's, if it has one."""
     if any(field.name in given for field in flag_fields(TokenizerConfig) if field.name != "padded_vocab_size"):
-        return flags, build_tokenizer(flags)
+        return flags, with_generation_of(checkpoint, build_tokenizer(flags))
     return checkpoint.tokenizer() if checkpoint else None
 
 

@@ -13,7 +13,7 @@ from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference
 from megafp8.formats.settings import Settings, read_values
 from megafp8.formats.tensor_map import Stored, TensorMap, split_name
 from megafp8.formats.torch_file import load_saved
-from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
+from megafp8.tokenizer.tokenizers import Tokenizer, meta_tokenizer
 
 _TENSORS = TensorMap(
     [
@@ -85,12 +85,11 @@ class MetaCheckpoint(ForeignCheckpoint):
             self.notes += (f"the model is whole without {', '.join(unread)}, which was not read",)
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
-        """Llama 3's file of the same name is a list of bytes in Base64, starting with "!", and not SentencePiece's."""
         for path in (self.path / "tokenizer.model", self.path.parent / "tokenizer.model"):
             with parsing(path):
-                if path.is_file() and not _starts_with(path, b"IQ== 0"):
-                    config = TokenizerConfig("Llama2Tokenizer", str(path))
-                    return config, build_tokenizer(config)
+                is_there = path.is_file()
+            if is_there:
+                return meta_tokenizer(path, first_release=not self.model.use_rope_scaling)
         return None
 
     def _load(self, rank: int, ending: str) -> Stock:
@@ -174,8 +173,3 @@ class MetaCheckpoint(ForeignCheckpoint):
 
 def _file_name(rank: int, ending: str) -> str:
     return f"consolidated.{rank:02d}{ending}"
-
-
-def _starts_with(path: Path, start: bytes) -> bool:
-    with open(path, "rb") as file:
-        return file.read(len(start)) == start

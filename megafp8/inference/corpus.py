@@ -117,7 +117,7 @@ class Cutter:
             raise UserError(f"The dataset {dataset.prefix}, sequence {number}: {error}") from None
         if tokenizer is None:
             return 0
-        marks = (tokenizer.bos, tokenizer.eod)
+        marks = (tokenizer.bos, tokenizer.eos)
         return len(tokenizer.decode([token for token in ids.tolist() if token not in marks]).encode())
 
 

@@ -110,7 +110,7 @@ def answers(
 
 
 def _ended(prompt: Prompt, answer: list[int], tokenizer: Tokenizer) -> bool:
-    if len(answer) >= prompt.max_new_tokens or answer[-1] == tokenizer.eod:
+    if len(answer) >= prompt.max_new_tokens or answer[-1] in tokenizer.stop_ids:
         return True
     text = tokenizer.decode(answer)
     return any(stop in text for stop in prompt.stops)

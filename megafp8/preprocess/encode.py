@@ -84,7 +84,7 @@ class _Encoded:
 class _Encoder:
     tokenizer: Tokenizer
     config: InputConfig
-    append_eod: bool
+    eod: int | None  # To end each document with.
 
     def __call__(self, records: list[Record]) -> _Encoded:
         try:
@@ -125,8 +125,8 @@ class _Encoder:
         ends = []
         for strings in documents:
             sequences = [ids for ids in itertools.islice(encoded, len(strings)) if ids]
-            if sequences and self.append_eod:
-                sequences[-1].append(self.tokenizer.eod)
+            if sequences and self.eod is not None:
+                sequences[-1].append(self.eod)
             for ids in sequences:
                 tokens.fromlist(ids)
                 lengths.append(len(ids))
@@ -223,8 +223,9 @@ def preprocess(
 ) -> Tally:
     """Write one dataset for each key, calling `report` after every batch. An error leaves no output."""
     workers = output.workers or min(_core_count(), MAX_WORKERS)
-    results = _encoded(records, _Encoder(tokenizer, config, output.append_eod), workers)
-    counts_unknown = tokenizer.unk not in (None, tokenizer.eod, tokenizer.bos)  # GPT-2 has one token for all three.
+    encoder = _Encoder(tokenizer, config, tokenizer.eod if output.append_eod else None)
+    results = _encoded(records, encoder, workers)
+    counts_unknown = tokenizer.unk not in (None, tokenizer.eos, tokenizer.bos)  # GPT-2 has one token for all three.
     prefixes = [f"{output.output_prefix}_{key}_document" for key in config.keys]
     tally = Tally()
     with contextlib.ExitStack() as stack:

@@ -18,9 +18,11 @@ from megafp8.tokenizer.tokenizers import Tokenizer
 
 
 def with_chosen_template(config: Config, tokenizer: Tokenizer) -> Tokenizer:
-    """The tokenizer with the flags' template among its files, so that checkpoints and exports keep it."""
-    name = config.sft.template if config.data.sft else None
-    return ChatTemplate.of(tokenizer, name).tokenizer if name else tokenizer
+    """The tokenizer with the flags' template and its stops in its files, so that checkpoints and exports keep them."""
+    if not config.data.sft:
+        return tokenizer
+    template = ChatTemplate.of(tokenizer, config.sft.template)
+    return template.tokenizer.stopping_at(template.stop_ids)
 
 
 def prepare_conversations(config: Config, tokenizer: Tokenizer) -> tuple[Config, Prepared | None]:

@@ -3,26 +3,25 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer
 
 from megafp8 import hub
 from megafp8.errors import UserError
-from megafp8.tokenizer.prefix_space import apply_prefix_space
-from megafp8.tokenizer.reading import decoded, read_file
+from megafp8.tokenizer import carried, families
+from megafp8.tokenizer.conversions import byte_level_bpe, frame_texts, from_sentencepiece_folder, is_list_of_ranks
+from megafp8.tokenizer.reading import Find, in_folder, json_bytes, read_file, read_json, read_utf8
 
-CHAT_TEMPLATE = "chat_template.jinja"  # It takes precedence over one in the settings.
+MODEL = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
+VOCABULARIES = (MODEL, "vocab.json", "tokenizer.model")  # A folder has a tokenizer if it has any of these.
 
 _ROLES = ("bos", "eos", "unk", "pad")
-_MODEL = "tokenizer.json"
-_SETTINGS = "tokenizer_config.json"
 _provided: ContextVar[Mapping[str, dict[str, bytes]]] = ContextVar("provided")
-
-Find = Callable[[str], Path | None]  # A tokenizer's file by its name, or None if it has no such file.
 
 
 @contextlib.contextmanager
@@ -42,105 +41,143 @@ def is_on_hub(source: str) -> bool:
 
 
 def gather(source: str) -> dict[str, bytes]:
-    """Reduce a folder, its tokenizer.json or a Hub name to tokenizer.json and a complete tokenizer_config.json.
+    """Reduce a folder, its vocabulary's file or a Hub name to tokenizer.json and a complete tokenizer_config.json.
 
-    A chat template that has a file of its own comes too.
+    What is `carried` comes too.
     """
     fetched = _provided.get(None)
     if fetched and source in fetched:
         return dict(fetched[source])
     if fetched is None and is_on_hub(source):
         try:
-            return _gather(source, hub.Snapshot.latest(source, [_MODEL, _SETTINGS]).find, _MODEL)
+            snapshot = hub.Snapshot.latest(source, [MODEL, SETTINGS, carried.NAMED_TEMPLATE_FILES])
+            return _gather(source, snapshot.find, next(filter(None, map(snapshot.find, VOCABULARIES)), None))
         except hub.NotGiven as error:
             raise UserError(f"--tokenizer-model {error}") from None
     path = Path(os.path.expanduser(source))
     if not path.exists():
         raise UserError(f"--tokenizer-model {source} does not exist. Name a folder, or a model on the Hub.")
     if path.is_dir():
-        return _gather(source, _in_folder(path), _MODEL)
-    return _gather(source, _in_folder(path.parent), path.name)
+        return _gather(source, in_folder(path), vocabulary_in(path))
+    return _gather(source, in_folder(path.parent), path)
 
 
-def _in_folder(folder: Path) -> Find:
-    """A link to nowhere, as a badly copied cache has, is a file that cannot be read and not one that is absent."""
-    return lambda name: folder / name if os.path.lexists(folder / name) else None
+def vocabulary_in(folder: Path) -> Path | None:
+    return next(filter(None, map(in_folder(folder), VOCABULARIES)), None)
 
 
-def _gather(source: str, find: Find, model_name: str) -> dict[str, bytes]:
-    model = _read(find(model_name))
-    settings = _read_json(find(_SETTINGS))
-    if model is None:
-        vocabulary = _read(find("vocab.json"))
-        merges = _read(find("merges.txt"))
-        # Other families ship the same two files, but split text by rules that only their code holds.
-        gpt2 = (settings.get("tokenizer_class") or "GPT2").startswith("GPT2")
-        if vocabulary is None or merges is None or not gpt2:
-            raise UserError(
-                f"--tokenizer-model {source} has no tokenizer.json. Write one with transformers' save_pretrained, "
-                "or name a tokenizer.model file with --tokenizer-type SentencePieceTokenizer."
-            )
-        model = byte_level_bpe(vocabulary, merges).to_str().encode()
-    if "added_tokens_decoder" not in settings:  # Only older folders keep their special tokens apart.
-        settings |= _read_json(find("special_tokens_map.json"))
-        if added := _added_tokens(find("added_tokens.json"), model, settings):
-            settings["added_tokens_decoder"] = added
-    if not settings.get("eos_token"):  # GPT-2 and its kin name them only in the model's configuration.
-        described = _read_json(find("config.json"))
-        tokenizer = Tokenizer.from_buffer(model)
-        for role in ("bos", "eos"):
-            if isinstance(token := described.get(f"{role}_token_id"), int):
-                settings[f"{role}_token"] = settings.get(f"{role}_token") or tokenizer.id_to_token(token)
-    files = {_MODEL: model, _SETTINGS: json.dumps(settings, indent=2).encode()}
-    if template := _read(find_template(find)):
-        files[CHAT_TEMPLATE] = template
-    return files
+def _gather(source: str, find: Find, vocabulary: Path | None) -> dict[str, bytes]:
+    if vocabulary is None:
+        raise UserError(f"--tokenizer-model {source} has none of {', '.join(VOCABULARIES)}. Check the path or name.")
+    settings = read_json(find(SETTINGS))
+    files = carried.gather(find, vocabulary.parent)
+    model_keys = carried.parsed(files, carried.MODEL_KEYS)
+    family = families.family_of(settings, model_keys)
+    is_older = "added_tokens_decoder" not in settings  # Only older folders keep their special tokens apart.
+    if is_older:
+        settings |= read_json(find("special_tokens_map.json"))
+    added = read_json(find("added_tokens.json")) if is_older else {}
+    if vocabulary.suffix == ".model":
+        if added:
+            settings["added_tokens_decoder"] = _described(added, settings)
+        model = from_sentencepiece(read_file(vocabulary), settings, family)
+    else:
+        model = read_utf8(vocabulary) or b""
+        if vocabulary.name == "vocab.json":
+            model = _from_merges(source, model, read_utf8(find("merges.txt")), settings, family)
+        if added and (unknown := _not_added(added, model)):
+            settings["added_tokens_decoder"] = _described(unknown, settings)
+    if not settings.get("eos_token"):
+        _name_both_ends(Tokenizer.from_buffer(model), settings, family, model_keys)
+    if vocabulary.name == "vocab.json":
+        model = _framed(Tokenizer.from_buffer(model), settings)
+    return {MODEL: model, SETTINGS: json_bytes(settings)} | files
 
 
-def find_template(find: Find) -> Path | None:
-    """It changes no id, so a cache without it still serves while the Hub is down."""
-    try:
-        return find(CHAT_TEMPLATE)
-    except hub.NotGiven:
-        return None
+def from_sentencepiece(data: bytes, settings: dict[str, Any], family: str) -> bytes:
+    """A tokenizer.json that holds the family's rules, and `settings` are changed to say so."""
+    if is_list_of_ranks(data):
+        raise ValueError("its tokenizer.model is a list of ranks, which is read as --tokenizer-type Llama3Tokenizer")
+    model = from_sentencepiece_folder(data, settings, family)
+    for role, token in families.DEFAULT_TOKENS[families.LLAMA].items():
+        if model.token_to_id(token) is not None:
+            settings.setdefault(f"{role}_token", token)
+    settings["tokenizer_class"] = families.GENERIC
+    return _framed(model, settings)
 
 
-def _added_tokens(path: Path | None, model: bytes, settings: dict[str, Any]) -> dict[str, Any]:
-    """Those of an older folder's added_tokens.json that the model lacks, in the form of `added_tokens_decoder`."""
-    if path is None:
-        return {}
+def _from_merges(source: str, vocabulary: bytes, merges: bytes | None, settings: dict[str, Any], family: str) -> bytes:
+    if merges is None:
+        raise UserError(f"--tokenizer-model {source} has a vocab.json, but no merges.txt. Fetch it again.")
+    if family == families.GENERIC and not settings.get("tokenizer_class"):
+        family = families.GPT2
+    if family not in families.BYTE_LEVEL:  # Other families split text by rules that only their code holds.
+        raise UserError(
+            f"--tokenizer-model {source} has no tokenizer.json, and its class is none of "
+            f"{', '.join(families.BYTE_LEVEL)}. Write one with transformers' save_pretrained."
+        )
+    model = byte_level_bpe(vocabulary, merges)
+    families.apply_byte_level_rules(model, family)
+    return model.to_str().encode()
+
+
+def _framed(model: Tokenizer, settings: dict[str, Any]) -> bytes:
+    """Without a tokenizer.json, the settings say whether a text gets a BOS and an EOS."""
+    first, last = (settings.get(f"add_{role}_token") and settings.get(f"{role}_token") for role in ("bos", "eos"))
+    if first or last:
+        _add_tokens(model, settings)
+        frame_texts(model, first and _content(first), last and _content(last))
+    return model.to_str().encode()
+
+
+def _name_both_ends(model: Tokenizer, settings: dict[str, Any], family: str, model_keys: dict[str, Any]) -> None:
+    """GPT-2 and its kin leave them to their class, or name them only in the model's configuration."""
+    for role in ("bos", "eos"):
+        default = families.DEFAULT_TOKENS.get(family, {}).get(role)
+        ids = [token for token in carried.id_list(model_keys.get(f"{role}_token_id")) if token >= 0]
+        if settings.get(f"{role}_token"):
+            continue
+        if default and model.token_to_id(default) is not None:
+            settings[f"{role}_token"] = default
+        elif ids:
+            settings[f"{role}_token"] = model.id_to_token(ids[0])
+
+
+def _not_added(added: dict[str, int], model: bytes) -> dict[str, int]:
     known = {token.content for token in Tokenizer.from_buffer(model).get_added_tokens_decoder().values()}
+    return {token: token_id for token, token_id in added.items() if token not in known}
+
+
+def _described(added: dict[str, int], settings: dict[str, Any]) -> dict[str, Any]:
+    """The tokens of an older folder's added_tokens.json, in the form of `added_tokens_decoder`."""
     special = _special_tokens(settings)
     return {
         str(token_id): {"content": token, "special": token in special, "normalized": token not in special}
-        for token, token_id in _read_json(path).items()
-        if token not in known
+        for token, token_id in added.items()
     }
 
 
-def _read(path: Path | None) -> bytes | None:
-    """In UTF-8."""
-    return decoded(read_file(path)).encode() if path else None
-
-
-def _read_json(path: Path | None) -> dict[str, Any]:
-    try:
-        content = json.loads(_read(path) or "{}")
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Repair it, or fetch it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds no JSON object. Repair it, or fetch it again.")
-    return content
+def family_of(files: Mapping[str, bytes]) -> str:
+    """The class under which transformers read the source of these files."""
+    return families.family_of(carried.parsed(files, SETTINGS), carried.parsed(files, carried.MODEL_KEYS))
 
 
 def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
     """The tokenizer that `gather` described, and the ids of those of bos, eos, unk and pad that it has."""
-    model = Tokenizer.from_buffer(files["tokenizer.json"])
-    settings = json.loads(files["tokenizer_config.json"])
+    model = Tokenizer.from_buffer(files[MODEL])
+    settings = json.loads(files[SETTINGS])
     model.no_truncation()  # A saved tokenizer remembers these two, and would cut or pad every document.
     model.no_padding()
-    apply_prefix_space(model, settings)
+    families.apply_prefix_space(model, settings, family_of(files))
     model.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    _add_tokens(model, settings)
+    named = {role: _content(settings[f"{role}_token"]) for role in _ROLES if settings.get(f"{role}_token")}
+    ids = model.get_vocab()
+    return model, {role: ids[token] for role, token in named.items()}
+
+
+def _add_tokens(model: Tokenizer, settings: dict[str, Any]) -> None:
+    """Those that only the settings name."""
     known = {token.content for token in model.get_added_tokens_decoder().values()}
     added = settings.get("added_tokens_decoder", {})
     for token_id in sorted(added, key=int):  # Each new token takes the next id, so the order matters.
@@ -148,15 +185,7 @@ def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
         if entry["content"] not in known:
             known.add(entry["content"])
             model.add_tokens([AddedToken(**entry)])
-    named = {role: _content(settings[f"{role}_token"]) for role in _ROLES if settings.get(f"{role}_token")}
     model.add_special_tokens([token for token in _special_tokens(settings) if token not in known])
-    if "eos" not in named:
-        raise UserError(
-            "The Hugging Face tokenizer has no token to end a document with. Set eos_token in its "
-            "tokenizer_config.json."
-        )
-    ids = model.get_vocab()
-    return model, {role: ids[token] for role, token in named.items()}
 
 
 def _special_tokens(settings: dict[str, Any]) -> list[str]:
@@ -169,17 +198,3 @@ def _special_tokens(settings: dict[str, Any]) -> list[str]:
 
 def _content(token: Any) -> str:
     return token["content"] if isinstance(token, dict) else token
-
-
-def byte_level_bpe(vocabulary: bytes, merges: bytes) -> Tokenizer:
-    """GPT-2's tokenizer, from the contents of vocab.json and merges.txt."""
-    lines = [line.strip("\r") for line in decoded(merges).split("\n")]
-    pairs = []
-    for line in lines:
-        if line and not line.startswith("#version"):
-            left, _, right = line.partition(" ")
-            pairs.append((left, right))
-    model = Tokenizer(models.BPE(json.loads(vocabulary), pairs))
-    model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    model.decoder = decoders.ByteLevel()
-    return model

@@ -12,7 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from megafp8.errors import UserError
-from megafp8.tokenizer.huggingface import CHAT_TEMPLATE
+from megafp8.tokenizer import carried
 from megafp8.tokenizer.reading import decoded, read_file
 from megafp8.tokenizer.tokenizers import Tokenizer
 
@@ -37,10 +37,16 @@ BUILT_IN = {
 
 
 def own_template(tokenizer: Tokenizer) -> str | None:
+    return own_templates(tokenizer).get("default")
+
+
+def own_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    """By name. As in transformers, those of the settings count only if no template has a file of its own."""
     files = tokenizer.files()
-    if CHAT_TEMPLATE in files:
-        return files[CHAT_TEMPLATE].decode()
-    return _in_settings(json.loads(files.get("tokenizer_config.json", "{}")))
+    found = carried.parsed(files, carried.NAMED_TEMPLATES)
+    if carried.CHAT_TEMPLATE in files:
+        found = {"default": files[carried.CHAT_TEMPLATE].decode()} | found
+    return found or _in_settings(carried.parsed(files, "tokenizer_config.json"))
 
 
 def named_template(name: str) -> str:
@@ -51,7 +57,7 @@ def named_template(name: str) -> str:
     try:
         source: str | None = decoded(read_file(path))
         if source and path.suffix.lower() == ".json":
-            source = _in_settings(json.loads(source))
+            source = _in_settings(json.loads(source)).get("default")
     except OSError as error:
         raise UserError(
             f"Cannot read the chat template {name}: {error.strerror}. Name a file, or one of {', '.join(BUILT_IN)}."
@@ -63,12 +69,12 @@ def named_template(name: str) -> str:
     return source
 
 
-def _in_settings(settings: object) -> str | None:
+def _in_settings(settings: object) -> dict[str, str]:
     found = settings.get("chat_template") if isinstance(settings, dict) else None
     if isinstance(found, list):  # Several, by name.
-        named = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
-        found = named.get("default")
-    return found if isinstance(found, str) else None
+        found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
+    named = found if isinstance(found, dict) else {"default": found}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
 def compiled(source: str, variables: dict[str, str]) -> jinja2.Template:

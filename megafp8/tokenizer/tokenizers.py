@@ -4,7 +4,8 @@ import abc
 import base64
 import copy
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import sentencepiece
@@ -12,7 +13,7 @@ import tokenizers
 
 from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
-from megafp8.tokenizer import huggingface
+from megafp8.tokenizer import carried, conversions, huggingface, meta
 from megafp8.tokenizer.reading import read_file
 
 MAX_TIKTOKEN_SPECIALS = 100_000
@@ -22,7 +23,7 @@ class Tokenizer(abc.ABC):
     """Text to ids and back. `pad` and `unk` serve the loader's rule for padding."""
 
     vocab_size: int
-    eod: int
+    eos: int | None = None
     bos: int | None = None
     pad: int | None = None
     unk: int | None = None
@@ -32,15 +33,39 @@ class Tokenizer(abc.ABC):
         self._files = files
         self._load(config, files)
 
+    @property
+    def eod(self) -> int:
+        """The token that ends a document, for the work that cannot do without one."""
+        if self.eos is None:
+            raise UserError(
+                "The tokenizer has no token to end a document with. Set eos_token in a tokenizer_config.json beside "
+                "its file, and name it with --tokenizer-type HuggingFaceTokenizer."
+            )
+        return self.eos
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The end of a document, and any other token at which the model's generation settings stop."""
+        return frozenset(carried.id_list(self.eos) + carried.stop_ids(self._files))
+
     def files(self) -> dict[str, bytes]:
-        """The files that `stored_tokenizer` rebuilds this from."""
+        """The files that `stored_tokenizer` rebuilds this from, and those that are `carried` with them."""
         return dict(self._files)
 
-    def with_chat_template(self, source: str) -> "Tokenizer":
-        """The same tokenizer, whose files hold this template in place of any other."""
+    def carrying(self, files: dict[str, bytes]) -> "Tokenizer":
+        """The same tokenizer with these files, which differ from its own only in what is `carried`."""
         changed = copy.copy(self)
-        changed._files = self._files | {huggingface.CHAT_TEMPLATE: source.encode()}
+        changed._files = files
         return changed
+
+    def with_chat_template(self, source: str) -> "Tokenizer":
+        """The same tokenizer, whose files hold this template in place of any others."""
+        files = {name: data for name, data in self._files.items() if name != carried.NAMED_TEMPLATES}
+        return self.carrying(files | {carried.CHAT_TEMPLATE: source.encode()})
+
+    def stopping_at(self, tokens: Iterable[int]) -> "Tokenizer":
+        """The same tokenizer, for a model that has learned to end its texts with these too."""
+        return self.carrying(carried.with_stops(self._files, tokens))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -74,7 +99,7 @@ class _Null(Tokenizer):
         if config.vocab_size is None:
             raise UserError("--tokenizer-type NullTokenizer needs --vocab-size.")
         self.vocab_size = config.vocab_size
-        self.eod = self.vocab_size - 1 if config.null_tokenizer_eod_id is None else config.null_tokenizer_eod_id
+        self.eos = self.vocab_size - 1 if config.null_tokenizer_eod_id is None else config.null_tokenizer_eod_id
         self.pad = _optional(config.null_tokenizer_pad_id)
         if self.eod >= self.vocab_size:
             raise UserError(f"--null-tokenizer-eod-id {self.eod} must be below --vocab-size {self.vocab_size}.")
@@ -97,15 +122,15 @@ class _SentencePiece(Tokenizer):
     sources = (("tokenizer.model", "tokenizer_model"),)
 
     def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
+        if conversions.is_list_of_ranks(files["tokenizer.model"]):
+            raise ValueError("it is a list of ranks, which is read as --tokenizer-type Llama3Tokenizer")
         self._model = model = sentencepiece.SentencePieceProcessor()
         model.load_from_serialized_proto(files["tokenizer.model"])
         self.vocab_size = model.vocab_size()
-        self.eod = model.eos_id()
+        self.eos = _optional(model.eos_id())
         self.bos = _optional(model.bos_id())
         self.pad = _optional(model.pad_id())
         self.unk = _optional(model.unk_id())
-        if self.eod < 0:
-            raise ValueError("it has no end-of-sequence token")
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return self._model.encode(texts, num_threads=1) if texts else []
@@ -123,6 +148,8 @@ class _HuggingFace(Tokenizer):
 
     def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
         model, special = huggingface.load(files)
+        if config.tokenizer_type == "HFTokenizer" and (end := model.token_to_id("<|endoftext|>")) is not None:
+            special.setdefault("eos", end)  # The type is GPT-NeoX's, whose bare tokenizer.json ends documents so.
         self._use(model, special, templated=not config.tokenizer_hf_no_include_special_tokens)
 
     def _use(self, model: tokenizers.Tokenizer, special: dict[str, int], templated: bool) -> None:
@@ -130,7 +157,7 @@ class _HuggingFace(Tokenizer):
         self._model = model
         self._templated = templated
         self.vocab_size = max(model.get_vocab().values()) + 1
-        self.eod = special["eos"]
+        self.eos = special.get("eos")
         self.bos = special.get("bos")
         self.pad = special.get("pad")
         self.unk = special.get("unk")
@@ -152,7 +179,7 @@ class _Gpt2(_HuggingFace):
     sources = (("vocab.json", "vocab_file"), ("merges.txt", "merge_file"))
 
     def _load(self, config: TokenizerConfig, files: dict[str, bytes]) -> None:
-        model = huggingface.byte_level_bpe(files["vocab.json"], files["merges.txt"])
+        model = conversions.byte_level_bpe(files["vocab.json"], files["merges.txt"])
         end = model.token_to_id("<|endoftext|>")
         if end is None:
             raise ValueError("the vocabulary has no <|endoftext|>")
@@ -204,7 +231,7 @@ class _Tiktoken(Tokenizer):
         )
         self.unk = names.index("<unk>")
         self.bos = names.index("<s>")
-        self.eod = names.index("</s>")
+        self.eos = names.index("</s>")
         self.pad = names.index("<pad>")
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
@@ -233,6 +260,7 @@ _TYPES: dict[str, type[Tokenizer]] = {
     "PretrainedFromHF": _HuggingFace,
     "HFTokenizer": _HuggingFace,
     "SFTTokenizer": _HuggingFace,
+    "Llama3Tokenizer": _HuggingFace,
     "TikTokenizer": _Tiktoken,
     "NullTokenizer": _Null,
 }
@@ -249,15 +277,37 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
             "Give what is missing, or choose the --tokenizer-type that fits your tokenizer."
         )
     origin = " ".join(f"{name} {path}" for name, path in flags.items())
-    return _make(config, paths, origin, fetch=kind is _HuggingFace)
+    if kind is _HuggingFace:
+        return _make(config, lambda: _gathered(config.tokenizer_type, paths[huggingface.MODEL]), origin)
+    return _make(config, lambda: {name: read_file(Path(path)) for name, path in paths.items()}, origin)
+
+
+def _gathered(tokenizer_type: str, source: str) -> dict[str, bytes]:
+    """Llama3Tokenizer takes Meta's file or its folder, besides all that a Hugging Face tokenizer may be."""
+    if tokenizer_type == "Llama3Tokenizer":
+        named = Path(os.path.expanduser(source))
+        path = huggingface.vocabulary_in(named) if named.is_dir() else named
+        if path and path.is_file() and conversions.is_list_of_ranks(data := read_file(path)):
+            return meta.llama3_files(data)
+    return huggingface.gather(source)
 
 
 def stored_tokenizer(config: TokenizerConfig, folder: Path) -> Tokenizer:
     """Rebuild a tokenizer from a folder of its `files()`, whatever paths `config` names."""
-    paths = {name: str(folder / name) for name, _ in _TYPES[config.tokenizer_type].sources}
-    if (template := folder / huggingface.CHAT_TEMPLATE).exists():
-        paths[template.name] = str(template)
-    return _make(config, paths, str(folder), fetch=False)
+    names = [name for name, _ in _TYPES[config.tokenizer_type].sources]
+    names += [name for name in carried.NAMES if names and (folder / name).exists()]
+    return _make(config, lambda: {name: read_file(folder / name) for name in names}, str(folder))
+
+
+def meta_tokenizer(path: Path, first_release: bool) -> tuple[TokenizerConfig, Tokenizer]:
+    """Of the tokenizer.model beside Meta's weights. If that is Llama 3's, `first_release` tells it from 3.1's."""
+
+    def files() -> dict[str, bytes]:
+        data = read_file(path)
+        return meta.llama3_files(data, first_release) if conversions.is_list_of_ranks(data) else meta.llama2_files(data)
+
+    config = TokenizerConfig("HuggingFaceTokenizer", str(path))
+    return config, _make(config, files, str(path))
 
 
 def fetch_from_hub(config: TokenizerConfig) -> dict[str, dict[str, bytes]]:
@@ -268,14 +318,10 @@ def fetch_from_hub(config: TokenizerConfig) -> dict[str, dict[str, bytes]]:
     return {}
 
 
-def _make(config: TokenizerConfig, paths: dict[str, str], origin: str, fetch: bool) -> Tokenizer:
-    """`origin` names the files in messages. With `fetch`, the path may be a Hugging Face folder or a Hub name."""
+def _make(config: TokenizerConfig, files: Callable[[], dict[str, bytes]], origin: str) -> Tokenizer:
+    """`origin` names the files in messages."""
     try:
-        if fetch:
-            files = huggingface.gather(paths["tokenizer.json"])
-        else:
-            files = {name: read_file(Path(path)) for name, path in paths.items()}
-        return _TYPES[config.tokenizer_type](config, files)
+        return _TYPES[config.tokenizer_type](config, files())
     except UserError:
         raise
     except OSError as error:

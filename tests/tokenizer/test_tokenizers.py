@@ -182,9 +182,10 @@ def test_a_hub_name_matches_transformers(name):
 def test_a_hub_name_fetches_only_the_tokenizer_s_files(configs, mock_hub):
     mock = mock_hub
     shutil.copytree(configs["hf"]["tokenizer_model"], mock.model, dirs_exist_ok=True)
-    (mock.model / "config.json").touch()
+    for name in ("config.json", "model.safetensors"):
+        (mock.model / name).touch()
     assert make(configs, "hf", tokenizer_model="owner/model").files() == make(configs, "hf").files()
-    assert mock.fetched() == {"tokenizer.json", "tokenizer_config.json"}
+    assert mock.fetched() == {"tokenizer.json", "tokenizer_config.json", "config.json"}
     with pytest.raises(UserError, match="--tokenizer-model owner/modle does not exist here, and the Hugging Face Hub"):
         make(configs, "hf", tokenizer_model="owner/modle")
 

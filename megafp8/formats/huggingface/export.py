@@ -1,6 +1,5 @@
 """Write any checkpoint as a Hugging Face model, a bounded chunk at a time."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -24,15 +23,13 @@ from megafp8.errors import UserError
 from megafp8.files import write_synced
 from megafp8.formats.huggingface import fp8
 from megafp8.formats.huggingface.export_config import dropout_config, to_config
-from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
+from megafp8.formats.huggingface.export_tokenizer import generation_config, token_ids, tokenizer_files
 from megafp8.formats.huggingface.names import is_gpt2, tensor_map
 from megafp8.formats.huggingface.reader import CONFIG
 from megafp8.formats.tensor_map import split_name
 from megafp8.model.outline import logical_shapes
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel import Box
-from megafp8.tokenizer.chat import ChatTemplate
-from megafp8.tokenizer.templates import own_template
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 
@@ -68,10 +65,9 @@ def export(
             "Use its own tokenizer."
         )
     plain_dtype = DTYPES["bf16" if dtype == "fp8" else dtype] if dtype else _exact_dtype(checkpoint)
-    special = _special_tokens(tokenizer)
-    config |= special
+    config |= token_ids(checkpoint, tokenizer)
     config["dtype"] = config["torch_dtype"] = str(plain_dtype).removeprefix("torch.")  # For transformers 5 and 4.
-    files = tokenizer_files(tokenizer) if tokenizer else {}
+    files = tokenizer_files(tokenizer, config["model_type"]) if tokenizer else {}
     tensors = _tensors(checkpoint, plain_dtype)
     entries = {key: _Entry([(key, plain_dtype, tensor.shape)], _chunks(tensor)) for key, tensor in tensors.items()}
     if dtype == "fp8":
@@ -89,7 +85,7 @@ def export(
         places = {key: split.tensor_to_filename[name] for name, entry in entries.items() for key, *_ in entry.layout}
         index = {"metadata": split.metadata, "weight_map": places}
         files["model.safetensors.index.json"] = _json(index)
-    files |= {"generation_config.json": _json(special | _answer_ends(tokenizer)), CONFIG: _json(config)}
+    files |= {"generation_config.json": generation_config(checkpoint, tokenizer), CONFIG: _json(config)}
     with staged_folder(folder, last=CONFIG) as scratch:
         for file, keys in split.filename_to_tensors.items():
             layout = [line for key in keys for line in entries[key].layout]
@@ -105,22 +101,6 @@ def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
     if len(dtypes) == 1 and not checkpoint.model.apply_layernorm_1p:
         return dtypes.pop()
     return torch.float32
-
-
-def _special_tokens(tokenizer: Tokenizer | None) -> dict[str, int | None]:
-    """Left out, they would take a family's defaults, which belong to another vocabulary."""
-    if tokenizer is None:
-        return {"bos_token_id": None, "eos_token_id": None}
-    return {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eod}
-
-
-def _answer_ends(tokenizer: Tokenizer | None) -> dict[str, list[int]]:
-    """Generation must also stop at the chat template's end token, where that is not the tokenizer's EOS."""
-    if tokenizer and own_template(tokenizer):
-        with contextlib.suppress(UserError):  # A template that we cannot render is still exported.
-            if others := ChatTemplate.of(tokenizer).stop_ids - {tokenizer.eod}:
-                return {"eos_token_id": [tokenizer.eod, *others]}
-    return {}
 
 
 def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:

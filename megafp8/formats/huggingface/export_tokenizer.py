@@ -1,19 +1,48 @@
-"""Restate a tokenizer as the `tokenizer.json` that Hugging Face's libraries load."""
+"""Write a tokenizer, and how its model generates, so that Hugging Face's libraries read them as they did the source."""
 
-import json
+import contextlib
+import copy
+from typing import Any
 
+import tokenizers
+
+from megafp8.checkpoint.generation import generation_files
+from megafp8.checkpoint.interface import Checkpoint
+from megafp8.console import warn_alone
 from megafp8.errors import UserError
-from megafp8.tokenizer.huggingface import CHAT_TEMPLATE
+from megafp8.tokenizer import carried, families, huggingface
+from megafp8.tokenizer.chat import ChatTemplate
+from megafp8.tokenizer.reading import json_bytes
 from megafp8.tokenizer.restated import restated
+from megafp8.tokenizer.templates import own_template, own_templates
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 _PROBE = "The 2 quick foxes jumped,\n  didn't they?\tNaïve café: 1024 → 東京 (x_y = 3.5)."
 
 
-def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+def token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """For config.json. Left out, they would take a family's defaults, which belong to another vocabulary."""
+    ids = {"bos_token_id": tokenizer.bos if tokenizer else None, "eos_token_id": tokenizer.eos if tokenizer else None}
+    files = tokenizer.files() if tokenizer else generation_files(checkpoint)
+    model_keys = carried.parsed(files, carried.MODEL_KEYS)
+    return ids | {key: model_keys[key] for key in carried.ID_KEYS if key in model_keys}
+
+
+def generation_config(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> bytes:
+    """The source's. A model that had none, or that was fine-tuned, also stops where its template ends a turn."""
+    files = tokenizer.files() if tokenizer else generation_files(checkpoint)
+    if carried.GENERATION in files and not (checkpoint.flags or {}).get("sft"):
+        return files[carried.GENERATION]
+    files.setdefault(carried.GENERATION, json_bytes(token_ids(checkpoint, tokenizer)))
+    if tokenizer and own_template(tokenizer):
+        with contextlib.suppress(UserError):  # A template that we cannot render is still exported.
+            files = carried.with_stops(files, ChatTemplate.of(tokenizer).stop_ids)
+    return files[carried.GENERATION]
+
+
+def tokenizer_files(tokenizer: Tokenizer, model_type: str | None = None) -> dict[str, bytes]:
     """Files that give the same ids as `tokenizer`. NullTokenizer has no text, and so no files."""
-    files = tokenizer.files()
-    if not files:
+    if not tokenizer.files():
         return {}
     model, settings = restated(tokenizer)
     if tokenizer.encode(_PROBE) != model.encode(_PROBE).ids:
@@ -24,11 +53,43 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
             "This tokenizer has no exact tokenizer.json. Give --no-tokenizer, or name a Hugging Face one with "
             "--tokenizer-type HuggingFaceTokenizer --tokenizer-model FOLDER."
         )
-    # Under a family's own class, transformers would rebuild parts of the tokenizer in that family's way.
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    _name_class(tokenizer, model, settings)
+    settings.setdefault("clean_up_tokenization_spaces", False)
     settings["model_input_names"] = ["input_ids", "attention_mask"]
-    exported = {"tokenizer.json": model.to_str().encode()}
-    if CHAT_TEMPLATE in files:
-        exported[CHAT_TEMPLATE] = files[CHAT_TEMPLATE]
-        settings["chat_template"] = files[CHAT_TEMPLATE].decode()  # Where older programs look for it.
-    return exported | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+    exported = {huggingface.MODEL: model.to_str().encode()}
+    templates = own_templates(tokenizer)
+    if list(templates) == ["default"]:
+        exported[carried.CHAT_TEMPLATE] = templates["default"].encode()
+        settings["chat_template"] = templates["default"]  # Where older programs look for it.
+    elif templates:  # A file for one of them would hide the others.
+        settings["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
+    _warn_if_rebuilt(model, settings, families.family_of(settings, {"model_type": model_type}))
+    return exported | {huggingface.SETTINGS: json_bytes(settings)}
+
+
+def _name_class(tokenizer: Tokenizer, model: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """A family's class rebuilds parts of a tokenizer, so only the source's class gives the source's ids."""
+    files = tokenizer.files()
+    family = huggingface.family_of(files) if huggingface.MODEL in files else families.GENERIC
+    if settings.pop("auto_map", None):
+        warn_alone("The code that the tokenizer's auto_map names is not exported. The export goes by its files alone.")
+        family = families.GENERIC
+    if family == families.LLAMA and families.byte_level_steps(model):
+        family = families.GENERIC
+    if family == families.LLAMA and settings.get("add_prefix_space"):
+        del settings["add_prefix_space"]  # It is the default, and would have transformers 4 look for a tokenizer.model.
+    settings["tokenizer_class"] = family
+
+
+def _warn_if_rebuilt(model: tokenizers.Tokenizer, settings: dict[str, Any], family: str) -> None:
+    """The source may name a class that does not fit it, and every Qwen2 model gets Qwen's, whatever we name."""
+    if family not in families.BYTE_LEVEL:
+        return
+    rebuilt = copy.deepcopy(model)
+    families.apply_byte_level_rules(rebuilt, family)
+    families.apply_prefix_space(rebuilt, settings, family)
+    if rebuilt.encode(_PROBE).ids != model.encode(_PROBE).ids:
+        warn_alone(
+            f"transformers' AutoTokenizer will read this tokenizer as a {family}, whose rules give other ids than "
+            "megafp8 takes from its files. To get those, load it with PreTrainedTokenizerFast.from_pretrained."
+        )

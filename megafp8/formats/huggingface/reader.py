@@ -16,6 +16,8 @@ from megafp8.formats.huggingface.names import HEAD, is_gpt2, tensor_map
 from megafp8.formats.safetensors_file import read_tensors
 from megafp8.formats.settings import Settings, read_values
 from megafp8.formats.torch_file import load_saved
+from megafp8.tokenizer.carried import NAMED_TEMPLATE_FILES
+from megafp8.tokenizer.huggingface import vocabulary_in
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
 CONFIG = "config.json"
@@ -45,12 +47,9 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
         self.tensors = stock.logical(self.model, functools.partial(table.find, take=stock.take))
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
-        if os.path.lexists(self.path / "tokenizer.json") or os.path.lexists(self.path / "vocab.json"):
-            config = TokenizerConfig("HuggingFaceTokenizer", str(self.path))
-        elif os.path.lexists(self.path / "tokenizer.model"):
-            config = TokenizerConfig("Llama2Tokenizer", str(self.path / "tokenizer.model"))
-        else:
+        if vocabulary_in(self.path) is None:
             return None
+        config = TokenizerConfig("HuggingFaceTokenizer", str(self.path))
         return config, build_tokenizer(config)
 
     def _tie(self, tensors: dict[str, Any], embedding_key: str, head_key: str) -> None:
@@ -78,7 +77,7 @@ def read_description(name: str) -> Description:
 
 def fetch_model(name: str) -> hub.Snapshot:
     """Fetch the configuration, the tokenizer and one set of weights. An unsupported model fetches no weights."""
-    snapshot = hub.Snapshot.latest(name, [CONFIG])
+    snapshot = hub.Snapshot.latest(name, [CONFIG, NAMED_TEMPLATE_FILES])
     _description_on_hub(snapshot)
     others = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
     if not snapshot.find("tokenizer.json"):

@@ -222,7 +222,8 @@ def test_a_hub_name_fetches_only_what_is_needed(shard_size, mock_hub):
     assert read_description("owner/model").model.kv_heads == 2
     assert mock.fetched() == {"config.json"}
     assert_same_logits("owner/model", llama)
-    assert mock.fetched() == {"config.json", "tokenizer.json", *(path.name for path in mock.model.glob("model*"))}
+    small = "config.json", "generation_config.json", "tokenizer.json"
+    assert mock.fetched() == {*small, *(path.name for path in mock.model.glob("model*"))}
     with pytest.raises(UserError, match="owner/modle does not exist here, and the Hugging Face Hub"):
         megafp8.load_model("owner/modle")
 
