@@ -3,6 +3,8 @@
 Code may be moved and renamed, so two extensions are compared by what they build. Names are only for the messages.
 """
 
+import dataclasses
+
 from megafp8.checkpoint.interface import Checkpoint, ExtensionRecord
 from megafp8.config import Config, ModelConfig
 from megafp8.errors import UserError
@@ -93,7 +95,7 @@ def notes_on_starting_from(checkpoint: Checkpoint, config: Config) -> list[str]:
     """A new run may add layers to the weights that it starts from, and leave layers out."""
     if not (difference := _difference(checkpoint, config.model, config.user_code)):
         return []
-    ours, theirs = outline(config.model, config.user_code).shapes, checkpoint.shapes()
+    ours, theirs = outline(_before_growth(config.model, checkpoint), config.user_code).shapes, checkpoint.shapes()
     for name, shape in ours.items():
         if theirs.get(name, shape) != shape:
             raise UserError(
@@ -113,7 +115,7 @@ def _difference(checkpoint: Checkpoint, model: ModelConfig, extension: Extension
     saved = checkpoint.extension
     if not (extension.block or (saved and saved.blocks)):
         return None
-    ours, shapes = outline(model, extension), checkpoint.shapes()
+    ours, shapes = outline(_before_growth(model, checkpoint), extension), checkpoint.shapes()
     blocks = saved.blocks if saved and saved.blocks else outline(checkpoint.model).blocks
     for number, (now, then) in enumerate(zip(ours.blocks, blocks, strict=True)):
         if now != then:
@@ -122,6 +124,10 @@ def _difference(checkpoint: Checkpoint, model: ModelConfig, extension: Extension
         if ours.shapes.get(name) != shapes.get(name):
             return f"{name} is {_shape(ours.shapes.get(name))}, and was {_shape(shapes.get(name))}"
     return None
+
+
+def _before_growth(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    return dataclasses.replace(model, vocabulary=checkpoint.model.vocabulary)
 
 
 def _described(record: ExtensionRecord | None) -> str:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from megafp8.checkpoint.growth import GROWING, with_mean_rows, with_zero_rows
 from megafp8.checkpoint.interface import MASTER, Checkpoint
 from megafp8.checkpoint.lazy import CHUNK, cached_spans, new_chunk
 from megafp8.config import ModelConfig
@@ -49,7 +50,7 @@ def _weight_source(engine: Engine, checkpoint: Checkpoint | None, masters: bool)
     initial = initial_weights(parameters, config.random.seed, engine.runtime.device)
     if checkpoint is None:
         return initial
-    stored, shapes = weight_reader(checkpoint, config.model, masters), checkpoint.shapes()
+    stored, shapes = with_mean_rows(weight_reader(checkpoint, config.model, masters), checkpoint), checkpoint.shapes()
     users = {parameter.name for parameter in parameters if parameter.kind == "extension"}
 
     def read(name: str, box: Box) -> Tensor:
@@ -124,13 +125,13 @@ def _for_each_segment(optimizer: Optimizer, restore: Callable[[Segment], None], 
 def _restore_moment(
     checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, tp: Group, link: HostLink
 ) -> None:
-    def read(name: str, box: Box) -> Tensor:
-        return checkpoint.read(f"{slot}/{name}", box)
-
-    name = f"{slot}/{segment.parameter.name}"
+    parameter, name = segment.parameter, f"{slot}/{segment.parameter.name}"
+    read = with_zero_rows(lambda weight, box: checkpoint.read(f"{slot}/{weight}", box), checkpoint)
+    # Stored codes follow a rank's share of the rows, and a larger vocabulary is shared out differently.
+    has_grown = parameter.name in GROWING and parameter.info.shape[0] != checkpoint.model.vocabulary
     if moment.values.dtype == torch.float32:
-        segment.parameter.fill(moment.values, segment.offset, read)
-    elif not checkpoint.copy_codes(name, (tp.rank, tp.size), segment.offset, moment):
+        parameter.fill(moment.values, segment.offset, read)
+    elif has_grown or not checkpoint.copy_codes(name, (tp.rank, tp.size), segment.offset, moment):
         values, key = _gathered(segment, read, link.device), make_key("restore", name)
         with _written(*moment, link) as written:
             for at in cached_spans(values):

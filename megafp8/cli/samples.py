@@ -54,6 +54,9 @@ def main(argv: Sequence[str]) -> None:
         vocabulary=checkpoint.model.vocabulary if checkpoint else config.tokenizer.padded_vocab_size or 0,
     )
     tokenizer = with_chosen_template(config, _tokenizer(config, checkpoint))
+    if checkpoint:  # The run would grow its vocabulary.
+        rows = config.model.vocabulary, tokenizer.vocab_size, config.tokenizer.padded_vocab_size or 0
+        config = config.replace(vocabulary=max(rows))
     config, conversations = prepare_conversations(config, tokenizer)
     consumed = progress.consumed if progress else {}
     streams = build_streams(

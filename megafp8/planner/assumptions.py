@@ -1,5 +1,6 @@
 """Complete a training command line for planning, without its data, and say what had to be assumed."""
 
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -14,7 +15,12 @@ from megafp8.formats.detect import locate, open_folder
 from megafp8.planner.named_model import model_values
 from megafp8.tokenizer.tokenizers import build_tokenizer
 
-USUAL_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "TikTokenizer": 2**17}
+USUAL_VOCABULARIES = {
+    "GPT2BPETokenizer": 50257,
+    "Llama2Tokenizer": 32000,
+    "Llama3Tokenizer": 128256,
+    "TikTokenizer": 2**17,
+}
 LONGEST_ASSUMED = 4096  # Models' stated contexts are far longer than what they were mostly trained on.
 
 
@@ -68,6 +74,7 @@ def completed(config: Config, gpus: int | None) -> tuple[Config, list[str]]:
     assumed: list[str] = []
     if path := _checkpoint_path(config):
         config = reconciled(config, open_folder(path))
+        config = config.replace(vocabulary=max(config.model.vocabulary, _asked_rows(config)))
     else:
         vocabulary, assumed = _vocabulary(config)
         config = config.replace(vocabulary=vocabulary)
@@ -88,6 +95,18 @@ def _checkpoint_path(config: Config) -> Path | None:
     """The one that the run would start from, if it is on this machine."""
     names = filter(None, (config.checkpoint.load, config.checkpoint.pretrained_checkpoint))
     return next((path for name in names for path in locate(name, hub=False)), None)
+
+
+def _asked_rows(config: Config) -> int:
+    """Those to which the flags would grow a checkpoint's vocabulary; 0 if they name no size that is at hand."""
+    settings = config.tokenizer
+    source = settings.tokenizer_model or settings.vocab_file
+    if settings.padded_vocab_size or not source:
+        return settings.padded_vocab_size or settings.vocab_size or 0
+    if Path(source).exists():
+        with contextlib.suppress(UserError):
+            return build_tokenizer(settings).vocab_size
+    return 0
 
 
 def _vocabulary(config: Config) -> tuple[int, list[str]]:

@@ -84,6 +84,8 @@ def changes_since(checkpoint: Checkpoint, config: Config, flags: dict[str, Any])
                 text = f"{spelling(name)}: {_shown(before[name])} -> {_shown(flags.get(name))}"
                 is_noisier = name == "global_batch_size" and flags[name] < before[name]
                 changes.append(Change(text, Reach.OBJECTIVE if is_noisier else reaches().get(name, Reach.UPDATES)))
+    if (rows := checkpoint.model.vocabulary) != config.model.vocabulary:
+        changes.append(Change(f"the vocabulary's rows: {rows} -> {config.model.vocabulary}", Reach.OBJECTIVE))
     then, now = _doors(checkpoint.extension), _doors(record_of(config))
     if then != now:
         changes.append(Change(f"the extension's parts: {_shown(then)} -> {_shown(now)}", Reach.OBJECTIVE))

@@ -181,7 +181,7 @@ class _Builder:
         with control.agreed():
             if resumed:
                 check_states(resumed)
-            config, tokenizer = settled(self._config, checkpoint)
+            config, tokenizer = settled(self._flags_for(checkpoint), checkpoint)
             config, conversations = prepare_conversations(config, tokenizer)
             notes = []
             if resumed:
@@ -234,6 +234,12 @@ class _Builder:
         if resumed and not origin.goes_on:  # A rollback past here would set aside the step that the command names.
             run.line.boundary = progress.iteration
         return run
+
+    def _flags_for(self, checkpoint: Checkpoint | None) -> Config:
+        """An older checkpoint may be from before the vocabulary grew, and the engine has its rows already."""
+        if self._engine and checkpoint and (rows := self._engine.config.model.vocabulary) > checkpoint.model.vocabulary:
+            return self._config.replace(padded_vocab_size=rows)
+        return self._config
 
     def _require_same_datasets(self, streams: Streams, config: Config) -> None:
         everyone = self._control.gather(streams.users_splits())

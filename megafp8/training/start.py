@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from megafp8.checkpoint.architecture import reconciled
+from megafp8.checkpoint.growth import growth_notes, rows_for
 from megafp8.checkpoint.interface import Checkpoint, Progress
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
@@ -51,12 +52,16 @@ def settled(config: Config, checkpoint: Checkpoint | None) -> tuple[Config, Toke
         raise no_tokenizer(checkpoint)
     settings, tokenizer = chosen or (config.tokenizer, build_tokenizer(config.tokenizer))
     config = dataclasses.replace(config, tokenizer=settings)
-    rows = checkpoint.model.vocabulary if checkpoint else asked or tokenizer.vocab_size
-    if asked and asked != rows:
-        raise UserError(f"--padded-vocab-size is {asked}, but the checkpoint has {rows} rows. Drop the flag.")
+    if checkpoint:
+        rows = rows_for(checkpoint, tokenizer, asked)
+        config = config.replace(notes=(*config.notes, *growth_notes(checkpoint, rows)))
+    else:
+        rows = asked or tokenizer.vocab_size
+        tokenizer = tokenizer.stopping_at(tokenizer.stop_ids)  # Its generation settings were another model's.
     if rows < tokenizer.vocab_size:
-        owner, fix = ("the checkpoint", "Use its own tokenizer") if checkpoint else ("--padded-vocab-size", "Raise it")
-        raise UserError(f"The tokenizer has {tokenizer.vocab_size} tokens, but {owner} has only {rows}. {fix}.")
+        raise UserError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but --padded-vocab-size is {rows}. Raise it."
+        )
     return checked(config.replace(vocabulary=rows)), with_chosen_template(config, tokenizer)
 
 
