@@ -29,7 +29,9 @@ def with_generation_of(checkpoint: Checkpoint | None, tokenizer: Tokenizer) -> T
         if own is None or other_vocabulary(tokenizer, own):
             return tokenizer
         if own.eos != tokenizer.eos:
-            return tokenizer.carrying(files).stopping_at(carried.id_list(tokenizer.eos))
+            return tokenizer.carrying(
+                carried.with_stops(files, carried.stop_ids(files) + carried.id_list(tokenizer.eos))
+            )
     ids = {key: value for key, value in carried.parsed(theirs, carried.MODEL_KEYS).items() if key in carried.ID_KEYS}
     return tokenizer.carrying(files | {carried.MODEL_KEYS: json_bytes(carried.parsed(files, carried.MODEL_KEYS) | ids)})
 

@@ -101,9 +101,8 @@ def stop_ids(files: Mapping[str, bytes]) -> list[int]:
 
 
 def with_stops(files: Mapping[str, bytes], tokens: Iterable[int]) -> dict[str, bytes]:
-    """`files`, whose generation settings also stop at these, if there are any such settings."""
-    stops = stop_ids(files)
-    added = sorted(set(tokens) - set(stops))
-    if GENERATION not in files or not added:
+    """`files`, whose generation settings stop at these and no others, if there are any such settings."""
+    stops = list(dict.fromkeys(tokens))
+    if GENERATION not in files or stops == stop_ids(files):
         return dict(files)
-    return {**files, GENERATION: json_bytes(parsed(files, GENERATION) | {"eos_token_id": [*stops, *added]})}
+    return {**files, GENERATION: json_bytes(parsed(files, GENERATION) | {"eos_token_id": stops})}

@@ -64,8 +64,13 @@ class Tokenizer(abc.ABC):
         return self.carrying(files | {carried.CHAT_TEMPLATE: source.encode()})
 
     def stopping_at(self, tokens: Iterable[int]) -> "Tokenizer":
-        """The same tokenizer, for a model that has learned to end its texts with these too."""
-        return self.carrying(carried.with_stops(self._files, tokens))
+        """The same tokenizer, for a model that learns to end its texts with the EOS and with these.
+
+        The stops that it carries stay, unless the EOS is not among them: then they were made for another tokenizer.
+        """
+        stops = carried.stop_ids(self._files)
+        kept = stops if self.eos in stops else carried.id_list(self.eos)
+        return self.carrying(carried.with_stops(self._files, [*kept, *sorted(tokens)]))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]

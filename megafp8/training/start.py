@@ -57,7 +57,7 @@ def settled(config: Config, checkpoint: Checkpoint | None) -> tuple[Config, Toke
         config = config.replace(notes=(*config.notes, *growth_notes(checkpoint, rows)))
     else:
         rows = asked or tokenizer.vocab_size
-        tokenizer = tokenizer.stopping_at(tokenizer.stop_ids)  # Its generation settings were another model's.
+        tokenizer = tokenizer.stopping_at(())  # Its generation settings were another model's.
     if rows < tokenizer.vocab_size:
         raise UserError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but --padded-vocab-size is {rows}. Raise it."

@@ -36,7 +36,7 @@ def generation_config(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> by
     files.setdefault(carried.GENERATION, json_bytes(token_ids(checkpoint, tokenizer)))
     if tokenizer and own_template(tokenizer):
         with contextlib.suppress(UserError):  # A template that we cannot render is still exported.
-            files = carried.with_stops(files, ChatTemplate.of(tokenizer).stop_ids)
+            files = tokenizer.carrying(files).stopping_at(ChatTemplate.of(tokenizer).stop_ids).files()
     return files[carried.GENERATION]
 
 
