@@ -152,9 +152,9 @@ class MetaCheckpoint(ForeignCheckpoint):
             if key in rank
         ]
         largest, key = max(differences, default=(0, ""))
-        return (
-            [f"the files' copies of {key} differ by up to {largest:.3g}; the first file's is used"] if largest else []
-        )
+        if not largest:
+            return []
+        return [f"the files' copies of {key} differ by up to {largest:.3g}; the first file's is used"]
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Lazy:
         key = _TENSORS.key(name)
