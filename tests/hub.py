@@ -100,7 +100,8 @@ class MockHub:
         return 200, {}, json.dumps(listing).encode()
 
     def _head(self):
-        files = {path.name: path.read_bytes() for path in sorted(self.model.iterdir())}
+        paths = sorted(path for path in self.model.rglob("*") if path.is_file())
+        files = {str(path.relative_to(self.model)): path.read_bytes() for path in paths}
         commit = _sha(repr(files).encode())
         self._commits[commit] = files
         return commit

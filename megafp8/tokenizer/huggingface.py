@@ -73,6 +73,8 @@ def _gather(source: str, find: Find, vocabulary: Path | None) -> dict[str, bytes
     files = carried.gather(find, vocabulary.parent)
     model_keys = carried.parsed(files, carried.MODEL_KEYS)
     family = families.family_of(settings, model_keys)
+    if vocabulary.name == "vocab.json" and family == families.GENERIC and not settings.get("tokenizer_class"):
+        family = families.GPT2
     is_older = "added_tokens_decoder" not in settings  # Only older folders keep their special tokens apart.
     if is_older:
         settings |= read_json(find("special_tokens_map.json"))
@@ -109,8 +111,6 @@ def from_sentencepiece(data: bytes, settings: dict[str, Any], family: str) -> by
 def _from_merges(source: str, vocabulary: bytes, merges: bytes | None, settings: dict[str, Any], family: str) -> bytes:
     if merges is None:
         raise UserError(f"--tokenizer-model {source} has a vocab.json, but no merges.txt. Fetch it again.")
-    if family == families.GENERIC and not settings.get("tokenizer_class"):
-        family = families.GPT2
     if family not in families.BYTE_LEVEL:  # Other families split text by rules that only their code holds.
         raise UserError(
             f"--tokenizer-model {source} has no tokenizer.json, and its class is none of "
@@ -132,15 +132,13 @@ def _framed(model: Tokenizer, settings: dict[str, Any]) -> bytes:
 
 def _name_both_ends(model: Tokenizer, settings: dict[str, Any], family: str, model_keys: dict[str, Any]) -> None:
     """GPT-2 and its kin leave them to their class, or name them only in the model's configuration."""
+    defaults = families.DEFAULT_TOKENS.get(family, {})
+    if "eos" not in defaults or model.token_to_id(defaults["eos"]) is None:
+        ids = {role: carried.id_list(model_keys.get(f"{role}_token_id")) for role in ("bos", "eos")}
+        defaults = {role: model.id_to_token(each[0]) for role, each in ids.items() if each and each[0] >= 0}
     for role in ("bos", "eos"):
-        default = families.DEFAULT_TOKENS.get(family, {}).get(role)
-        ids = [token for token in carried.id_list(model_keys.get(f"{role}_token_id")) if token >= 0]
-        if settings.get(f"{role}_token"):
-            continue
-        if default and model.token_to_id(default) is not None:
-            settings[f"{role}_token"] = default
-        elif ids:
-            settings[f"{role}_token"] = model.id_to_token(ids[0])
+        if role in defaults and not settings.get(f"{role}_token"):
+            settings[f"{role}_token"] = defaults[role]
 
 
 def _not_added(added: dict[str, int], model: bytes) -> dict[str, int]:
@@ -177,14 +175,14 @@ def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
 
 
 def _add_tokens(model: Tokenizer, settings: dict[str, Any]) -> None:
-    """Those that only the settings name."""
-    known = {token.content for token in model.get_added_tokens_decoder().values()}
+    """Those that only the settings name. They also have the last word on how a token takes the spaces around it."""
+    known = {token.content: token for token in model.get_added_tokens_decoder().values()}
     added = settings.get("added_tokens_decoder", {})
     for token_id in sorted(added, key=int):  # Each new token takes the next id, so the order matters.
-        entry = added[token_id]
-        if entry["content"] not in known:
-            known.add(entry["content"])
-            model.add_tokens([AddedToken(**entry)])
+        token = AddedToken(**added[token_id])
+        if known.get(token.content) != token:
+            known[token.content] = token
+            model.add_tokens([token])
     model.add_special_tokens([token for token in _special_tokens(settings) if token not in known])
 
 

@@ -35,11 +35,15 @@ BLOCK = {  # Meta's name, then Hugging Face's and the axis that is split.
 }
 
 
-def write_meta(folder, files, embedding_axis=1, accessory=False, scaled=False):
-    """Returns the `transformers` model that the files hold."""
+def write_meta(folder, files, embedding_axis=1, accessory=False, scaled=False, vocab_size=68, prepare=None):
+    """Returns the `transformers` model that the files hold, which `prepare` may change first."""
     rope = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
     rope = {**(rope | dict(original_max_position_embeddings=8192) if scaled else {}), "rope_theta": 5e4}
-    model = random_model("Llama", vocab_size=68, rms_norm_eps=1e-5, rope_parameters=rope, max_position_embeddings=2**17)
+    model = random_model(
+        "Llama", vocab_size=vocab_size, rms_norm_eps=1e-5, rope_parameters=rope, max_position_embeddings=2**17
+    )
+    if prepare:
+        prepare(model)
     names = {
         "tok_embeddings": ("model.embed_tokens", embedding_axis),
         "norm": ("model.norm", None),
