@@ -9,6 +9,7 @@ from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.config.flags import spelling
 from megafp8.config.model import ROPE_SCALING
 from megafp8.errors import UserError
+from megafp8.tokenizer import carried
 from megafp8.tokenizer.templates import own_template
 from megafp8.tokenizer.tokenizers import Tokenizer
 
@@ -61,7 +62,9 @@ def shared_tokenizer(sources: Sequence[Checkpoint]) -> tuple[tuple[TokenizerConf
                 "vocabulary, or choose the mean's tokenizer with --tokenizer-type and --tokenizer-model."
             )
         if own_template(tokenizer) and not own_template(first[1]):
-            owner, source, first = source, owner, chosen
+            owner, source, first, tokenizer = source, owner, chosen, first[1]
+        stops = carried.stop_ids(first[1].files()) + carried.stop_ids(tokenizer.files())  # The mean has learned both.
+        first = first[0], first[1].carrying(carried.with_stops(first[1].files(), stops))
         notes.append(f"the tokenizer is that of {owner.path}; that of {source.path} has other settings or files")
     return first, notes
 

@@ -63,6 +63,8 @@ def from_sentencepiece_folder(data: bytes, settings: dict[str, Any], family: str
         _keep_whole(model, proto)
         families.apply_llama_rules(model, settings)
         return model
+    if family == families.LLAMA and settings.get("add_prefix_space") is False:
+        proto.normalizer_spec.add_dummy_prefix = False
     has_prefix = proto.normalizer_spec.add_dummy_prefix
     for token, entry in settings.get("added_tokens_decoder", {}).items():
         if int(token) < len(proto.pieces):  # A spare piece may have been given a new name.

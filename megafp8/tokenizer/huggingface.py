@@ -133,12 +133,15 @@ def _framed(model: Tokenizer, settings: dict[str, Any]) -> bytes:
 def _name_both_ends(model: Tokenizer, settings: dict[str, Any], family: str, model_keys: dict[str, Any]) -> None:
     """GPT-2 and its kin leave them to their class, or name them only in the model's configuration."""
     defaults = families.DEFAULT_TOKENS.get(family, {})
-    if "eos" not in defaults or model.token_to_id(defaults["eos"]) is None:
-        ids = {role: carried.id_list(model_keys.get(f"{role}_token_id")) for role in ("bos", "eos")}
-        defaults = {role: model.id_to_token(each[0]) for role, each in ids.items() if each and each[0] >= 0}
+    has_defaults = "eos" in defaults and model.token_to_id(defaults["eos"]) is not None
     for role in ("bos", "eos"):
-        if role in defaults and not settings.get(f"{role}_token"):
-            settings[f"{role}_token"] = defaults[role]
+        ids = carried.id_list(model_keys.get(f"{role}_token_id"))
+        if settings.get(f"{role}_token"):
+            continue
+        if has_defaults:
+            settings[f"{role}_token"] = defaults.get(role)
+        elif ids and ids[0] >= 0:
+            settings[f"{role}_token"] = model.id_to_token(ids[0])
 
 
 def _not_added(added: dict[str, int], model: bytes) -> dict[str, int]:

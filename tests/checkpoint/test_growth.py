@@ -95,7 +95,7 @@ def test_an_extension_s_model_grows_too(corpus, tmp_path):
 @pytest.fixture
 def published(tmp_path):
     """A model's folder, and the flags that name its tokenizer with one more token."""
-    random_model("Llama", vocab_size=SIZE).save_pretrained(tmp_path / "source")
+    random_model("Llama", vocab_size=SIZE, hidden_size=128).save_pretrained(tmp_path / "source")
     folders.write_tokenizer_json(tmp_path / "source", {})
     folders.write_tokenizer_json(tmp_path / "wider", folders.TURN)
     start = RUN, "--mock-data --pretrained-checkpoint", tmp_path / "source"
@@ -123,9 +123,9 @@ def test_another_vocabulary_gets_rows_only_if_they_are_asked_for(published, tmp_
 def test_the_plan_counts_the_new_rows(published, capsys):
     def parameters(*flags):
         capsys.readouterr()
-        command("plan --json", *flags)
-        return json.loads(capsys.readouterr().out)["parameters"]
+        command("plan --json --make-vocab-size-divisible-by 1", *flags)
+        return json.loads(capsys.readouterr().out)["parameter_bytes"]
 
-    stored = parameters(*published[:3])
-    assert parameters(*published) == stored + 2 * 32
-    assert parameters(*published, "--padded-vocab-size", SIZE + 5) == stored + 5 * 2 * 32
+    stored, row_bytes = parameters(*published[:3]), 4 * 128
+    assert parameters(*published) == stored + 2 * row_bytes
+    assert parameters(*published, "--padded-vocab-size", SIZE + 5) == stored + 5 * 2 * row_bytes

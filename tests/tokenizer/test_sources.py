@@ -63,6 +63,8 @@ def test_a_folder_with_only_a_sentencepiece_model(options, model_type, settings,
 def test_a_unigram_model_and_a_piece_that_was_renamed(tmp_path):
     folders.write_sentencepiece(tmp_path, {"tokenizer_class": "PreTrainedTokenizerFast"}, model_type="unigram")
     assert_ids_of_transformers(tmp_path)
+    folders.write_sentencepiece(tmp_path, {"tokenizer_class": "LlamaTokenizer", **SETTINGS[2]}, model_type="unigram")
+    assert not named(tmp_path).decode([named(tmp_path).eod, *named(tmp_path).encode("the")]).startswith("</s> ")
     renamed = {"added_tokens_decoder": {"3": {"content": "<turn>", "special": True}}}
     folders.write_sentencepiece(tmp_path, {"tokenizer_class": "PreTrainedTokenizerFast", **renamed})
     assert_ids_of_transformers(tmp_path)
@@ -129,9 +131,9 @@ def test_llama_3_s_type_takes_a_tokenizer_json_and_other_types_point_to_it(tmp_p
 
 def test_an_eos_is_needed_only_where_a_document_s_end_is(tmp_path, capsys):
     folders.byte_level_model().save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "text.txt").write_text(PROSE)
+    write_json(tmp_path / "t.jsonl", {"text": PROSE})
     tokenizer = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model", tmp_path / "tokenizer.json"
-    preprocess = "preprocess --workers 1 --input", tmp_path / "text.txt", "--output-prefix", tmp_path / "d", *tokenizer
+    preprocess = "preprocess --workers 1 --input", tmp_path / "t.jsonl", "--output-prefix", tmp_path / "d", *tokenizer
     assert "Set eos_token" in refusal(capsys, *preprocess, "--append-eod")
     command(*preprocess, "--append-eod --tokenizer-type HFTokenizer")
     ids = folders.byte_level_model().encode(PROSE).ids

@@ -112,8 +112,8 @@ def meta_llama_3(source, scaled):
     twin, first = source.with_name("twin"), len(folders.ranks())
     names = ["begin_of_text", "end_of_text", "0", "1", "2", "3", "start_header_id", "end_header_id", "4", "eot_id"]
     if scaled:
-        names = ["begin_of_text", "end_of_text", "0", "1", "finetune_right_pad_id", "2", "start_header_id", "end_header_id"]
-        names += ["eom_id", "eot_id", "python_tag"]
+        names[4:6] = ["finetune_right_pad_id", "2"]
+        names[8:] = ["eom_id", "eot_id", "python_tag"]
     names += map(str, range(3, 248) if scaled else range(5, 251))
     special = [f"<|reserved_special_token_{name}|>" if name.isdigit() else f"<|{name}|>" for name in names]
     core = TikTokenConverter(str(source / "tokenizer.model"), extra_special_tokens=special).converted()
@@ -278,7 +278,9 @@ def test_a_base_model_s_template_adds_a_stop_only_once_it_is_learned(tmp_path):
     flags = UNTOUCHED.replace("--mock-data", "")
     command("pretrain", flags, *data, "--pretrained-checkpoint", source, "--save", tmp_path / "tuned")
     command("pretrain", UNTOUCHED, "--pretrained-checkpoint", tmp_path / "tuned", "--save", tmp_path / "later")
-    assert exported_generation(tmp_path / "later", tmp_path / "out")["eos_token_id"] == [0, 7, SIZE]
+    command("average", source, tmp_path / "later", "--output", tmp_path / "mean")
+    for name in ("later", "mean"):
+        assert exported_generation(tmp_path / name, tmp_path / f"{name}-hf")["eos_token_id"] == [0, 7, SIZE]
 
 
 def test_generate_stops_where_transformers_does(tmp_path, capsys):
