@@ -1,11 +1,12 @@
 """`megafp8 samples`: print the samples that a training command line would read."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,10 @@ from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag
 from megafp8.config.idle import name_idle_flags
 from megafp8.config.limits import MAX_SAMPLES
+from megafp8.config.phases import phase_at, transitions
 from megafp8.console import remark
 from megafp8.data.lists import SPLITS
-from megafp8.data.loader import build_streams
+from megafp8.data.loader import Microbatch, Stream, build_streams
 from megafp8.errors import UserError
 from megafp8.sft.splits import prepare_conversations, with_chosen_template
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
@@ -59,9 +61,8 @@ def main(argv: Sequence[str]) -> None:
         config = config.replace(vocabulary=max(rows))
     config, conversations = prepare_conversations(config, tokenizer)
     consumed = progress.consumed if progress else {}
-    streams = build_streams(
-        config, tokenizer, progress.extras.get("data") if progress else None, consumed, conversations
-    )
+    state = progress.extras.get("data") if progress else None
+    streams = build_streams(config, tokenizer, state, consumed, conversations)
     name_idle_flags(dict(config.idle))
     remark("\n".join(streams.summary()))
     if checkpoint and progress:
@@ -70,8 +71,11 @@ def main(argv: Sequence[str]) -> None:
     if stream is None:
         raise UserError(f"This run reads no {selection.which} split. Check --split, the data paths and --eval-iters.")
     skipped = skipped_samples(config) if selection.which == "train" else []
+    read = stream.sample
+    if selection.which == "train" and transitions(config):
+        read = _across_phases(config, tokenizer, stream, consumed.get("train", 0), has_record=state is not None)
     for position in _positions(selection, config, progress):
-        sample = stream.sample(position)
+        sample = read(position)
         row = {
             "index": position,
             "tokens": [*sample.tokens[0].tolist(), int(sample.labels[0, -1])],
@@ -87,6 +91,27 @@ def main(argv: Sequence[str]) -> None:
         if conversations:
             row["answers"] = _counted_texts(row["tokens"][1:], row["loss_mask"], tokenizer)
         print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
+
+
+def _across_phases(
+    config: Config, tokenizer: Tokenizer, stream: Stream, consumed: int, has_record: bool
+) -> Callable[[int], Microbatch]:
+    """`stream` knows its own phase, and the recorded ones before it. Any other is built from these flags."""
+    own = phase_at(config, consumed)
+
+    @functools.lru_cache(maxsize=1)
+    def fresh(start: int) -> Stream:
+        train = build_streams(config, tokenizer, None, {"train": start}).train
+        assert train
+        return train
+
+    def read(position: int) -> Microbatch:
+        phase = phase_at(config, position)
+        assert phase
+        is_known = phase == own or (has_record and position < consumed)
+        return (stream if is_known else fresh(phase.samples.start)).sample(position)
+
+    return read
 
 
 def _counted_texts(labels: list[int], loss_mask: list[int], tokenizer: Tokenizer) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.config import Config
+from megafp8.config.data_checks import data_problems
 from megafp8.config.flags import require_within_limits, spelling
 from megafp8.config.idle import with_idle_note
 from megafp8.config.layers import LENGTHS
@@ -19,7 +20,7 @@ def checked(config: Config) -> Config:
     if not config.model.max_position_embeddings:
         config = config.replace(max_position_embeddings=config.data.seq_length)
     require_within_limits(config.model)  # It may be a checkpoint's.
-    _refuse([*_missing(config), *sft_problems(config)])
+    _refuse([*_missing(config), *sft_problems(config), *data_problems(config)])
     _refuse([*_model(config), *_precision(config), *_schedule(config), *_run(config), *layout_problems(config)])
     _refuse([*_step_size(config, BatchSchedule.of(config))])
     return with_idle_note(config)
@@ -29,7 +30,7 @@ def check_before_launch(config: Config) -> None:
     """As much as can be told with no checkpoint at hand. The world size must be known."""
     checkpoint = config.checkpoint
     if checkpoint.use_checkpoint_args and (checkpoint.load or checkpoint.pretrained_checkpoint or checkpoint.save):
-        _refuse([*_missing(config, with_model=False), *sft_problems(config)])
+        _refuse([*_missing(config, with_model=False), *sft_problems(config), *data_problems(config)])
         _refuse([*_schedule(config), *_run(config)])
     else:
         checked(config)

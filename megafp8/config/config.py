@@ -10,6 +10,7 @@ from typing import Any
 from megafp8.config.checkpoint import CheckpointConfig
 from megafp8.config.data import DataConfig, TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
+from megafp8.config.fim import FimConfig
 from megafp8.config.flags import IDLE, Parser, build, flag_fields
 from megafp8.config.layers import UNSET, NamedModel, over_model, require_model
 from megafp8.config.length import LengthConfig
@@ -38,6 +39,7 @@ class Config:
     optimizer: OptimizerConfig
     tokenizer: TokenizerConfig
     data: DataConfig
+    fim: FimConfig
     sft: SftConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig

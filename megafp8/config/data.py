@@ -73,6 +73,9 @@ class DataConfig:
     per_split_data_args_path: str | None = flag(
         None, "JSON file with those words under train, valid and test.", path=True
     )
+    phase_transition_iterations: str | None = flag(
+        None, "Steps, as A,B, at which to save and stop. The next launch starts its training data at sample 0."
+    )
     mid_level_dataset_surplus: float = flag(0.005, "Extra share of samples to order for a blend's members.", at_least=0)
     data_cache_path: str | None = flag(
         None, "Folder in which ranks and runs share sample indices and conversations' tokens.", path=True

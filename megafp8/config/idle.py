@@ -6,6 +6,7 @@ from typing import Any
 
 from megafp8.config.config import Config
 from megafp8.config.data import TokenizerConfig
+from megafp8.config.fim import FimConfig
 from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.config.megatron import idle_line
 from megafp8.config.model import ROPE_SCALING, ModelConfig
@@ -145,6 +146,10 @@ def _data(config: Config) -> Iterator[Case]:
     data = config.data
     yield data.mock_data, "mock data is split in thirds", "split"
     yield data.dataloader_type != "cyclic", "without the cyclic loader", "no_data_sharding"
+    yield config.eval.skip_train, "with --skip-train", "phase_transition_iterations"
+    settings = " ".join(field.name for field in flag_fields(FimConfig) if field.name != "fim_data")
+    yield not config.fim.fim_data, "without --fim-data", settings
+    yield not config.fim.fim_split_sample, "without --fim-split-sample", "fim_fragment_rate"
 
 
 def _log(config: Config) -> Iterator[Case]:

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
+from megafp8.config.data_checks import data_problems
+from megafp8.config.phases import phase_at
 from megafp8.data.cache import IndexCache
 from megafp8.data.checks import check_size, check_tokens
+from megafp8.data.fim import FillInTheMiddle
 from megafp8.data.indexed import IndexedDataset
 from megafp8.data.memory import require_room
 from megafp8.data.mixture import Mixture, WholePass
@@ -104,6 +107,8 @@ def build_streams(
         raise UserError("Give --seq-length.")
     if state is not None and state.get("version") not in (1, _STATE_VERSION):
         raise UserError(f"The checkpoint's data state has version {state.get('version')}. Upgrade megafp8.")
+    if problem := next(data_problems(config), None):
+        raise UserError(problem)
     saved, requests = state or {}, requested_samples(config)
     listed = _users_samples(config, requests)
     mark_documents = any(samples.marks_documents for samples in listed.values())
@@ -121,7 +126,7 @@ def build_streams(
                 warnings += _order_changes(split, own, saved, consumed)
     elif config.data.names_data or not listed:
         streams = files.streams({split: request for split, request in requests.items() if split not in listed})
-        lines.append(files.description)
+        lines += files.description
     if "train" in requests and "train" not in {**streams, **listed}:
         raise UserError("There is no training data. Give --train-data-path or a first share in --split.")
     index_bytes = {split: order.index_bytes for split, order in files.orders.items()}
@@ -170,6 +175,13 @@ def _users_samples(config: Config, requests: dict[str, int]) -> dict[str, Listed
     for split in requests:
         if dataset and (sequence := dataset(split)) is not None:
             found[split] = ListedSamples(split, sequence, config.data.seq_length, config.random.seed)
+    if found and config.fim.fim_data:
+        raise UserError("--fim-data rewrites token files, not an extension's samples. Drop it, and rewrite them there.")
+    if "train" in found and config.data.phase_transition_iterations:
+        raise UserError(
+            "--phase-transition-iterations does not work with an extension's training dataset. "
+            "Stop with --exit-interval, and resume with other data."
+        )
     return found
 
 
@@ -205,13 +217,19 @@ class _TokenFiles:
         self._catalog = Catalog(tokenizer)
         self._cache = IndexCache(config.data.data_cache_path)
         self._rules = SampleRules(config, tokenizer)
+        self._phase = phase_at(config, consumed.get("train", 0))
         self._parts: list[str] = []
         self.orders: dict[str, Mixture | WholePass] = {}
         self.warnings: list[Note] = []
 
     @property
-    def description(self) -> str:
-        return f"{_name(list(self._catalog.datasets))}: {'; '.join(self._parts) or 'no split is read'}"
+    def description(self) -> list[str]:
+        lines = [f"{_name(list(self._catalog.datasets))}: {'; '.join(self._parts) or 'no split is read'}"]
+        if phase := self._phase:
+            lines.append(f"phase {phase.number} of {phase.total}: steps {phase.steps[0]:,} to {phase.steps[-1]:,}")
+        if self._config.fim.fim_data:
+            lines.append(f"fill-in-the-middle for {100 * self._config.fim.fim_rate:g}% of the documents")
+        return lines
 
     def streams(self, requests: dict[str, int]) -> dict[str, Stream]:
         splits, streams = self._catalog.splits(self._config.data), {}
@@ -252,12 +270,17 @@ class _TokenFiles:
                 split_data, request = replace(split_data, weights=(1.0,) * sets), request * sets
             place = (None, 0) if is_fixed else (self._saved.get(split), self._consumed.get(split, 0))
             order = Mixture(config, self._catalog, self._cache, *place)
-            order.follow(split_data, request)
+            if split == "train" and self._phase:
+                order.follow(split_data, self._phase.samples.stop, restart=self._phase.samples.start)
+                request = len(self._phase.samples)
+            else:
+                order.follow(split_data, request)
             self.warnings += [Note(f"{split} {note.kind}", f"{split}: {note.text}") for note in order.notes]
             self.warnings += _overrun(split, split_data, request, one_pass)
         self.orders[split] = order
         self._parts.append(_describe(split, split_data, one_pass if whole_pass else request, seq_length, whole_pass))
-        samples = TokenFileSamples(order, seq_length, config.data.dataloader_inter_document_masking, not is_fixed)
+        fim = FillInTheMiddle(config, self._tokenizer, split) if config.fim.fim_data else None
+        samples = TokenFileSamples(order, seq_length, config.data.dataloader_inter_document_masking, not is_fixed, fim)
         return Stream(samples, one_pass, self._rules, config, sets)
 
 

@@ -2,6 +2,7 @@
 
 Megatron derives the order from the run's length and the blend, so changing either reshuffles what is left. Here a
 corpus keeps the order that it was first given, and a new blend opens a new *phase* in which each corpus carries on.
+Only a *restart*, at one of --phase-transition-iterations, gives every corpus a new order and reads it from its start.
 """
 
 import bisect
@@ -73,6 +74,7 @@ class Mixture:
             self._phases = [Phase(**phase) for phase in saved["phases"]]
             self._blends = [Blend(p.weights, saved["counts"] if p is self._phases[-1] else None) for p in self._phases]
             self._cycle = Cycle(**saved["cycle"]) if saved["cycle"] else None  # Only the first phase can be cyclic.
+            self._restart = int(saved.get("restart", 0))  # The position of the last one.
             for phase in self._phases:
                 known = [key for key in phase.keys if key in self._sources]
                 if not len(known) == len(phase.keys) == len(phase.weights) == len(phase.cursors):
@@ -84,11 +86,19 @@ class Mixture:
         self.length = 0  # Where Megatron's stream for these flags would end.
         self.changed = False  # Whether the corpora, their tokens or their weights differ from the history's last.
 
-    def follow(self, split_data: SplitData, request: int) -> None:
-        """Draw from `split_data` from here on, in a run that takes `request` samples in all."""
+    def follow(self, split_data: SplitData, request: int, restart: int = 0) -> None:
+        """Draw from `split_data` from here on, up to position `request`.
+
+        `restart` is the last position so far at which the flags ask for one. If the history has gone past it without
+        one, the history holds.
+        """
         data, seed = self._config.data, self._config.random.seed
+        if restart == self._consumed or not self._phases:
+            self._restart = restart
         keys = _keys(split_data.corpora, data.seq_length, seed)
-        left = max(request - self._consumed, 0) if self._phases else request
+        if self._restart:
+            keys = [f"{key}@{self._restart}" for key in keys]
+        left = max(request - self._consumed, 0) if self._phases else request - self._restart
         weights, requests, length = _shares(split_data, left, data.seq_length, data.mid_level_dataset_surplus)
         used = {self._sources[key].prefix for key in self._phases[-1].keys} if self._phases else set()
         probes = max(_PROBES // len(keys), _FEWEST_PROBES)
@@ -100,6 +110,9 @@ class Mixture:
                     self.changed = True
                     text = f"some tokens of {prefix} changed since the checkpoint: its order goes on, with the new ones"
                     self.notes.append(Note("edited", text))
+            elif prefix in used and self._restarts_here:
+                text = f"{prefix} was read in the last phase too: its order starts afresh, so text may come again"
+                self.notes.append(Note("again", text))
             elif prefix in used:
                 text = f"{prefix}, --split, --seq-length or --seed changed since the checkpoint"
                 self.notes.append(Note("afresh", f"{text}: its order starts afresh, so text may come again"))
@@ -115,6 +128,10 @@ class Mixture:
         self._open_phase(keys, weights, request)
 
     @property
+    def _restarts_here(self) -> bool:
+        return 0 < self._restart == self._consumed
+
+    @property
     def index_bytes(self) -> int:
         cycled = self._cycle.length if self._cycle else 0
         return sum(order.index_bytes for order in self._orders.values()) + _CYCLE_BYTES * cycled
@@ -124,7 +141,7 @@ class Mixture:
             order.prepare()
 
     def _open_phase(self, keys: list[str], weights: list[float], request: int) -> None:
-        start, cursors = 0, {}
+        start, cursors = self._restart, {}
         cyclic = self._config.data.dataloader_type == "cyclic"
         if self._phases:
             same = (self._phases[-1].keys, self._phases[-1].weights) == (keys, weights)
@@ -141,8 +158,9 @@ class Mixture:
             kept = self._phase_at(self._consumed) + 1  # After a rollback, later phases have not begun.
             del self._phases[kept:], self._blends[kept:]
             start, cursors = self._consumed, self._cursors(self._consumed)
-            text = f"a new blend starts at sample {start:,}, and each corpus goes on where it stopped"
-            self.notes.append(Note("blend", text))
+            if not self._restarts_here:
+                text = f"a new blend starts at sample {start:,}, and each corpus goes on where it stopped"
+                self.notes.append(Note("blend", text))
         elif cyclic:
             self._cycle = self._new_cycle(keys)
         self._phases.append(Phase(start, keys, weights, [cursors.get(key, 0) for key in keys]))
@@ -176,6 +194,8 @@ class Mixture:
         while len(found) < count:
             position = start + len(found)
             number = self._phase_at(position)
+            if number < 0:
+                raise UserError(f"Sample {position:,} is of a phase that another program ran, and left no record of.")
             phase, end = self._phases[number], min([start + count, *(p.start for p in self._phases[number + 1 :])])
             if self._cycle and not number:
                 members, turns = self._cycled(position, end - position)
@@ -228,6 +248,7 @@ class Mixture:
         """What the constructor needs to go on from `position`."""
         last = self._phases[-1]
         return {
+            **({"restart": self._restart} if self._restart else {}),
             "sources": {key: dataclasses.asdict(source) for key, source in self._sources.items()},
             "phases": [dataclasses.asdict(phase) for phase in self._phases],
             "cycle": self._cycle and dataclasses.asdict(self._cycle),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from megafp8.data.fim import FillInTheMiddle
 from megafp8.data.indices import legacy_bits, shuffle
 from megafp8.data.memory import no_room
 from megafp8.data.mixture import Mixture, WholePass
@@ -46,10 +47,18 @@ class CountedSamples(Samples, Protocol):
 class TokenFileSamples:
     """Stretches of the stored sequences, joined end to end. Each of those counts as a document."""
 
-    def __init__(self, order: Mixture | WholePass, seq_length: int, marks_documents: bool, goes_on: bool) -> None:
+    def __init__(
+        self,
+        order: Mixture | WholePass,
+        seq_length: int,
+        marks_documents: bool,
+        goes_on: bool,
+        fim: FillInTheMiddle | None,
+    ) -> None:
         """Unless it `goes_on`, it is always read from its start, and leaves a checkpoint's place in it alone."""
         self.order = order
         self._goes_on = goes_on
+        self._fim = fim
         self._seq_length = seq_length
         self._marks_documents = marks_documents
 
@@ -61,6 +70,8 @@ class TokenFileSamples:
         for position in positions:
             order, index = located[position - first]
             pieces = order.pieces(index)
+            if self._fim:  # Where the borders between stored sequences count, no document reaches across one.
+                pieces = self._fim.rewritten(pieces if self._marks_documents else [np.concatenate(pieces)], position)
             tokens = np.concatenate(pieces)
             if len(tokens) - 1 != self._seq_length:
                 raise UserError(f"Sample {position} was read with --seq-length {len(tokens) - 1}. Give that length.")

@@ -31,7 +31,7 @@ class BatchReader:
     def read_ahead(self) -> bool:
         """Returns whether that worked. If it did not on some rank, all must `forget`, so that they fail together."""
         self._ahead = None
-        if self._run.progress.iteration < self._run.batches.iterations:
+        if self._run.progress.iteration < self._run.last_step:
             with contextlib.suppress(UserError):
                 self._ahead = self._read()
         return self._ahead is not None

@@ -16,6 +16,7 @@ from megafp8.checkpoint.restore import restore
 from megafp8.checkpoint.upkeep import with_ancestors
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
+from megafp8.config.phases import phase_at
 from megafp8.console import warn
 from megafp8.data.loader import Prepared, Streams, build_streams
 from megafp8.engine import Engine
@@ -33,7 +34,7 @@ from megafp8.sft.splits import prepare_conversations
 from megafp8.tokenizer.tokenizers import Tokenizer
 from megafp8.training.changes import Change, Reach, changes_since, flag_values, mark_boundary
 from megafp8.training.origin import Origin
-from megafp8.training.start import chosen_schedule, require_own_epochs, settled
+from megafp8.training.start import chosen_schedule, require_own_epochs, require_same_batch_in_phases, settled
 from megafp8.training.stored_states import check_states
 from megafp8.training.tokenizer_checks import require_same_on_all_ranks, tokenizer_change
 
@@ -59,6 +60,7 @@ class Run:
     streams: Streams
     conversations: Prepared | None  # What the streams draw from under --sft.
     batches: BatchSchedule
+    last_step: int  # Of this launch's phase, or of the run if that has only one.
     schedule: Schedule
     loss_scale: LossScale
     progress: Progress
@@ -189,6 +191,7 @@ class _Builder:
                 tokenizer_change(resumed, tokenizer)  # A wrong one is refused before anything is allocated.
             elif checkpoint:
                 notes += notes_on_starting_from(checkpoint, config)
+            require_same_batch_in_phases(config, progress)
             streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed, conversations)
             if resumed and not origin.own:
                 require_own_epochs(config, resumed, streams.train_changed)
@@ -210,6 +213,7 @@ class _Builder:
             why = resumed.why_no_state if wants_state else "--no-load-optim"
             notes.append(f"the optimizer state was not restored ({why}); Adam starts afresh, the schedule goes on")
         batches = BatchSchedule.of(config, progress.iteration, progress.consumed_samples)
+        phase = phase_at(config, progress.consumed_samples)
         run = Run(
             config=config.replace(
                 fp8_weight_cache_layers=engine.config.precision.fp8_weight_cache_layers,
@@ -220,6 +224,7 @@ class _Builder:
             streams=streams,
             conversations=conversations,
             batches=batches,
+            last_step=phase.steps[-1] if phase else batches.iterations,
             schedule=schedule,
             loss_scale=LossScale.restored(config.precision, progress.extras.get("loss_scale")),
             progress=progress,

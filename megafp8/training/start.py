@@ -11,6 +11,7 @@ from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import spelling
+from megafp8.config.phases import transitions
 from megafp8.errors import UserError
 from megafp8.formats.detect import Place, chosen_tokenizer, no_tokenizer
 from megafp8.optim import Schedule
@@ -75,6 +76,16 @@ def require_own_epochs(config: Config, checkpoint: Checkpoint, data_changed: boo
             f"{checkpoint.path} has taken {progress.consumed_samples:,} samples of other data, or in another order, "
             "and --train-epochs would count those. To begin a new run from its weights, name it with "
             "--pretrained-checkpoint or give --finetune. To go on with its run, give --train-samples for all of it."
+        )
+
+
+def require_same_batch_in_phases(config: Config, progress: Progress) -> None:
+    """A phase's place in the data is counted from its steps."""
+    if transitions(config) and progress.consumed_samples != BatchSchedule.of(config).samples_after(progress.iteration):
+        raise UserError(
+            f"--phase-transition-iterations needs one global batch size throughout, but the checkpoint has taken "
+            f"{progress.consumed_samples:,} samples in {progress.iteration:,} steps. Give its --global-batch-size; or "
+            "drop the flag, and change the blend on a resume."
         )
 
 

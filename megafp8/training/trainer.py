@@ -270,14 +270,17 @@ class Trainer:
             self._save_due = "--save-interval"
         self._exit_due |= _at(iteration, config.control.exit_interval)
         is_last = iteration == self._run.batches.iterations
-        if self._non_finite_steps and not is_last:
+        ends_phase = iteration == self._run.last_step
+        if self._non_finite_steps and not ends_phase:
             return False  # The state is suspect, so saving and stopping wait for a finite step.
-        if self._non_finite_steps > 1:  # At the end there is none to wait for. A lone one is let pass.
+        if self._non_finite_steps > 1:  # A phase's data has none to wait for. A lone one is let pass.
             raise self._not_finite()
 
         stop_reason = None
         if votes.stop or cut_short:
             stop_reason = self._requests.stop_reason()
+        elif ends_phase and not is_last:
+            stop_reason = "--phase-transition-iterations"
         elif asked.stop and not is_last:
             stop_reason = "a callback"
         elif self._exit_due and not is_last:

@@ -38,7 +38,7 @@ CHANGES = {
         --seq-length 8; --data-path a; --split 1,1,1; --dataloader-type cyclic; --eod-mask-loss;
         --reset-position-ids; --reset-attention-mask; --dataloader-inter-document-masking;
         --null-tokenizer-pad-id 5; --eval-iters 1; --iterations-to-skip 2; --load saved --finetune;
-        --pretrained-checkpoint saved""",
+        --pretrained-checkpoint saved; --phase-transition-iterations 2""",
     SAMPLES: "--train-samples 8; --lr-decay-samples 8; --lr-warmup-samples 4",
     f"{STEPS} --ffn-hidden-size 48": "--swiglu",
     f"{STEPS} --bf16": "--apply-layernorm-1p; --grad-reduce-in-bf16",  # A gain near 0 rounds more finely.

@@ -54,6 +54,8 @@ def test_one_note_names_each_flag_once_with_the_reasons_that_matter():
         ("--decoupled-min-lr 0", "--decoupled-lr 1"),
         ("--lr-wsd-decay-iters 2", "--lr-decay-style WSD"),
         ("--lr-warmup-init 1e-4", "--lr-warmup-iters 1"),
+        ("--fim-rate 0.1", "--fim-data"),
+        ("--fim-fragment-rate 0.1", "--fim-data --fim-split-sample <file>"),
         ("--no-data-sharding", "--dataloader-type cyclic"),
         ("--tiktoken-pattern v1", "--tokenizer-type TikTokenizer"),
         ("--save-interval 5", "--save folder"),

@@ -13,7 +13,7 @@ from tests.runs import ROOT, config
 # Megatron says these change results. Here they ask for what happens anyway, or for what Megatron does not do either.
 ALREADY_SO = """--no-load-rng --data-parallel-random-init --no-position-embedding --openai-gelu --enable-experimental
     --load-main-params-from-ckpt"""
-BUILT_AFTER_ALL = ("--checkpoint-activations", "--sft")  # The reference would allow refusing them.
+BUILT_AFTER_ALL = ("--checkpoint-activations", "--sft", "--fim-")  # The reference would allow refusing them.
 # What turns on a feature that is not built, and the names of the settings that Megatron reads only under it.
 FEATURES = {
     "--num-experts 8": r"moe-(?!use-upcycling)|expert-tensor|(overlap|gtp|save)-.*expert|ep-overlap|high-priority-a2a",
@@ -111,7 +111,7 @@ def test_every_flag_has_a_fate_that_suits_its_class(megatron):
             harmless = name in ALREADY_SO.split() or values == [row["default"]]
             allowed = {
                 "result": found != "idle" or harmless,
-                "refuse": found == "refused" or (found == "honoured" and name in BUILT_AFTER_ALL),
+                "refuse": found == "refused" or (found == "honoured" and name.startswith(BUILT_AFTER_ALL)),
             }.get(row["class"], found != "refused" or name in ("--transformer-impl", "--data-impl"))
             if row["class"] in ("result", "refuse") and (
                 has_no_work(name) or [name, *values] == ["--rope-type", "rope"]

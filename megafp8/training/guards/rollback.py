@@ -58,7 +58,7 @@ class Rollbacks:
                 f"The loss still spikes at step {now} after {retry} rollbacks there, so nothing more was saved. Look "
                 "at the data with `megafp8 samples`; then lower --lr, or give --iterations-to-skip or --max-rollbacks."
             )
-        first, last = last_update - (2**retry - 1), min(now + STEPS_AHEAD * 2**retry, run.batches.iterations)
+        first, last = last_update - (2**retry - 1), min(now + STEPS_AHEAD * 2**retry, run.last_step)
         targets = self.targets()
         preferred = [step for step in reversed(targets) if step < first]
         target = self._load(preferred + [step for step in targets if first <= step <= now - STREAK])
