@@ -194,8 +194,4 @@ def _run(config: Config) -> Iterator[Case]:
     sampling = "fixed_validation multiple_validation_sets"
     yield config.eval.full_validation, "--full-validation reads all of every set", sampling
     evaluates = config.eval.eval_iters or config.eval.full_validation
-    yield (
-        not evaluates,
-        "without --eval-iters above 0",
-        f"eval_interval eval_global_batch_size start_eval_at_iter {sampling}",
-    )
+    yield not evaluates, "nothing is evaluated", f"eval_interval eval_global_batch_size start_eval_at_iter {sampling}"
