@@ -68,7 +68,10 @@ def gather_generation(find: Find) -> dict[str, bytes]:
     path = find("config.json") or find(MODEL_KEYS)
     described = _with_sound_ids(path)
     keys = {key: described[key] for key in ("model_type", "tokenizer_class", *ID_KEYS) if key in described}
-    generation = _with_sound_ids(find(GENERATION))
+    own_file = find(GENERATION)
+    generation = _with_sound_ids(own_file)
+    if own_file and not own_file.stat().st_size:
+        raise UserError(f"{own_file} is empty, so the model's stop tokens are unknown. Fetch it again, or remove it.")
     if not generation and described.get("eos_token_id") is not None:
         older = (*ID_KEYS, *_OLDER_GENERATION_KEYS.split())
         generation = {key: described[key] for key in older if described.get(key) is not None}

@@ -58,6 +58,9 @@ def from_sentencepiece(data: bytes) -> Tokenizer:
 def from_sentencepiece_folder(data: bytes, settings: dict[str, Any], family: str) -> Tokenizer:
     """What transformers makes of a tokenizer.model if there is no tokenizer.json. `settings` are changed to fit."""
     proto = _parsed(data)
+    for role in ("bos", "eos", "unk"):
+        if (token := getattr(proto.trainer_spec, f"{role}_id")) >= 0:
+            settings.setdefault(f"{role}_token", proto.pieces[token].piece)
     if family == families.LLAMA and proto.trainer_spec.model_type == proto.trainer_spec.BPE:
         model = _with_pieces(proto)
         _keep_whole(model, proto)

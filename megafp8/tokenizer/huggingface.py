@@ -73,8 +73,8 @@ def _gather(source: str, find: Find, vocabulary: Path | None) -> dict[str, bytes
     files = carried.gather(find, vocabulary.parent)
     model_keys = carried.parsed(files, carried.MODEL_KEYS)
     family = families.family_of(settings, model_keys)
-    if vocabulary.name == "vocab.json" and family == families.GENERIC and not settings.get("tokenizer_class"):
-        family = families.GPT2
+    if vocabulary.name == "vocab.json" and family == families.GENERIC:  # That class has no rules of its own.
+        family = families.family_of(settings, {"model_type": "gpt2"})
     is_older = "added_tokens_decoder" not in settings  # Only older folders keep their special tokens apart.
     if is_older:
         settings |= read_json(find("special_tokens_map.json"))
@@ -101,9 +101,6 @@ def from_sentencepiece(data: bytes, settings: dict[str, Any], family: str) -> by
     if is_list_of_ranks(data):
         raise ValueError("its tokenizer.model is a list of ranks, which is read as --tokenizer-type Llama3Tokenizer")
     model = from_sentencepiece_folder(data, settings, family)
-    for role, token in families.DEFAULT_TOKENS[families.LLAMA].items():
-        if model.token_to_id(token) is not None:
-            settings.setdefault(f"{role}_token", token)
     settings["tokenizer_class"] = families.GENERIC
     return _framed(model, settings)
 

@@ -13,7 +13,7 @@ from megafp8.optim.adamw import MOMENTS
 from tests import engines
 from tests.checkpoint.models import RUN, command, flip_byte, load_with_transformers, random_model
 from tests.checkpoint.test_resharding import TYPES, of_kind, on_ranks
-from tests.runs import GPT, LLAMA, assert_identical, layout, relative_error, stored_state, train
+from tests.runs import EVERYTHING, GPT, LLAMA, assert_identical, layout, relative_error, stored_state, train
 from tests.tokenizer import folders
 from tests.tokenizer.folders import SIZE
 
@@ -47,15 +47,25 @@ def test_every_layout_has_the_same_new_rows_and_takes_the_same_step(model, corpu
 
 @pytest.mark.slow
 def test_fp8_moments_follow_their_rows_to_another_rank(corpus, tmp_path):
-    flags = LLAMA, corpus, "--bf16 --fp8-format hybrid", TYPES.format("fp8"), layout(tp=2)
+    wide = "--hidden-size 128 --num-layers 1"  # A narrower embedding's moments would be in BF16.
+    flags = LLAMA, wide, corpus, "--bf16 --fp8-format hybrid", TYPES.format("fp8"), layout(tp=2)
     (state, _, _), (start, loss, _) = on_ranks(2, (flags, 2, tmp_path), ((*flags, GROWN, "--load", tmp_path), 0, None))
     assert math.isfinite(loss)
     for name, tensor in grown(state).items():
         if "/" in name and name.endswith(MATRICES):  # They are cast anew, which moves one byte by some percent.
             assert relative_error(start[name], tensor) < 0.05
-            assert name.startswith("exp_avg_sq") or not start[name][67:].any()
+            assert not start[name][67:].any()
         else:
             assert torch.equal(start[name], tensor), name
+
+
+@pytest.mark.slow
+def test_sharded_and_offloaded_weights_grow_to_the_same_bits(corpus, tmp_path):
+    flags = GPT, corpus, layout(sharded=True), "--load", tmp_path / "old"
+    train(GPT, corpus, "--exit-interval 2 --save", tmp_path / "old")
+    train(*flags, GROWN, "--save", tmp_path / "plain", ranks=2)
+    train(*flags, GROWN, EVERYTHING, "--save", tmp_path / "offloaded", ranks=2)
+    assert_identical(stored_state(tmp_path / "offloaded"), stored_state(tmp_path / "plain"))
 
 
 def test_a_resume_that_grows_is_a_change_and_is_exact_afterwards(corpus, tmp_path):

@@ -60,6 +60,13 @@ def test_a_folder_with_only_a_sentencepiece_model(options, model_type, settings,
     assert_ids_of_transformers(tmp_path)
 
 
+def test_a_sentencepiece_model_alone_names_its_own_special_tokens(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(folders.sentencepiece_model(eos_piece="<eos>"))
+    write_json(tmp_path / "config.json", {"model_type": "llama"})
+    assert_ids_of_transformers(tmp_path)
+    assert named(tmp_path).encode("<eos>") == [2]
+
+
 def test_a_unigram_model_and_a_piece_that_was_renamed(tmp_path):
     folders.write_sentencepiece(tmp_path, {"tokenizer_class": "PreTrainedTokenizerFast"}, model_type="unigram")
     assert_ids_of_transformers(tmp_path)
@@ -176,7 +183,8 @@ def test_a_folder_of_the_stored_files_is_a_tokenizer_with_all_that_they_carry(tm
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("{", "is not valid JSON"), ('{"eos_token_id": "</s>"}', "sets eos_token_id to '</s>'")]
+    ("content", "message"),
+    [("", "is empty"), ("{", "is not valid JSON"), ('{"eos_token_id": "</s>"}', "sets eos_token_id to '</s>'")],
 )
 def test_bad_generation_settings_are_named(content, message, tmp_path):
     folders.write_tokenizer_json(tmp_path, {})
