@@ -128,6 +128,17 @@ def interleaved(parts: Sequence[Lazy], rows: Sequence[int]) -> Lazy:
     return replace(parts[0], shape=_with(parts[0].shape, 0, turns * period), read=read)
 
 
+def unflattened(flat: Lazy, first: int, shape: tuple[int, ...]) -> Lazy:
+    """The vector or matrix that lies in `flat` by rows, from element `first` on."""
+    width = math.prod(shape[1:])
+
+    def read(box: Box) -> Tensor:
+        rows = flat.read(Box((first + box.start[0] * width,), (box.size[0] * width,)))
+        return rows.reshape(box.size[0], *shape[1:])[:, *box.slices()[1:]]
+
+    return replace(flat, shape=shape, read=read)
+
+
 def transposed(source: Lazy) -> Lazy:
     """A vector stays as it is."""
 
@@ -137,15 +148,15 @@ def transposed(source: Lazy) -> Lazy:
     return replace(source, shape=source.shape[::-1], read=read)
 
 
-def row_chunks(shape: tuple[int, ...]) -> list[Box]:
-    """Cover a tensor, in the order of its elements, with whole rows of about a chunk at a time."""
+def row_chunks(shape: tuple[int, ...], chunks: int = 1) -> list[Box]:
+    """Cover a tensor, in the order of its elements, with whole rows of about so many `chunks` at a time."""
     whole = Box.whole(shape)
-    rows_per_chunk = max(1, CHUNK * shape[0] // whole.numel)
-    chunks = []
+    rows_per_chunk = max(1, chunks * CHUNK * shape[0] // whole.numel)
+    boxes = []
     for first in range(0, shape[0], rows_per_chunk):
         rows = min(rows_per_chunk, shape[0] - first)
-        chunks.append(Box(_with(whole.start, 0, first), _with(shape, 0, rows)))
-    return chunks
+        boxes.append(Box(_with(whole.start, 0, first), _with(shape, 0, rows)))
+    return boxes
 
 
 def _with(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""`megafp8 convert`: export any checkpoint that megafp8 reads to Hugging Face."""
+"""`megafp8 convert`: export any checkpoint that megafp8 reads, to Hugging Face or to Megatron."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from pathlib import Path
 from megafp8.config import TokenizerConfig
 from megafp8.config.flags import Parser, build, flag, flag_fields
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
+from megafp8.errors import UserError
 
 
 @dataclass(frozen=True)
 class Conversion:
     """Conversion."""
 
-    to: str = flag("hf", "The format to write.", choices=["hf"])
+    to: str = flag("hf", "The format to write.", choices=["hf", "megatron"])
     dtype: str | None = flag(
         None, "Round the weights; kept as stored if unset.", choices=["bf16", "fp16", "fp32", "fp8"]
     )
@@ -22,29 +23,66 @@ class Conversion:
     no_tokenizer: bool = flag(False, "Write only the model.")
 
 
+@dataclass(frozen=True)
+class MegatronRun:
+    """The optimizer, for --to megatron."""
+
+    no_load_optim: bool = flag(False, "Leave out its state.")
+    use_distributed_optimizer: bool | None = flag(
+        None, "Write its state for Megatron's distributed optimizer; as in the source's run if unset.", negatable=True
+    )
+    adam_beta1: float | None = flag(
+        None, "Replaces the run's, which Megatron takes from the export.", at_least=0, below=1
+    )
+    adam_beta2: float | None = flag(None, "The same for beta2.", at_least=0, below=1)
+    adam_eps: float | None = flag(None, "The same for epsilon.", at_least=1e-30)
+
+
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megafp8 convert", "Export a model. The tokenizer is the checkpoint's, unless flags name one.")
-    parser.usage = "%(prog)s SOURCE DEST --to hf [FLAGS]"
+    parser.usage = "%(prog)s SOURCE DEST --to hf|megatron [FLAGS]"
     parser.add_path("source", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
     parser.add_path("dest", help="A new or empty folder.")
-    parser.add_section(Conversion)
-    parser.add_section(TokenizerConfig)
+    for section in Conversion, MegatronRun, TokenizerConfig:
+        parser.add_section(section)
     given = parser.read(argv)
     options = build(Conversion, given)
-    tokenizer_fields = " ".join(field.name for field in flag_fields(TokenizerConfig))
-    left_out = (options.no_tokenizer, "with --no-tokenizer", tokenizer_fields)
-    name_idle_flags(idle_among(given, [left_out, *cases_without_training(given)]))
+    if options.to == "megatron" and options.dtype == "fp8":
+        raise UserError("--dtype fp8 is for --to hf. Megatron casts 16- or 32-bit weights to FP8 itself, so drop it.")
+    run = {name: given[name] for name in _names(MegatronRun) if name in given}
+    cases = [
+        (options.no_tokenizer, "with --no-tokenizer", " ".join(_names(TokenizerConfig))),
+        (options.to == "hf", "with --to hf", " ".join(run)),
+        (bool(run.get("no_load_optim")), "with --no-load-optim", " ".join(run.keys() - {"no_load_optim"})),
+    ]
+    name_idle_flags(idle_among(given, [*cases, *cases_without_training(given)]))
 
     from megafp8.formats.detect import chosen_tokenizer, open_checkpoint
-    from megafp8.formats.huggingface.export import export
 
     checkpoint, dest = open_checkpoint(given["source"], options.ckpt_step), Path(given["dest"])
     chosen = None if options.no_tokenizer else chosen_tokenizer(build(TokenizerConfig, given), given, checkpoint)
-    tokenizer = chosen[1] if chosen else None
-    config = export(checkpoint, tokenizer, dest, options.dtype, round(options.max_shard_gb * 1e9))
-    dtype = "FP8" if options.dtype == "fp8" else config["dtype"]
-    print(f"Wrote {config['architectures'][0]} in {dtype} to {dest}, from {checkpoint.path}.")
-    for note in checkpoint.notes:
+    tokenizer, file_bytes = chosen[1] if chosen else None, round(options.max_shard_gb * 1e9)
+    notes = list(checkpoint.notes)
+    if options.to == "hf":
+        from megafp8.formats.huggingface.export import export as to_hf
+
+        config = to_hf(checkpoint, tokenizer, dest, options.dtype, file_bytes)
+        dtype = "FP8" if options.dtype == "fp8" else config["dtype"]
+        print(f"Wrote {config['architectures'][0]} in {dtype} to {dest}, from {checkpoint.path}.")
+        has_tokenizer = bool(tokenizer and tokenizer.files())
+    else:
+        from megafp8.formats.megatron.export import export as to_megatron
+
+        exported = to_megatron(checkpoint, chosen, dest, options.dtype, file_bytes, run)
+        print(f"Wrote {exported.contents} to {dest}, from {checkpoint.path}. Megatron's flags for it:")
+        print(f"  {exported.flags}")
+        notes += exported.notes
+        has_tokenizer = tokenizer is not None
+    for note in notes:
         print(f"Note: {note}.")
-    if not options.no_tokenizer and not (tokenizer and tokenizer.files()):
+    if not options.no_tokenizer and not has_tokenizer:
         print("It has no tokenizer. To include one, name it with --tokenizer-type and --tokenizer-model.")
+
+
+def _names(section: type) -> list[str]:
+    return [field.name for field in flag_fields(section)]

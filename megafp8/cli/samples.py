@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from megafp8.config import CheckpointConfig, Config
+from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag
 from megafp8.config.idle import name_idle_flags
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
     values = parser.read(argv)
     selection, config = build(Selection, values), Config.from_values(values)
     needs_tokenizer = config.data.sft and not config.tokenizer.tokenizer_model
-    parallel, (checkpoint, progress) = config.parallel, _history(config.checkpoint, needs_tokenizer)
+    parallel, (checkpoint, progress) = config.parallel, _history(config, needs_tokenizer)
     saved = checkpoint.extension if checkpoint and progress else None
     if saved and "dataset" in saved.doors and not config.user_code.dataset:
         raise UserError(f"This run's samples come from the extension {saved.name}. Give it with --extension.")
@@ -120,18 +120,19 @@ def _counted_texts(labels: list[int], loss_mask: list[int], tokenizer: Tokenizer
     return [tokenizer.decode([token for token, _ in pairs]) for counts, pairs in stretches if counts]
 
 
-def _history(config: CheckpointConfig, needs_tokenizer: bool) -> "tuple[Checkpoint | None, Progress | None]":
+def _history(flags: Config, needs_tokenizer: bool) -> "tuple[Checkpoint | None, Progress | None]":
     """The run's own last checkpoint or else the one it starts from, and the progress if the run goes on from that.
 
     A model on the Hub is fetched only if the command `needs_tokenizer`.
     """
+    config = flags.checkpoint
     named = [(config.save, None, True), (config.load, config.ckpt_step, not config.finetune)]
     for name, step, resumes in [*named, (config.pretrained_checkpoint, config.ckpt_step, False)]:
         if name:
             from megafp8.formats.detect import locate, open_folder  # Only a checkpoint needs torch.
 
             if paths := locate(name, step, hub=needs_tokenizer and name != config.save):
-                checkpoint = open_folder(paths[0])
+                checkpoint = open_folder(paths[0], flags=flags)
                 return checkpoint, checkpoint.progress if resumes else None
     if config.load and config.load != config.save and not (config.finetune or config.pretrained_checkpoint):
         remark(f"--load {config.load} holds no checkpoint, so the order is that of a new run.")

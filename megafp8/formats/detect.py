@@ -12,7 +12,7 @@ from megafp8.checkpoint.generation import with_generation_of
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.listing import Listing
 from megafp8.checkpoint.native import NativeCheckpoint
-from megafp8.config import TokenizerConfig
+from megafp8.config import Config, TokenizerConfig
 from megafp8.config.flags import flag_fields
 from megafp8.console import Ranks
 from megafp8.errors import DamagedCheckpoint, UserError
@@ -106,11 +106,16 @@ def fetch_whole(name: str) -> Snapshot:
     return snapshot
 
 
-def open_folder(path: Path, ranks: Ranks | None = None) -> Checkpoint:
-    """Open one of the paths that `locate` gave. Where all `ranks` do, they must then agree on the outcome."""
+def open_folder(path: Path, ranks: Ranks | None = None, flags: Config | None = None) -> Checkpoint:
+    """Open one of the paths that `locate` gave. Where all `ranks` do, they must then agree on the outcome.
+
+    A run's `flags` give the architecture to a checkpoint that records none.
+    """
     reader = _reader(path)
     if reader is NativeCheckpoint:
         return NativeCheckpoint(path, ranks)
+    if reader is open_torch_dist:
+        return open_torch_dist(path, flags)
     if reader:
         return reader(path)
     if path.exists():

@@ -73,7 +73,7 @@ def completed(config: Config, gpus: int | None) -> tuple[Config, list[str]]:
     parallel, rate, batch = config.parallel, config.rate, config.batch
     assumed: list[str] = []
     if path := _checkpoint_path(config):
-        config = reconciled(config, open_folder(path))
+        config = reconciled(config, open_folder(path, flags=config))
         config = config.replace(vocabulary=max(config.model.vocabulary, _asked_rows(config)))
     else:
         vocabulary, assumed = _vocabulary(config)

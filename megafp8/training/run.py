@@ -146,7 +146,7 @@ def build_run(config: Config, origin: Origin, device: torch.device, control: Con
     for path in origin.paths:
         try:
             with control.agreed():
-                checkpoint = open_folder(Path(path), control)
+                checkpoint = open_folder(Path(path), control, config)
             return builder.build(checkpoint)
         except DamagedCheckpoint as error:
             errors.append(str(error))

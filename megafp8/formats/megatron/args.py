@@ -1,12 +1,16 @@
 """Translate the arguments that Megatron-LM saved, whose names vary by release."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
 from megafp8.checkpoint.interface import Dropouts
-from megafp8.config import ModelConfig, RateConfig, TokenizerConfig
-from megafp8.config.data import TOKENIZER_TYPES
+from megafp8.config import Config, ModelConfig, RateConfig
+from megafp8.config.flags import flag_fields
+from megafp8.config.model import ROPE_SCALING
+from megafp8.errors import UserError
+from megafp8.formats.megatron import run_config
 from megafp8.formats.settings import Settings
 from megafp8.optim import Schedule
 
@@ -14,9 +18,50 @@ from megafp8.optim import Schedule
 _MUST_BE_OFF = """num_experts multi_latent_attention apply_residual_connection_post_layernorm qk_l2_norm use_mup
     attention_output_gate quick_geglu glu_linear_offset activation_func_clamp_value no_rope_freq window_attn_skip_freq
     mtp_num_layers is_hybrid_model hybrid_layer_pattern hybrid_override_pattern heterogeneous_layers_config_path
-    experimental_attention_variant enable_mhc_connections decoder_num_layers retro_add_retriever
+    experimental_attention_variant enable_mhc_connections decoder_num_layers retro_add_retriever attn_logit_softcapping
+    activation_func_tanh_clamp_scale wide_residual wide_residual_num_streams heterogeneous_block_specs
     glu_activation parallel_attn use_post_ln use_rms_norm embed_layernorm use_alibi_position_embeddings"""
-_RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
+# Other releases' and forks' names for our flags.
+_RENAMED = {
+    "layernorm_epsilon": "norm_epsilon",
+    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
+    "rope_theta": "rotary_base",
+    "rope_factor": "rope_scaling_factor",
+    "rope_low_freq_factor": "rope_scaling_low_freq_factor",
+    "rope_high_freq_factor": "rope_scaling_high_freq_factor",
+    "rope_original_max_positional_embeddings": "rope_scaling_original_context",
+}
+
+
+def saved_args(path: Path, common: dict[str, Any], flags: Config | None = None) -> Settings:
+    """What says what a checkpoint's tensors mean: its arguments, or else its `run_config.yaml`, or else the `flags`."""
+    if hasattr(common.get("args"), "hidden_size"):
+        return Settings(path, vars(common["args"]))
+    if (path / run_config.NAME).exists():
+        return run_config.read_run_config(path / run_config.NAME)
+    if not (flags and flags.model.num_layers and flags.model.hidden_size and flags.model.num_attention_heads):
+        raise UserError(
+            f"{path} was saved without Megatron's arguments and without {run_config.NAME}, which say what its tensors "
+            "mean. Restore that file, or load it in a training run whose flags give the whole architecture."
+        )
+    positions = flags.model.max_position_embeddings or flags.data.seq_length
+    run = {"global_batch_size": flags.batch.global_batch_size, **dataclasses.asdict(flags.random)}
+    return Settings(path, model_args(flags.model) | run | {"max_position_embeddings": positions})
+
+
+def model_args(model: ModelConfig) -> dict[str, Any]:
+    """The reverse of `architecture`."""
+    values = {field.name: getattr(model, field.name) for field in flag_fields(ModelConfig)}
+    return values | {
+        "ffn_hidden_size": model.ffn_size,
+        "kv_channels": model.head_size,
+        "add_bias_linear": not model.disable_bias_linear,
+        "add_qkv_bias": model.add_qkv_bias or not model.disable_bias_linear,
+        "bias_gelu_fusion": model.activation == "gelu_tanh",
+        "layernorm_epsilon": model.norm_epsilon,
+        "layernorm_zero_centered_gamma": model.apply_layernorm_1p,
+        "window_size": None if model.window is None else (model.window, 0),
+    }
 
 
 def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelConfig:
@@ -28,7 +73,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
             raise args.unsupported(key)
     args.choice("softmax_type", "vanilla")
     args.choice("rope_type", "rope")
-    values = args.values | {new: args.values[old] for old, new in _RENAMED.items() if args.values.get(old)}
+    values = _under_our_names(args)
     _check_types(Settings(args.source, values))
     model = ModelConfig(**_same_fields(ModelConfig, values))
     positions = args.choice("position_embedding_type", "learned_absolute", "rope", "none")
@@ -43,7 +88,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
         if not biased:
             raise args.unsupported("openai_gelu", "Its GELU is the exact one where there is no bias.")
         tanh = True
-    return dataclasses.replace(
+    model = dataclasses.replace(
         model,
         num_layers=args.layers("num_layers", default=args.values.get("encoder_num_layers")),
         hidden_size=args.count("hidden_size"),
@@ -57,15 +102,32 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
         window_size=",".join(str(int(side)) for side in values["window_size"]) if "window_size" in values else None,
         vocabulary=vocabulary,
     )
+    if "softmax_scale" in values and not math.isclose(args.number("softmax_scale") ** 2 * model.head_size, 1):
+        raise args.unsupported("softmax_scale")
+    return model
+
+
+def _under_our_names(args: Settings) -> dict[str, Any]:
+    """Beside a fork's argument, Megatron's own may still be there with its default."""
+    values, defaults = dict(args.values), ModelConfig()
+    for theirs, ours in _RENAMED.items():
+        value, default = args.values.get(theirs), getattr(defaults, ours)
+        if value and value != default:
+            if values.get(ours, default) not in (default, value):
+                raise args.unsupported(theirs, f"It also sets {ours}, to another value, so it is unclear which held.")
+            values[ours] = value
+    if args.values.get("rope_factor") and args.number("rope_factor") != 1:
+        values["use_rope_scaling"] = True
+    return values
 
 
 def _check_types(args: Settings) -> None:
     """Of those that reach the architecture as they are."""
-    for key in ("kv_channels", "ffn_hidden_size"):
+    for key in ("kv_channels", "ffn_hidden_size", "rope_scaling_original_context"):
         args.count(key, default=1)
     if args.switch("group_query_attention"):
         args.count("num_query_groups", default=1)
-    for key in ("rotary_base", "rope_scaling_factor", "rotary_seq_len_interpolation_factor"):
+    for key in ("rotary_base", *ROPE_SCALING, "rotary_seq_len_interpolation_factor"):
         args.number(key, default=1)
     for key in ("norm_epsilon", "rotary_percent"):
         if args.values.get(key) != 0:
@@ -96,21 +158,6 @@ def schedule(args: Settings, scheduler: dict[str, Any]) -> Schedule | None:
     config = RateConfig(**_same_fields(RateConfig, values))
     tail = config.lr_wsd_decay_samples or (config.lr_wsd_decay_iters or 0) * args.count("global_batch_size")
     return Schedule(config, scheduler["lr_warmup_steps"], scheduler["lr_decay_steps"], tail, scheduler["wd_incr_steps"])
-
-
-def tokenizer_config(args: Settings, folder: Path) -> TokenizerConfig | None:
-    """The tokenizer of the arguments, if its files are in the checkpoint's `folder` or still where they were."""
-    values = _same_fields(TokenizerConfig, {**args.values, "padded_vocab_size": None})
-    if values.get("tokenizer_type") not in TOKENIZER_TYPES:
-        return None
-    for key in ("tokenizer_model", "vocab_file", "merge_file"):
-        if key in values:
-            values[key] = str(values[key])
-            places = folder / "tokenizer" / Path(values[key]).name, Path(values[key])
-            values[key] = next((str(place) for place in places if place.exists()), None)
-            if values[key] is None:
-                return None
-    return TokenizerConfig(**values)
 
 
 def _same_fields(section: type, values: dict[str, Any]) -> dict[str, Any]:

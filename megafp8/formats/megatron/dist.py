@@ -10,52 +10,71 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megafp8.checkpoint.interface import MASTER
 from megafp8.checkpoint.lazy import Lazy, Read, assemble
 from megafp8.checkpoint.reading import parsing
+from megafp8.config import Config
 from megafp8.errors import DamagedCheckpoint, UserError
-from megafp8.formats.megatron.reader import WEIGHTS, MegatronCheckpoint, State, canonical
+from megafp8.formats.megatron.args import saved_args
+from megafp8.formats.megatron.buckets import BUCKET_KEY, BucketId, Buckets
+from megafp8.formats.megatron.names import LAYERS, WEIGHTS, State, canonical
+from megafp8.formats.megatron.reader import MegatronCheckpoint
 from megafp8.formats.pickles import load_pickle
 from megafp8.formats.settings import MAX_STORED_LAYERS, Settings, read_values
 from megafp8.formats.torch_file import load_saved
-from megafp8.optim.adamw import MOMENTS
 from megafp8.parallel import Box
 
-_KINDS = {"fp32_param": MASTER, "param": MASTER, **{kind: kind for kind in MOMENTS}}
-_LAYERS = "decoder.layers."
+INDEX, BACKEND, COMMON = ".metadata", "metadata.json", "common.pt"
+
+_KINDS = {"fp32_param": MASTER, "param": MASTER}
+# The step count and the loss scale, of which each rank with buckets saves a copy.
+_BESIDE_BUCKETS = re.compile(
+    r"(?:chained_0\.)?optimizer\.distributed\.dp_group_idx_0\.(optimizer|grad_scaler)/shard_0_1"
+)
 
 
-def open_torch_dist(path: Path) -> MegatronCheckpoint:
-    if (path / "metadata.json").exists():
-        Settings(path / "metadata.json", read_values(path / "metadata.json")).choice("sharded_backend", "torch_dist")
-    index = load_pickle(path / ".metadata")
-    with parsing(path / ".metadata"):
+def open_torch_dist(path: Path, flags: Config | None = None) -> MegatronCheckpoint:
+    """The `flags` describe the model if the checkpoint does not."""
+    if (path / BACKEND).exists():
+        Settings(path / BACKEND, read_values(path / BACKEND)).choice("sharded_backend", "torch_dist")
+    index = load_pickle(path / INDEX)
+    with parsing(path / INDEX):
         blobs = {(item.fqn, getattr(item, "offset", None)): blob for item, blob in index.storage_data.items()}
         _check_files(path, list(blobs.values()))
-        state: State = defaultdict(dict)
-        for key, described in index.state_dict_metadata.items():
-            kind = WEIGHTS
-            name = key
-            if match := re.fullmatch(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)", key):
-                kind = _KINDS.get(match[1], match[1])
-                name = match[2]
-            elif "optimizer." in key:
-                continue
-            if hasattr(described, "chunks"):
-                chunks = [
-                    (Box(chunk.offsets, chunk.sizes), _chunk(path, blobs[key, chunk.offsets]))
-                    for chunk in described.chunks
-                ]
-                state[kind] |= _tensors(name, described, chunks)
+        state, buckets = _stored_tensors(path, index.state_dict_metadata, blobs)
         packed = next((blob for (key, _), blob in blobs.items() if key.startswith("common_state/")), None)
-        renamed = {kind: canonical(tensors) for kind, tensors in state.items()}
         # Earlier releases keep this dictionary in a file of its own.
-        source = path / (packed.relative_path if packed else "common.pt")
+        source = path / (packed.relative_path if packed else COMMON)
     with parsing(source):  # It holds the arguments, which may be of any type.
         common = _load(path, packed)[0] if packed else load_saved(source)
-        return MegatronCheckpoint(path, "Megatron torch_dist", common, renamed)
+        for (key, _), blob in blobs.items():
+            if match := _BESIDE_BUCKETS.fullmatch(key):
+                common["optimizer"] = {**common.get("optimizer", {}), match[1]: _load(path, blob)}
+        args = saved_args(path, common, flags)
+        return MegatronCheckpoint(path, "Megatron torch_dist", args, common, state, buckets)
+
+
+def _stored_tensors(path: Path, entries: dict[str, Any], blobs: dict[tuple[str, Any], Any]) -> tuple[State, Buckets]:
+    state: State = defaultdict(dict)
+    buckets: Buckets = defaultdict(dict)
+    for key, described in entries.items():
+        bucket = BUCKET_KEY.fullmatch(key)
+        named = re.fullmatch(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)", key)
+        if not hasattr(described, "chunks") or ("optimizer." in key and not (bucket or named)):
+            continue
+        chunks = [(Box(each.offsets, each.sizes), _chunk(path, blobs[key, each.offsets])) for each in described.chunks]
+        if bucket:
+            read = functools.partial(_read_bucket, path, chunks)
+            kind = _KINDS.get(bucket["kind"], bucket["kind"])
+            buckets[BucketId.of(bucket)][kind] = Lazy(described.size, _dtype(described), read)
+        elif named:
+            state[_KINDS.get(named[1], named[1])] |= _tensors(named[2], described, chunks)
+        else:
+            state[WEIGHTS] |= _tensors(key, described, chunks)
+    return {kind: canonical(tensors) for kind, tensors in state.items()}, dict(buckets)
 
 
 def _check_files(path: Path, blobs: list[Any]) -> None:
@@ -86,16 +105,25 @@ def _chunk(path: Path, blob: Any) -> Read:
     return read
 
 
+def _read_bucket(path: Path, chunks: list[tuple[Box, Read]], box: Box) -> Tensor:
+    """Its chunks need not cover the gaps between its parameters."""
+    with parsing(path / INDEX):
+        return assemble(box, chunks)
+
+
+def _dtype(described: Any) -> torch.dtype:
+    properties = described.properties  # Later releases of torch save these as a tuple that starts with the type.
+    return properties.state[0] if isinstance(properties.state, tuple) else properties.dtype
+
+
 def _tensors(name: str, described: Any, chunks: list[tuple[Box, Read]]) -> dict[str, Lazy]:
     """One tensor, or one for each layer where the key has no layer number and the first axis is the layer."""
-    shape = described.size
-    properties = described.properties  # Later releases of torch save these as a tuple that starts with the type.
-    dtype = properties.state[0] if isinstance(properties.state, tuple) else properties.dtype
+    shape, dtype = described.size, _dtype(described)
     if sum(box.numel for box, _ in chunks) != Box.whole(shape).numel:
         return {}  # The chunks do not tile it, so it is no plain tensor.
     if len({box.start for box, _ in chunks}) < len(chunks):
         raise ValueError(f"two chunks of {name} start at one place")
-    if not name.startswith(_LAYERS) or name.removeprefix(_LAYERS)[0].isdecimal():
+    if not name.startswith(LAYERS) or name.removeprefix(LAYERS)[0].isdecimal():
         return {name: Lazy(shape, dtype, lambda box: assemble(box, chunks))}
 
     if shape[0] > MAX_STORED_LAYERS:
@@ -105,6 +133,6 @@ def _tensors(name: str, described: Any, chunks: list[tuple[Box, Read]]) -> dict[
         return assemble(Box((layer, *box.start), (1, *box.size)), chunks)[0]
 
     return {
-        name.replace(_LAYERS, f"{_LAYERS}{layer}."): Lazy(shape[1:], dtype, functools.partial(read, layer))
+        name.replace(LAYERS, f"{LAYERS}{layer}."): Lazy(shape[1:], dtype, functools.partial(read, layer))
         for layer in range(shape[0])
     }

@@ -11,15 +11,15 @@ from megafp8.checkpoint.interface import MASTER
 from megafp8.checkpoint.lazy import Lazy, concatenated
 from megafp8.checkpoint.reading import parsing
 from megafp8.errors import UserError
-from megafp8.formats.megatron.reader import WEIGHTS, MegatronCheckpoint, State, canonical, saved_args
+from megafp8.formats.megatron.args import saved_args
+from megafp8.formats.megatron.names import WEIGHTS, State, canonical, split_axis
+from megafp8.formats.megatron.reader import MegatronCheckpoint
 from megafp8.formats.torch_file import load_saved
 from megafp8.optim.adamw import MOMENTS
 
 _FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 _WORDS = re.compile(r"word_embeddings|output_layer")
-_SPLIT_BY_ROWS = re.compile(r"(linear_qkv|linear_fc1|word_embeddings|output_layer)\.(weight|bias)$")
-_SPLIT_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight$")
 
 
 class _Weight(NamedTuple):
@@ -33,6 +33,11 @@ def open_legacy(path: Path) -> MegatronCheckpoint:
     with parsing(path / folders[0] / _FILE):  # It holds the arguments, which may be of any type.
         common = load_saved(path / folders[0] / _FILE)
         args = saved_args(path, common)
+        if (version := common.get("checkpoint_version", 0)) < 2:
+            raise UserError(
+                f"{path} has checkpoint_version {version}, whose Q, K and V are in an older order. "
+                "Load and save it once with Megatron-LM."
+            )
         args.choice("expert_model_parallel_size", 1)
         tp = args.count("tensor_model_parallel_size")
         pp = args.count("pipeline_model_parallel_size", default=1)
@@ -51,7 +56,9 @@ def open_legacy(path: Path) -> MegatronCheckpoint:
                 keys = dict.fromkeys(key for rank in ranks for key in rank[kind])
                 state[kind] = {key: _joined(path, key, [rank[kind].get(key) for rank in ranks]) for key in keys}
         before_core = "language_model" in common.get("model", common.get("model0"))
-        checkpoint = MegatronCheckpoint(path, "Megatron legacy", common, state, shards=tp, before_core=before_core)
+        checkpoint = MegatronCheckpoint(
+            path, "Megatron legacy", args, common, state, shards=tp, before_core=before_core
+        )
     if unread:
         checkpoint.notes += (f"it was saved at TP {tp} and PP {pp}, so {', '.join(sorted(unread))} was not read",)
     return checkpoint
@@ -136,8 +143,5 @@ def _joined(path: Path, key: str, shares: list[Lazy | None]) -> Lazy:
     found = [share for share in shares if share]
     if len(found) < len(shares) or len({share.shape for share in found}) > 1:
         raise UserError(f"The ranks' files in {path} disagree on {key}. Check that they are from one checkpoint.")
-    if _SPLIT_BY_COLUMNS.search(key):
-        return concatenated(found, axis=1)
-    if _SPLIT_BY_ROWS.search(key):
-        return concatenated(found, axis=0)
-    return found[0]
+    axis = split_axis(key)
+    return found[0] if axis is None else concatenated(found, axis)

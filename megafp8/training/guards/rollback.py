@@ -97,7 +97,7 @@ class Rollbacks:
         for step in steps:
             try:
                 with self._control.agreed():
-                    checkpoint = open_folder(step_folder(root, step), self._control)
+                    checkpoint = open_folder(step_folder(root, step), self._control, self._run.config)
                     fits = step == boundary or self._replays(checkpoint, now.iteration, now.consumed_samples)
                 if fits:
                     self._run.rewind(checkpoint)

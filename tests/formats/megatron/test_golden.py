@@ -13,7 +13,8 @@ from tests.checkpoint.models import command, load_with_transformers
 from tests.ranks import run_ranks
 from tests.runs import layout, rows, train
 
-# They were saved at: gpt/torch_dist PP 2; llama/torch_dist TP 2; both legacy ones TP 2 PP 2; distopt DP 2.
+# They were saved at: gpt/torch_dist PP 2; llama/torch_dist TP 2; both legacy ones TP 2 PP 2; the distopt ones
+# at DP 2, but for torch_dist_tp2.
 CHECKPOINTS = [f"{model}/{form}" for model in ("gpt", "llama") for form in ("torch_dist", "legacy", "hf")]
 CHECKPOINTS.append("llama_bf16_distopt/torch_dist")
 
@@ -76,6 +77,9 @@ def test_logits_at_tp_4(golden, tmp_path):
         ("llama/torch_dist", "finetune", 1, ""),
         ("llama/legacy", "finetune", 2, layout(cp=2)),
         ("llama/hf", "finetune", 2, layout(tp=2)),
+        ("llama_distopt/torch_dist", "resume", 2, layout(tp=2, sp=True)),
+        ("llama_distopt/torch_dist_tp2", "resume_tp2", 4, layout(pp=2, sharded=True)),
+        ("llama_distopt/torch_dist_fully_reshardable", "resume_fully_reshardable", 2, layout(pp=2)),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -95,10 +99,7 @@ def test_losses_norms_and_evaluations(name, mode, ranks, arrangement, golden, tm
             assert_close(field, [row[field] for row in ours], [row[field] for row in wanted])
 
 
-@pytest.mark.parametrize(
-    ("name", "why"), [("llama_bf16_distopt/torch_dist", "flat buckets"), ("llama/legacy", "saved without it")]
-)
-def test_a_resume_says_when_the_optimizer_state_is_lost(name, why, golden, tmp_path):
-    run = engines.build(*flags(golden, name, tmp_path))
+def test_a_resume_says_when_the_optimizer_state_is_lost(golden, tmp_path):
+    run = engines.build(*flags(golden, "llama/legacy", tmp_path))
     assert (run.progress.iteration, run.progress.consumed_samples, run.progress.adam_steps) == (4, 32, 0)
-    assert any("optimizer state was not restored" in note and why in note for note in run.config.notes)
+    assert any("optimizer state was not restored" in note and "saved without it" in note for note in run.config.notes)

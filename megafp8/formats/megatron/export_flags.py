@@ -1,0 +1,110 @@
+"""The flags under which Megatron computes the same model, and goes on with the same run."""
+
+import dataclasses
+import shlex
+from typing import Any
+
+from megafp8.checkpoint.interface import Checkpoint
+from megafp8.config import Config, ModelConfig, PrecisionConfig
+from megafp8.config.config import sections
+from megafp8.config.flags import build, flag_fields, spelling
+from megafp8.errors import UserError
+from megafp8.formats.megatron.reader import MegatronCheckpoint
+from megafp8.optim import Schedule
+
+Flags = dict[str, Any]  # By field name.
+
+# Megatron holds these at their defaults.
+_FIXED = ("rope_scaling_original_context", "rope_scaling_low_freq_factor", "rope_scaling_high_freq_factor")
+_WHOLE_NUMBERS = ("rotary_base", "rotary_seq_len_interpolation_factor")
+_RUN_SECTIONS = ("random", "precision", "optimizer", "batch", "data")
+# Of those sections. The schedule gives the run's length, and the rest choose how it is stored or started.
+_LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embedding_init_method_std
+    init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers
+    fp8_stats_interval use_precision_aware_optimizer main_grads_dtype exp_avg_dtype exp_avg_sq_dtype"""
+# Megatron lacks these, or trains otherwise under them.
+NOT_CARRIED = ("freeze", "sft", "rampup_batch_size")
+
+
+def model_flags(model: ModelConfig) -> Flags:
+    """Megatron would pad the vocabulary with rows of zeros, which take a share of the softmax."""
+    defaults = ModelConfig()
+    for name in _FIXED if model.use_rope_scaling else ():
+        if getattr(model, name) != getattr(defaults, name):
+            raise _inexpressible(model, name, f"Megatron has only {getattr(defaults, name):g}")
+    flags = {field.name: getattr(model, field.name) for field in flag_fields(ModelConfig) if field.name not in _FIXED}
+    flags = {name: value for name, value in flags.items() if value != getattr(defaults, name)}
+    for name in flags.keys() & _WHOLE_NUMBERS:
+        if flags[name] != int(flags[name]):
+            raise _inexpressible(model, name, "Megatron takes only whole numbers for it")
+        flags[name] = int(flags[name])
+    return flags | {
+        "ffn_hidden_size": model.ffn_size,
+        "window_size": None if model.window is None else f"{model.window},0",
+        "no_bias_gelu_fusion": not model.swiglu and model.activation != "gelu_tanh",
+        "padded_vocab_size": model.vocabulary,
+        "make_vocab_size_divisible_by": 1,
+    }
+
+
+def recorded_flags(checkpoint: Checkpoint) -> Flags:
+    """Those of the run that saved it, as far as it says."""
+    if not isinstance(checkpoint, MegatronCheckpoint):
+        return dict(checkpoint.flags or {})
+    args = checkpoint.args.values
+    flags = {name: args[name] for name in Config.from_values({}).flags() if _is_plain(args.get(name))}
+    if isinstance(args.get("fp8"), str):
+        flags = {"fp8_recipe": "delayed", "no_fp8_wgrad": args.get("fp8_wgrad") is False} | flags
+        flags["fp8_format"] = args["fp8"]
+    return flags
+
+
+def run_flags(recorded: Flags) -> Flags:
+    """Those that decide what the run computes next, where they are not at their defaults."""
+    defaults = Config.from_values({}).flags()
+    names = [field.name for section in _RUN_SECTIONS for field in flag_fields(sections()[section])]
+    names = [name for name in names if name not in (*_LEFT_OUT.split(), *NOT_CARRIED)]
+    if recipe := build(PrecisionConfig, recorded).recipe:
+        recorded = recorded | {"fp8_recipe": recipe}  # The two have other defaults.
+    else:
+        names = [name for name in names if "fp8" not in name]
+    flags = {name: recorded[name] for name in names if recorded.get(name, defaults[name]) not in (defaults[name], [])}
+    if steps := flags.get("step_batch_size_schedule"):  # Megatron takes it as one word, and in place of the batch size.
+        flags["step_batch_size_schedule"] = steps if isinstance(steps, str) else " ".join(steps)
+        flags.pop("global_batch_size", None)
+    return flags | {name: recorded[name] for name in ("eval_iters", "eval_interval") if name in recorded}
+
+
+def schedule_flags(schedule: Schedule) -> Flags:
+    """All lengths in samples, in which Megatron's scheduler counts. It cannot mix them with lengths in steps."""
+    config = schedule.config
+    in_samples = dataclasses.replace(
+        config,
+        lr_decay_iters=None,
+        lr_warmup_iters=0,
+        lr_wsd_decay_iters=None,
+        lr_decay_samples=None if schedule.decay == schedule.total else schedule.decay,
+        lr_warmup_samples=int(schedule.warmup) if config.lr_warmup_fraction is None else 0,
+        lr_wsd_decay_samples=schedule.tail or None,
+    )
+    fields = flag_fields(type(config))
+    flags = {each.name: value for each in fields if (value := getattr(in_samples, each.name)) != each.default}
+    return flags | {"train_samples": schedule.total}
+
+
+def command_line(flags: Flags) -> str:
+    words = []
+    for name, value in flags.items():
+        if value is True:
+            words.append(spelling(name))
+        elif value is not None and value is not False:
+            words += [spelling(name), *map(str, value if isinstance(value, list | tuple) else [value])]
+    return shlex.join(words)
+
+
+def _is_plain(value: object) -> bool:
+    return all(isinstance(each, int | float | str) for each in (value if isinstance(value, list) else [value]))
+
+
+def _inexpressible(model: ModelConfig, name: str, why: str) -> UserError:
+    return UserError(f"The model has {spelling(name)} {getattr(model, name):g}, and {why}. Export it with --to hf.")

@@ -1,0 +1,173 @@
+"""What Megatron needs beside the tensors to go on with a run: counters, scheduler and optimizer groups."""
+
+import dataclasses
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from megafp8.checkpoint.interface import Checkpoint, Progress
+from megafp8.config import OptimizerConfig, PrecisionConfig
+from megafp8.config.flags import build, spelling
+from megafp8.formats.megatron.export_flags import NOT_CARRIED, Flags, recorded_flags, run_flags, schedule_flags
+from megafp8.optim import Schedule
+from megafp8.optim.adamw import MOMENTS
+from megafp8.optim.loss_scale import LossScale
+
+_SHARDING = "fully_reshardable"  # The distributed optimizer's one form that loads at any layout.
+
+
+class Form(enum.Enum):
+    """Each of Megatron's optimizers loads only its own form. The value is its name for the FP32 masters."""
+
+    DISTRIBUTED = "param"
+    MIXED = "fp32_param"
+    FP32 = None  # Its weights are their own masters.
+
+    @classmethod
+    def of(cls, flags: Flags) -> "Form":
+        if flags.get("use_distributed_optimizer"):
+            return cls.DISTRIBUTED
+        return cls.MIXED if flags.get("bf16") or flags.get("fp16") else cls.FP32
+
+
+@dataclass
+class ExportedRun:
+    contents: str = "the weights"
+    form: Form | None = None  # None without the optimizer's state.
+    flags: Flags = field(default_factory=dict)  # For the command line.
+    args: Flags = field(default_factory=dict)  # What the checkpoint records besides.
+    common: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def exported_run(checkpoint: Checkpoint, given: Flags) -> ExportedRun:
+    """As much of it as Megatron can go on with. The `given` flags replace those that the checkpoint records."""
+    if not (progress := checkpoint.progress):
+        return ExportedRun()
+    recorded = recorded_flags(checkpoint)
+    flags = {"use_distributed_optimizer": True} | recorded | given
+    run = ExportedRun(
+        f"the weights and the place in the data at step {progress.iteration}",
+        flags=run_flags(flags),
+        args={"consumed_train_samples": progress.consumed_samples, "consumed_valid_samples": progress.consumed_valid},
+        common={"iteration": progress.iteration},
+        notes=_differences(checkpoint, recorded),
+    )
+    schedule = Schedule.restored(saved) if (saved := progress.extras.get("schedule")) else None
+    if schedule:
+        run.flags |= schedule_flags(schedule)
+        run.args |= dataclasses.asdict(schedule.config)
+        run.common["opt_param_scheduler"] = _scheduler_state(schedule, progress)
+    why_not = "--no-load-optim" if given.get("no_load_optim") else _why_no_state(checkpoint)
+    if why_not or not schedule:
+        run.flags["no_load_optim"] = run.args["no_save_optim"] = True
+        run.notes.append(
+            f"there is no optimizer state ({why_not or 'it has no schedule'}), "
+            "so Megatron starts Adam and the rate's schedule afresh"
+        )
+        return run
+    run.contents = f"step {progress.iteration}, with Adam's state, the schedule and the place in the data"
+    run.form = Form.of(flags)
+    run.flags["use_distributed_optimizer"] = run.form is Form.DISTRIBUTED
+    run.common["optimizer"] = _optimizer_state(run.form, schedule, progress, flags)
+    sharding = {"distrib_optim_sharding_type": _SHARDING} if run.form is Form.DISTRIBUTED else {}
+    run.common["content_metadata"] = sharding | {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    if unknown := [spelling(name) for name in ("adam_beta1", "adam_beta2", "adam_eps") if name not in flags]:
+        run.notes.append(
+            f"the export has the defaults of {', '.join(unknown)}, and Megatron takes them from it whatever its flags "
+            "say; if the run had others, give them to this command"
+        )
+    return run
+
+
+def _why_no_state(checkpoint: Checkpoint) -> str | None:
+    if not checkpoint.has_state:
+        return checkpoint.why_no_state
+    if checkpoint.extension and checkpoint.extension.rules:
+        return "the extension has optimizers of its own"
+    stored = {name for names in checkpoint.state_names().values() for name in names}
+    if any(f"{moment}/{name}" not in stored for moment in MOMENTS for name in checkpoint.shapes()):
+        return "frozen tensors have none, and Megatron trains them all"
+    return None
+
+
+def _differences(checkpoint: Checkpoint, recorded: Flags) -> list[str]:
+    """Between the run, and what Megatron will go on with."""
+    notes = []
+    if not recorded.get("seq_length"):
+        notes.append("the checkpoint does not record its run's batch, data and precision flags; add them")
+    lost = [spelling(name) for name in NOT_CARRIED if recorded.get(name)]
+    if checkpoint.extension:
+        lost.append(f"the extension {checkpoint.extension.name}")
+    if lost:
+        notes.append(f"the run had {' and '.join(lost)}, which Megatron will not repeat")
+    if checkpoint.progress and checkpoint.progress.extras.get("data"):
+        notes.append(
+            "Megatron derives the data's order from the flags, so it goes on with the same samples unless this run's "
+            "length or data changed on a resume"
+        )
+    return notes
+
+
+def _scheduler_state(schedule: Schedule, progress: Progress) -> dict[str, Any]:
+    config = schedule.config
+    is_ramp = config.start_weight_decay is not None and config.end_weight_decay is not None
+    return {
+        "max_lr": config.lr,
+        "min_lr": config.min_lr,
+        "lr_decay_style": config.lr_decay_style,
+        "lr_warmup_steps": schedule.warmup,
+        "lr_decay_steps": schedule.decay,
+        "num_steps": progress.trained_samples,
+        "start_wd": config.start_weight_decay if is_ramp else config.weight_decay,
+        "end_wd": config.end_weight_decay if is_ramp else config.weight_decay,
+        "wd_incr_style": config.weight_decay_incr_style,
+        "wd_incr_steps": schedule.total,
+    }
+
+
+def _optimizer_state(form: Form, schedule: Schedule, progress: Progress, flags: Flags) -> dict[str, Any]:
+    groups = _groups(schedule, progress, build(OptimizerConfig, flags))
+    inner = {"state": {"common_step": torch.tensor(float(progress.adam_steps))}, "param_groups": groups}
+    if form is Form.FP32:
+        return inner
+    state: dict[str, Any] = {"optimizer": inner}
+    if form is Form.DISTRIBUTED:
+        state = {"optimizer": {"param_groups": groups}, "param_state_sharding_type": _SHARDING}
+    if saved := progress.extras.get("loss_scale"):
+        scale = LossScale(**saved)
+        state["grad_scaler"] = {
+            "scale": torch.tensor([scale.value]),
+            "growth_tracker": scale.clean_steps,
+            "hysteresis_tracker": build(PrecisionConfig, flags).hysteresis - scale.overflows,
+        }
+    return state
+
+
+def _groups(schedule: Schedule, progress: Progress, adam: OptimizerConfig) -> list[dict[str, Any]]:
+    """In Megatron's order. They replace the groups that its flags made, with their betas too."""
+    config, rates = schedule.config, schedule.at(progress.trained_samples)
+    decayed = {
+        "max_lr": config.lr,
+        "min_lr": config.min_lr,
+        "lr": rates.lr,
+        "lr_mult": 1.0,
+        "weight_decay": rates.weight_decay,
+        "wd_mult": 1.0,
+        "is_expert_parallel": False,
+        "is_decoupled_lr": False,
+        "default_config": True,
+        "betas": (adam.adam_beta1, adam.adam_beta2),
+        "eps": adam.adam_eps,
+        "step": progress.adam_steps,
+        "bias_correction": True,  # Transformer Engine's Adam reads this one, and torch's the next.
+        "decoupled_weight_decay": True,
+    }
+    groups = [decayed]
+    if config.decoupled_lr is not None:
+        floor = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
+        own = {"max_lr": config.decoupled_lr, "min_lr": floor, "lr": rates.embedding_lr, "default_config": False}
+        groups.append(decayed | own)
+    return [*groups, decayed | {"weight_decay": 0.0, "wd_mult": 0.0}]

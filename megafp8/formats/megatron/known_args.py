@@ -1,0 +1,58 @@
+"""Tell Megatron's own saved arguments from those of a fork or a later release, whose meaning nothing here knows."""
+
+import functools
+
+from megafp8.config import Config
+from megafp8.config.megatron import MegatronParser, table
+from megafp8.formats.settings import Settings
+
+_NAMED_AT_MOST = 20
+
+# Most arguments are named after their flags. These are not, and none of them needs a word.
+_WORKED_OUT = """rank world_size data_parallel_size batch_parallel_size model_parallel_size params_dtype model_type
+    state iteration curr_iteration consumed_train_samples consumed_valid_samples skipped_train_samples do_train do_valid
+    do_test num_floating_point_operations_so_far transformer_pipeline_model_parallel_size variable_seq_lengths
+    virtual_pipeline_model_parallel_size tensor_parallel_num_sequence_shards gtp_weight_remat_size use_dist_ckpt
+    gtp_remat_num_sequence_shards expert_gtp_weight_remat_size _is_global_batch_size_explicitly_specified"""
+_RENAMED_FLAGS = """add_bias_linear add_position_embedding layernorm_zero_centered_gamma perform_initialization fp8 fp4
+    overlap_p2p_comm overlap_p2p_comm_warmup_flush barrier_with_L1_time apply_rope_fusion enable_one_logger nccl_ub
+    microbatch_group_size_per_vp_stage enable_gloo_process_groups use_gloo_process_groups use_mamba_mem_eff_path
+    torch_fsdp2_reshard_after_forward deprecated_use_mcore_models use_dist_ckpt_deprecated dist_ckpt_format_deprecated
+    ckpt_fully_parallel_save_deprecated disable_msc_deprecated logit_dtype metadata_path special_tokens
+    offset_sampling_seed_by_dp_rank rope_theta rope_factor rope_low_freq_factor rope_high_freq_factor
+    rope_original_max_positional_embeddings"""
+_OF_RUN_CONFIG = """activation_func gated_linear_unit bias_activation_fusion share_embeddings_and_output_weights
+    softmax_scale init_method output_layer_init_method embedding_init_method autocast_dtype pipeline_dtype _builder_
+    parallel_output should_pad_vocab scatter_embedding_sequence_parallel deallocate_pipeline_outputs batch_p2p_comm
+    batch_p2p_sync cpu_offloading cpu_offloading_activations cpu_offloading_weights cuda_graph_use_single_mempool
+    hash_moe_vocab_size num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage use_te_rng_tracker
+    max_seq_length_per_sample hetereogenous_dist_checkpoint hf_model_id hf_model_revision generation_config
+    extra_checkpoint_metadata"""
+_WITHOUT_A_FLAG = frozenset(f"{_WORKED_OUT} {_RENAMED_FLAGS} {_OF_RUN_CONFIG}".split())
+
+
+def is_known(key: str) -> bool:
+    flags = table("train")
+    name = key.replace("_", "-")
+    spellings = f"--{name}", f"--no-{name}", f"--disable-{name}"
+    return key in _WITHOUT_A_FLAG or any(
+        flag in _our_flags() or flag in flags.renamed or flags.rule(flag) for flag in spellings
+    )
+
+
+def notes_on_unknown(args: Settings) -> tuple[str, ...]:
+    """An argument that is off, zero or empty is taken to do nothing."""
+    unknown = sorted(str(key)[:80] for key, value in args.values.items() if value and not is_known(str(key)))
+    if not unknown:
+        return ()
+    names = ", ".join(unknown[:_NAMED_AT_MOST])
+    if len(unknown) > _NAMED_AT_MOST:
+        names += f" and {len(unknown) - _NAMED_AT_MOST} more"
+    return (f"the checkpoint sets {names}, which megafp8 does not know; check that this does not change the model",)
+
+
+@functools.cache
+def _our_flags() -> frozenset[str]:
+    parser = Config.parser()
+    assert isinstance(parser, MegatronParser)
+    return frozenset(parser.defined)
