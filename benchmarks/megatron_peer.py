@@ -15,7 +15,7 @@ from megafp8 import Config
 def megatron_step(config: Config, device: torch.device) -> Step:
     """It reads the same tokens as our step, but draws its own weights."""
     if device.type == "cpu":
-        _pretend_to_be_a_gpu()
+        pretend_to_be_a_gpu()
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -79,7 +79,7 @@ def _model(config: Config) -> torch.nn.Module:
     return GPTModel(described, layers, sizes.vocabulary, config.data.seq_length, position_embedding_type="rope")
 
 
-def _pretend_to_be_a_gpu() -> None:
+def pretend_to_be_a_gpu() -> None:
     """The four places where it assumes CUDA. None of them changes its arithmetic."""
 
     def on_cpu(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

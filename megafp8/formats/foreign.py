@@ -13,7 +13,6 @@ from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import Lazy, row_chunks
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
-from megafp8.formats.tensor_map import split_name
 from megafp8.model.outline import logical_shapes
 from megafp8.parallel import Box
 
@@ -107,9 +106,3 @@ def largest_difference(one: Lazy, other: Lazy) -> float:
             gaps = (first.double() - second.double()).abs().nan_to_num(nan=math.inf, posinf=math.inf)
             largest = max(largest, float(gaps.where(differs, 0).max()))
     return largest
-
-
-def stored_name(name: str, parts: Mapping[str, str], block: str) -> str:
-    """Another program's name for a logical tensor, from its names for the parts and for the list of blocks."""
-    layer, part, kind = split_name(name)
-    return f"{parts[part]}.{kind}" if layer is None else f"{block}.{layer}.{parts[part]}.{kind}"

@@ -58,6 +58,15 @@ class Schedule:
     def state_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def same_lengths(self, other: "Schedule") -> set[str]:
+        """The flags that may differ between the two to no effect, since they are other ways to give one length."""
+        ways = {
+            "warmup": ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
+            "decay": ("lr_decay_iters", "lr_decay_samples"),
+            "tail": ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
+        }
+        return {name for length in ways if getattr(self, length) == getattr(other, length) for name in ways[length]}
+
     def at(self, samples: int) -> Rates:
         config = self.config
         lr = self._lr(samples, config.lr or 0.0, config.min_lr)

@@ -101,7 +101,7 @@ def chosen_schedule(config: Config, progress: Progress) -> tuple[Schedule, list[
         differences := [
             f"{spelling(name)} is {value} but was {getattr(theirs.config, name)}"
             for name, value in dataclasses.asdict(ours.config).items()
-            if value != getattr(theirs.config, name)
+            if value != getattr(theirs.config, name) and name not in ours.same_lengths(theirs)
         ]
     ):
         raise UserError(

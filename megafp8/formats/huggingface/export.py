@@ -21,6 +21,7 @@ from megafp8.checkpoint.tensor_file import write_tensors
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
 from megafp8.files import write_synced
+from megafp8.formats.exporting import finite, require_exportable, shared_dtype
 from megafp8.formats.huggingface import fp8
 from megafp8.formats.huggingface.export_config import dropout_config, to_config
 from megafp8.formats.huggingface.export_tokenizer import generation_config, token_ids, tokenizer_files
@@ -50,20 +51,10 @@ def export(
 
     Under "fp8" the blocks' matrices are in FP8, and all else is in BF16.
     """
-    if (record := checkpoint.extension) and record.blocks:
-        layers = dict.fromkeys(" + ".join(block) for block in record.blocks)
-        raise UserError(
-            f"{checkpoint.path} has blocks from the extension {record.name} ({'; '.join(layers)}), which no Hugging "
-            "Face architecture can express. Run it with megafp8.load_model(path, extension=...) instead."
-        )
+    require_exportable(checkpoint, tokenizer, "Hugging Face")
     model, config = checkpoint.model, to_config(checkpoint.model)
     if checkpoint.dropouts:
         config |= dropout_config(model, checkpoint.dropouts)
-    if tokenizer and tokenizer.vocab_size > model.vocabulary:
-        raise UserError(
-            f"The tokenizer has {tokenizer.vocab_size} tokens, but the checkpoint has only {model.vocabulary}. "
-            "Use its own tokenizer."
-        )
     plain_dtype = DTYPES["bf16" if dtype == "fp8" else dtype] if dtype else _exact_dtype(checkpoint)
     config |= token_ids(checkpoint, tokenizer)
     config["dtype"] = config["torch_dtype"] = str(plain_dtype).removeprefix("torch.")  # For transformers 5 and 4.
@@ -96,11 +87,8 @@ def export(
 
 
 def _exact_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """The weights' type if they share one, or else FP32. A gain that has 1 added needs more bits than it had."""
-    dtypes = {checkpoint.dtype(name) for name in logical_shapes(checkpoint.model)}
-    if len(dtypes) == 1 and not checkpoint.model.apply_layernorm_1p:
-        return dtypes.pop()
-    return torch.float32
+    """A gain that has 1 added needs more bits than it had."""
+    return torch.float32 if checkpoint.model.apply_layernorm_1p else shared_dtype(checkpoint)
 
 
 def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
@@ -116,7 +104,7 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
         logical[name] = Lazy(shape, dtype, functools.partial(reader, name) if name in present else _zeros)
         if model.rotary_size and model.rotary_interleaved and split_name(name).part in ("q", "k", "q_norm", "k_norm"):
             logical[name] = _paired_by_halves(logical[name], model.head_size)
-    return {key: _finite(key, tensor) for key, tensor in tensor_map(model).stored(logical).items()}
+    return {key: finite(key, tensor) for key, tensor in tensor_map(model).stored(logical).items()}
 
 
 def _zeros(box: Box) -> Tensor:
@@ -136,21 +124,6 @@ def _paired_by_halves(tensor: Lazy, head_size: int) -> Lazy:
     rows = tensor.shape[0]
     heads = [stripes(tensor, first=first, rows=head_size, period=rows) for first in range(0, rows, head_size)]
     return concatenated([reordered(head) for head in heads], axis=0)
-
-
-def _finite(key: str, tensor: Lazy) -> Lazy:
-    """The same tensor, but reading a value that would not be finite in its type is an error."""
-
-    def read(box: Box) -> Tensor:
-        values = tensor.read(box)
-        amax = torch.stack([values.amin(), values.amax()]).abs().max()
-        if not amax.isfinite():
-            raise UserError(f"{key} holds {float(amax)}. Export a checkpoint from before the run diverged.")
-        if not amax.to(tensor.dtype).isfinite():
-            raise UserError(f"{key} holds {float(amax):.6g}, which overflows {tensor.dtype}. Use --dtype bf16 or fp32.")
-        return values
-
-    return dataclasses.replace(tensor, read=read)
 
 
 def _chunks(tensor: Lazy) -> Iterator[Tensor]:

@@ -6,8 +6,6 @@ from megafp8.config import Config
 from megafp8.config.megatron import MegatronParser, table
 from megafp8.formats.settings import Settings
 
-_NAMED_AT_MOST = 20
-
 # Most arguments are named after their flags. These are not, and none of them needs a word.
 _WORKED_OUT = """rank world_size data_parallel_size batch_parallel_size model_parallel_size params_dtype model_type
     state iteration curr_iteration consumed_train_samples consumed_valid_samples skipped_train_samples do_train do_valid
@@ -28,7 +26,10 @@ _OF_RUN_CONFIG = """activation_func gated_linear_unit bias_activation_fusion sha
     hash_moe_vocab_size num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage use_te_rng_tracker
     max_seq_length_per_sample hetereogenous_dist_checkpoint hf_model_id hf_model_revision generation_config
     extra_checkpoint_metadata"""
-_WITHOUT_A_FLAG = frozenset(f"{_WORKED_OUT} {_RENAMED_FLAGS} {_OF_RUN_CONFIG}".split())
+_NEW_IN_0_21 = """async_write_results_mp_mode check_optimizer_step_success disagg_kv_transport_backend pin_memory
+    kv_cache_management_mode layer_wise_param_layout megatron_fsdp_padded_shards min_dynamic_context_parallel_size
+    persistent_workers rmsnorm_impl spiky_loss_factor"""
+_WITHOUT_A_FLAG = frozenset(f"{_WORKED_OUT} {_RENAMED_FLAGS} {_OF_RUN_CONFIG} {_NEW_IN_0_21}".split())
 
 
 def is_known(key: str) -> bool:
@@ -42,13 +43,8 @@ def is_known(key: str) -> bool:
 
 def notes_on_unknown(args: Settings) -> tuple[str, ...]:
     """An argument that is off, zero or empty is taken to do nothing."""
-    unknown = sorted(str(key)[:80] for key, value in args.values.items() if value and not is_known(str(key)))
-    if not unknown:
-        return ()
-    names = ", ".join(unknown[:_NAMED_AT_MOST])
-    if len(unknown) > _NAMED_AT_MOST:
-        names += f" and {len(unknown) - _NAMED_AT_MOST} more"
-    return (f"the checkpoint sets {names}, which megafp8 does not know; check that this does not change the model",)
+    unknown = {str(key): value for key, value in args.values.items() if value and not is_known(str(key))}
+    return tuple(Settings(args.source, unknown).notes_on_unread(neutral={}))
 
 
 @functools.cache

@@ -1,0 +1,133 @@
+"""What a Megatron checkpoint says about its model is honoured, refused or named, wherever it says it."""
+
+import pytest
+import torch
+import yaml
+
+import megafp8
+from megafp8.errors import UserError
+from megafp8.formats.detect import open_checkpoint
+from megafp8.formats.megatron import run_config
+from tests import engines
+from tests.checkpoint.models import command, load_with_transformers, refusal
+from tests.formats.megatron.test_golden import flags, megatron_logits
+from tests.formats.megatron.test_megatron import assert_golden_logits, rewritten, writable_copy
+from tests.runs import assert_identical, stored_state
+
+
+def with_args(golden, folder, **values):
+    return rewritten(golden, "llama", folder, lambda content: vars(content["args"]).update(values))
+
+
+@pytest.mark.parametrize("upstream", [None, 10000, 500000])
+def test_a_fork_s_rope_theta(upstream, golden, tmp_path):
+    assert_golden_logits(with_args(golden, tmp_path, rope_theta=500000.0, rotary_base=upstream), golden, "llama")
+
+
+def test_a_fork_s_rope_scaling_reaches_the_export(golden, tmp_path):
+    scaling = dict(factor=4.0, low_freq_factor=0.5, high_freq_factor=2.0)
+    theirs = {f"rope_{key}": value for key, value in scaling.items()}
+    source = with_args(golden, tmp_path / "fork", **theirs, rope_original_max_positional_embeddings=16)
+    command("convert", source, tmp_path / "hf")
+    model, (tokens, unscaled) = load_with_transformers(tmp_path / "hf"), megatron_logits(golden, "llama/legacy")
+    assert model.config.rope_parameters.items() >= (scaling | {"original_max_position_embeddings": 16}).items()
+    logits = megafp8.load_model(source)(tokens)
+    assert (logits - model(tokens).logits).abs().max() < 1e-4 < (logits - unscaled).abs().max()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{"rope_theta": 1e6}, {"attn_logit_softcapping": 50.0}, {"softmax_scale": 1.0}, {"rope_factor": "eight"}],
+    ids=str,
+)
+def test_what_changes_the_model_is_refused_by_name(values, golden, tmp_path):
+    with pytest.raises(UserError, match=next(iter(values))):
+        open_checkpoint(str(with_args(golden, tmp_path, **values)))
+
+
+def test_an_unknown_argument_is_named_unless_it_is_off(golden, tmp_path):
+    (note,) = open_checkpoint(str(with_args(golden, tmp_path, scale_depth=1.4, use_sandwich_norm=False))).notes
+    assert "sets scale_depth to 1.4, which" in note
+
+
+MODEL = dict(
+    num_layers=2,
+    hidden_size=32,
+    ffn_hidden_size=48,
+    num_attention_heads=4,
+    num_query_groups=2,
+    normalization="RMSNorm",
+    layernorm_epsilon=1e-5,
+    gated_linear_unit=True,
+    activation_func={"_call_": False, "_target_": "torch.nn.functional.silu"},
+    add_bias_linear=False,
+    hidden_dropout=0.0,
+    attention_dropout=0.0,
+)
+OUTER = dict(
+    seq_length=32, position_embedding_type="rope", rotary_base=500000, share_embeddings_and_output_weights=False
+)
+FORM = "llama_distopt/torch_dist_tp2"
+
+
+def without_args(golden, folder, model=None, **counters):
+    """The golden as Megatron-Bridge saves it. The rest of its common state is not needed."""
+    writable_copy(golden, f"../{FORM}", folder)
+    index = (folder / ".metadata").read_bytes()
+    (folder / ".metadata").write_bytes(index.replace(b"common_state/", b"unused_state/"))
+    torch.save({"checkpoint_version": 3.0, "iteration": 4}, folder / "common.pt")
+    if model:
+        (folder / run_config.NAME).write_text(yaml.safe_dump({"model": model, "train": {"global_batch_size": 8}}))
+    if counters:
+        torch.save({key: torch.tensor(count) for key, count in counters.items()}, folder / "train_state.pt")
+    return folder
+
+
+@pytest.mark.parametrize("model", [MODEL | OUTER, OUTER | {"transformer": MODEL}], ids=["flat", "nested"])
+def test_run_config_stands_for_the_arguments(model, golden, tmp_path):
+    without_args(golden, tmp_path, model, consumed_train_samples=29, consumed_valid_samples=7)
+    ours, theirs = open_checkpoint(str(tmp_path)), open_checkpoint(str(golden / "ckpt" / FORM))
+    assert (ours.notes, ours.dropouts, ours.progress.consumed) == ((), theirs.dropouts, {"train": 29, "valid": 7})
+    assert_identical(stored_state(tmp_path), stored_state(golden / "ckpt" / FORM))
+    tokens, _ = megatron_logits(golden, FORM)
+    assert torch.equal(megafp8.load_model(tmp_path)(tokens), megafp8.load_model(golden / "ckpt" / FORM)(tokens))
+
+
+def test_without_either_the_flags_do(golden, tmp_path, capsys):
+    folder = without_args(golden, tmp_path / "bare")
+    assert "Restore that file" in refusal(capsys, "convert", folder, tmp_path / "hf")
+    ours, theirs = (engines.build(*flags(golden, FORM, tmp_path), *load) for load in (["--load", folder], []))
+    assert (ours.progress.consumed_samples, ours.progress.adam_steps) == (32, 4)
+    for run in ours, theirs:
+        engines.step(run)
+    assert_identical(engines.masters(ours), engines.masters(theirs))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"activation_func": {"_target_": "megatron.core.activations.fast_gelu"}}, "gated activation_func fast_gelu"),
+        ({"num_moe_experts": 8}, "num_experts"),
+        ({"position_embedding_type": "yarn"}, "position_embedding_type"),
+        ({"transformer": "none"}, "transformer should be an object"),
+    ],
+)
+def test_what_a_run_config_cannot_mean_is_refused(changes, named, golden, tmp_path):
+    with pytest.raises(UserError, match=named):
+        open_checkpoint(str(without_args(golden, tmp_path, MODEL | OUTER | changes)))
+
+
+def test_another_family_s_code_and_keys_are_named(golden, tmp_path):
+    other = {"_target_": "bridge.GraniteModelProvider", "residual_multiplier": 0.2, "transformer_layer_spec": "my.spec"}
+    (note,) = open_checkpoint(str(without_args(golden, tmp_path, MODEL | OUTER | other))).notes
+    assert all(
+        word in note for word in ("GraniteModelProvider", "residual_multiplier to 0.2", "transformer_layer_spec")
+    )
+
+
+@pytest.mark.parametrize(("text", "named"), [("model: [", "cut short"), ("", "no sections"), ("#" * 200, "over 100")])
+def test_a_bad_run_config_is_named(text, named, golden, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_config, "MAX_RUN_CONFIG_BYTES", 100)
+    (without_args(golden, tmp_path) / run_config.NAME).write_text(text)
+    with pytest.raises(UserError, match=f"run_config.yaml.*{named}"):
+        open_checkpoint(str(tmp_path))
