@@ -1,6 +1,7 @@
 """Saving, loading and converting hold a few chunks more than the run does, whatever the model's size."""
 
 import ctypes
+import functools
 import re
 import shutil
 from pathlib import Path
@@ -48,7 +49,13 @@ def measure(folder, *flags):
         extra["convert to FP8"] = extra_bytes(
             lambda: command("convert", folder / "ours", folder / "fp8", "--dtype fp8")
         )
+        extra["convert to Megatron"] = extra_bytes(
+            lambda: command("convert", folder / "ours", folder / "megatron", "--to megatron")
+        )
     run.control.gather(None)
+    extra["resume from Megatron"] = extra_bytes(
+        lambda: restore(run.engine, open_checkpoint(str(folder / "megatron")), resumes=True)
+    )
     extra["import"] = extra_bytes(lambda: restore(run.engine, open_checkpoint(str(folder / "hf")), resumes=False))
     extra["import FP8"] = extra_bytes(lambda: restore(run.engine, open_checkpoint(str(folder / "fp8")), resumes=False))
     return extra
@@ -69,3 +76,27 @@ def test_extra_memory_is_bounded_on_every_rank_at_two_sizes(corpus, tmp_path):
         worst = {action: max(rank[size].get(action, 0) for rank in by_rank) for action in by_rank[0][size]}
         print(size, {action: f"{count / 1e6:.0f} MB" for action, count in worst.items()})
         assert max(worst.values()) < BOUND, worst
+
+
+def measure_conversions(folder, corpus):
+    """Of a run, and then of its export to Megatron."""
+    routes = [("ours", "hf", ""), ("ours", "fp8", "--dtype fp8"), ("ours", "megatron", "--to megatron")]
+    routes += [("megatron", "again", "--to megatron"), ("fp8", "release", "--to megatron")]
+    extra = {}
+    for layers in 2, 24:
+        sizes = f"--hidden-size 384 --ffn-hidden-size 768 --num-layers {layers} --bf16 --use-distributed-optimizer"
+        (here := folder / str(layers)).mkdir()
+        save(engines.build(LLAMA, corpus, sizes), here / "ours")
+        for source, dest, flags in routes:
+            action = functools.partial(command, "convert", here / source, here / dest, flags)
+            extra.setdefault(f"{source} to {dest}", []).append(extra_bytes(action))
+        shutil.rmtree(here)
+    return extra
+
+
+@pytest.mark.slow
+def test_a_conversion_s_memory_is_flat_in_depth(corpus, tmp_path):
+    """The 22 further layers have 117 MB of weights, and twice that of moments."""
+    (extra,) = run_ranks(1, measure_conversions, tmp_path, corpus)
+    print({route: [f"{count / 1e6:.0f} MB" for count in counts] for route, counts in extra.items()})
+    assert all(deep < shallow + 16e6 for shallow, deep in extra.values()), extra

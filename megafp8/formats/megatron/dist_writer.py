@@ -1,13 +1,13 @@
 """Write `torch_dist` files a chunk at a time. `torch.distributed.checkpoint.save` takes only what is all in memory."""
 
-import functools
+import itertools
 import json
-import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
@@ -24,26 +24,43 @@ Stacked = Lazy | list[Lazy]  # A list has one for each layer, and the layer beco
 
 
 class _Blob(NamedTuple):
+    """Whole rows of a tensor."""
+
     key: dcp.MetadataIndex
-    size_bytes: int
-    content: Callable[[], Any]
+    tensor: Lazy
+    box: Box
+    size: tuple[int, ...]  # That of the box, with an axis for the layer if the tensor is stacked.
+
+    @property
+    def size_bytes(self) -> int:
+        return self.box.numel * self.tensor.dtype.itemsize
+
+    def read(self, buffer: np.ndarray) -> Tensor:
+        """`torch.save` writes all the memory that a tensor is a view of, so this one has just its part of `buffer`."""
+        values = torch.from_numpy(buffer[: self.size_bytes]).view(self.tensor.dtype).view(self.box.size)
+        for part in row_chunks(self.box.size):
+            start = (self.box.start[0] + part.start[0], *part.start[1:])
+            values[part.slices()] = self.tensor.read(Box(start, part.size))
+        return values.view(self.size)
 
 
 def write_torch_dist(folder: Path, tensors: Mapping[str, Stacked], objects: Mapping[str, Any], file_bytes: int) -> None:
-    """A file has about `file_bytes`."""
+    """A file has about `file_bytes` of tensors. The `objects` are in the first."""
     entries: dict[str, dcp.STORAGE_TYPES] = dict.fromkeys(objects, dcp.BytesStorageMetadata())
-    blobs = [_Blob(dcp.MetadataIndex(key), 0, functools.partial(objects.get, key)) for key in objects]
+    blobs = []
     for key, stacked in tensors.items():
         entries[key], own = _planned(key, stacked)
         blobs += own
+    buffer = np.empty(max(blob.size_bytes for blob in blobs), np.uint8)
     places = {}
     for number, batch in enumerate(_by_file(blobs, file_bytes)):
         name = f"__0_{number}.distcp"
+        small = [(dcp.MetadataIndex(key), content) for key, content in objects.items() if number == 0]
         with open_synced(folder / name) as file:
-            for blob in batch:
+            for index, content in itertools.chain(small, ((blob.key, blob.read(buffer)) for blob in batch)):
                 start = file.tell()
-                torch.save(blob.content(), file)
-                places[blob.key] = _StorageInfo(name, start, file.tell() - start)
+                torch.save(content, file)
+                places[index] = _StorageInfo(name, start, file.tell() - start)
     write_synced(folder / INDEX, pickle.dumps(dcp.Metadata(entries, storage_data=places)))
     versions = dict(sharded_backend="torch_dist", sharded_backend_version=1)
     write_synced(
@@ -61,15 +78,9 @@ def _planned(key: str, stacked: Stacked) -> tuple[dcp.TensorStorageMetadata, lis
             place = Box((layer, *box.start), (1, *box.size)) if isinstance(stacked, list) else box
             index = dcp.MetadataIndex(key, place.start, len(chunks))
             chunks.append(dcp.ChunkStorageMetadata(torch.Size(place.start), torch.Size(place.size)))
-            content = functools.partial(_values, tensor, box, place.size)
-            blobs.append(_Blob(index, math.prod(box.size) * dtype.itemsize, content))
+            blobs.append(_Blob(index, tensor, box, place.size))
     shape = (len(layers), *layers[0].shape) if isinstance(stacked, list) else stacked.shape
     return dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), chunks), blobs
-
-
-def _values(tensor: Lazy, box: Box, size: tuple[int, ...]) -> Tensor:
-    """A copy, since `torch.save` writes all the memory that a tensor is a view of."""
-    return torch.empty(size, dtype=tensor.dtype).copy_(tensor.read(box))
 
 
 def _by_file(blobs: list[_Blob], file_bytes: int) -> Iterator[list[_Blob]]:

@@ -17,7 +17,7 @@ Flags = dict[str, Any]  # By field name.
 # Megatron holds these at their defaults.
 _FIXED = ("rope_scaling_original_context", "rope_scaling_low_freq_factor", "rope_scaling_high_freq_factor")
 _WHOLE_NUMBERS = ("rotary_base", "rotary_seq_len_interpolation_factor")
-_RUN_SECTIONS = ("random", "precision", "optimizer", "batch", "data")
+_RUN_SECTIONS = ("random", "precision", "optimizer", "batch", "data", "fim")
 # Of those sections. The schedule gives the run's length, and the rest choose how it is stored or started.
 _LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embedding_init_method_std
     init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers

@@ -3,6 +3,7 @@
 import functools
 
 from megafp8.config import Config
+from megafp8.config.flags import spelling
 from megafp8.config.megatron import MegatronParser, table
 from megafp8.formats.settings import Settings
 
@@ -17,8 +18,7 @@ _RENAMED_FLAGS = """add_bias_linear add_position_embedding layernorm_zero_center
     microbatch_group_size_per_vp_stage enable_gloo_process_groups use_gloo_process_groups use_mamba_mem_eff_path
     torch_fsdp2_reshard_after_forward deprecated_use_mcore_models use_dist_ckpt_deprecated dist_ckpt_format_deprecated
     ckpt_fully_parallel_save_deprecated disable_msc_deprecated logit_dtype metadata_path special_tokens
-    offset_sampling_seed_by_dp_rank rope_theta rope_factor rope_low_freq_factor rope_high_freq_factor
-    rope_original_max_positional_embeddings"""
+    offset_sampling_seed_by_dp_rank"""
 _OF_RUN_CONFIG = """activation_func gated_linear_unit bias_activation_fusion share_embeddings_and_output_weights
     softmax_scale init_method output_layer_init_method embedding_init_method autocast_dtype pipeline_dtype _builder_
     parallel_output should_pad_vocab scatter_embedding_sequence_parallel deallocate_pipeline_outputs batch_p2p_comm
@@ -42,9 +42,15 @@ def is_known(key: str) -> bool:
 
 
 def notes_on_unknown(args: Settings) -> tuple[str, ...]:
-    """An argument that is off, zero or empty is taken to do nothing."""
-    unknown = {str(key): value for key, value in args.values.items() if value and not is_known(str(key))}
-    return tuple(Settings(args.source, unknown).notes_on_unread(neutral={}))
+    """Also on switches that are on, though their flags are refused here. What is off, zero or empty does nothing."""
+    values = {str(key): value for key, value in args.values.items() if value}
+    named = {key: value for key, value in values.items() if not is_known(key) or (value is True and _is_refused(key))}
+    return tuple(Settings(args.source, named).notes_on_unread(neutral={}))
+
+
+def _is_refused(key: str) -> bool:
+    rule = None if spelling(key) in _our_flags() else table("train").rule(spelling(key))
+    return rule is not None and rule.refused
 
 
 @functools.cache

@@ -16,6 +16,7 @@ MAX_RUN_CONFIG_BYTES = 10_000_000
 
 _RENAMED = {
     "seq_length": "max_position_embeddings",
+    "vocab_size": "padded_vocab_size",  # The tokenizer has a vocab_size of its own.
     "num_moe_experts": "num_experts",
     "rope_scaling": "use_rope_scaling",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",

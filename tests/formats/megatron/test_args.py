@@ -12,7 +12,7 @@ from tests import engines
 from tests.checkpoint.models import command, load_with_transformers, refusal
 from tests.formats.megatron.test_golden import flags, megatron_logits
 from tests.formats.megatron.test_megatron import assert_golden_logits, rewritten, writable_copy
-from tests.runs import assert_identical, stored_state
+from tests.runs import LLAMA, assert_identical, config, stored_state
 
 
 def with_args(golden, folder, **values):
@@ -50,6 +50,19 @@ def test_an_unknown_argument_is_named_unless_it_is_off(golden, tmp_path):
     assert "sets scale_depth to 1.4, which" in note
 
 
+def test_so_is_a_switch_whose_flag_is_refused(golden, tmp_path):
+    (note,) = open_checkpoint(str(with_args(golden, tmp_path, fp32_residual_connection=True))).notes
+    assert "sets fp32_residual_connection to True" in note
+
+
+def test_a_fork_s_flags_mean_what_its_arguments_do():
+    ours = "--rotary-base 5e5 --use-rope-scaling --rope-scaling-factor 4 --rope-scaling-original-context 64"
+    theirs = "--rope-theta 5e5 --rope-factor 4 --rope-original-max-positional-embeddings 64"
+    ours += " --rope-scaling-low-freq-factor 2 --rope-scaling-high-freq-factor 3"
+    theirs += " --rope-low-freq-factor 2 --rope-high-freq-factor 3"
+    assert config(LLAMA, theirs).model == config(LLAMA, ours).model
+
+
 MODEL = dict(
     num_layers=2,
     hidden_size=32,
@@ -77,7 +90,8 @@ def without_args(golden, folder, model=None, **counters):
     (folder / ".metadata").write_bytes(index.replace(b"common_state/", b"unused_state/"))
     torch.save({"checkpoint_version": 3.0, "iteration": 4}, folder / "common.pt")
     if model:
-        (folder / run_config.NAME).write_text(yaml.safe_dump({"model": model, "train": {"global_batch_size": 8}}))
+        run = {"train": {"global_batch_size": 8}, "tokenizer": {"tokenizer_type": "NullTokenizer", "vocab_size": 250}}
+        (folder / run_config.NAME).write_text(yaml.safe_dump({"model": model | {"vocab_size": 256}} | run))
     if counters:
         torch.save({key: torch.tensor(count) for key, count in counters.items()}, folder / "train_state.pt")
     return folder
@@ -89,6 +103,7 @@ def test_run_config_stands_for_the_arguments(model, golden, tmp_path):
     ours, theirs = open_checkpoint(str(tmp_path)), open_checkpoint(str(golden / "ckpt" / FORM))
     assert (ours.notes, ours.dropouts, ours.progress.consumed) == ((), theirs.dropouts, {"train": 29, "valid": 7})
     assert_identical(stored_state(tmp_path), stored_state(golden / "ckpt" / FORM))
+    assert ours.tokenizer()[1].eod == theirs.tokenizer()[1].eod == 249
     tokens, _ = megatron_logits(golden, FORM)
     assert torch.equal(megafp8.load_model(tmp_path)(tokens), megafp8.load_model(golden / "ckpt" / FORM)(tokens))
 
