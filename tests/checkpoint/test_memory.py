@@ -96,7 +96,7 @@ def measure_conversions(folder, corpus):
 
 @pytest.mark.slow
 def test_a_conversion_s_memory_is_flat_in_depth(corpus, tmp_path):
-    """The 22 further layers have 117 MB of weights, and twice that of moments."""
+    """The deep model has 128 MB of weights, and twice that of moments."""
     (extra,) = run_ranks(1, measure_conversions, tmp_path, corpus)
     print({route: [f"{count / 1e6:.0f} MB" for count in counts] for route, counts in extra.items()})
-    assert all(deep < shallow + 16e6 for shallow, deep in extra.values()), extra
+    assert max(map(max, extra.values())) < BOUND, extra

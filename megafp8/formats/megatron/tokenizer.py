@@ -9,10 +9,10 @@ from megafp8.config.data import TOKENIZER_TYPES
 from megafp8.config.flags import flag_fields
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
 from megafp8.formats.settings import Settings
+from megafp8.tokenizer import huggingface
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer, stored_tokenizer
 
 FOLDER = "tokenizer"
-_HUGGING_FACE = "tokenizer.json"
 _PATHS = ("tokenizer_model", "vocab_file", "merge_file")
 
 
@@ -26,7 +26,7 @@ def saved_tokenizer(args: Settings, step: Path) -> tuple[TokenizerConfig, Tokeni
     for key in values.keys() & _PATHS:
         named = Path(str(values[key]))
         places = [copies / named.name, named]
-        if (copies / _HUGGING_FACE).exists():  # Such a tokenizer is a whole folder.
+        if (copies / huggingface.MODEL).exists():  # Such a tokenizer is a whole folder.
             places.insert(0, copies)
         values[key] = next((str(place) for place in places if place.exists()), None)
         if values[key] is None:
@@ -44,7 +44,7 @@ def exported_tokenizer(
     """Megatron's flags for it, and the files that they expect in the `step`."""
     files = tokenizer.files()
     paths: dict[str, Any] = dict.fromkeys(_PATHS) | {key: str(step / FOLDER / name) for name, key in tokenizer.sources}
-    if _HUGGING_FACE in files:  # Megatron hands the folder to transformers.
+    if huggingface.MODEL in files:  # Megatron hands the folder to transformers.
         files |= tokenizer_files(tokenizer)
         paths |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(step / FOLDER)}
     config = dataclasses.replace(config, **paths, padded_vocab_size=None)

@@ -219,7 +219,7 @@ def behaviour(folder, length=12):
     }
 
 
-@pytest.mark.parametrize("route", ["directly", "after a run"])
+@pytest.mark.parametrize("route", ["directly", "after a run", "through Megatron"])
 @pytest.mark.parametrize("kind", SOURCES)
 def test_an_export_behaves_as_its_source(kind, route, tmp_path, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
@@ -230,6 +230,10 @@ def test_an_export_behaves_as_its_source(kind, route, tmp_path, monkeypatch):
     if route == "after a run":
         command("pretrain", UNTOUCHED, "--pretrained-checkpoint", source, "--save", tmp_path / "run")
         source = source.rename(tmp_path / "gone").with_name("run")
+    if route == "through Megatron":
+        command("convert", source, tmp_path / "megatron", "--to megatron")
+        source.rename(tmp_path / "gone")
+        source = (tmp_path / "megatron").rename(tmp_path / "moved")
     command("convert", source, tmp_path / "export", "--to hf")
     assert behaviour(tmp_path / "export") == expected
 
