@@ -45,9 +45,12 @@ def idle_among(given: Container[str], cases: Iterable[Case]) -> dict[str, str]:
 
 
 def idle_in_any_job(config: Config, fields: Collection[str]) -> dict[str, str]:
-    """As `idle_among`, while the number of ranks, the device and a `--model` on the Hub are not yet known."""
-    if config.unread_model:
+    """As `idle_among`, while the number of ranks, the device, a checkpoint and a Hub model are not yet known."""
+    checkpoint = config.checkpoint
+    if config.unread_model or checkpoint.use_checkpoint_args:
         fields = set(fields) - {field.name for field in flag_fields(ModelConfig)}
+    elif (checkpoint.load or checkpoint.pretrained_checkpoint) and config.model.position_embedding_type == "rope":
+        fields = set(fields) - set(ROPE_SCALING)  # The checkpoint may turn it on.
     parallel = config.parallel
     with_replicas = config.replace(world_size=2 * parallel.tp * parallel.cp * parallel.pp, device="cuda")
     return idle_among(fields, cases(with_replicas))

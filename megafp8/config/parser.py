@@ -34,11 +34,8 @@ _NOT_IN_FILES = {
 }
 _ON = ("true", "yes", "y", "on", "1")
 _OFF = ("false", "no", "n", "off", "0")
-_WITH_COMMAS = (
-    "--split",
-    "--window-size",
-    "--phase-transition-iterations",
-)  # One word each, which a file may give as a list.
+# One word each, which a file may give as a list.
+_WITH_COMMAS = ("--split", "--window-size", "--phase-transition-iterations")
 
 # Given a run's values and some more fields: the flags of those that would have no work in it, each with the reason.
 WithoutWork = Callable[[Values, Collection[str]], dict[str, str]]

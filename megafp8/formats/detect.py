@@ -12,6 +12,7 @@ from megafp8.checkpoint.generation import with_generation_of
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.listing import Listing
 from megafp8.checkpoint.native import NativeCheckpoint
+from megafp8.checkpoint.trained_ids import as_trained
 from megafp8.config import Config, TokenizerConfig
 from megafp8.config.flags import flag_fields
 from megafp8.console import Ranks
@@ -135,7 +136,7 @@ def chosen_tokenizer(
 ) -> tuple[TokenizerConfig, Tokenizer] | None:
     """The one that the flags name, if any of them is among those `given`. Otherwise the checkpoint's, if it has one."""
     if any(field.name in given for field in flag_fields(TokenizerConfig) if field.name != "padded_vocab_size"):
-        return flags, with_generation_of(checkpoint, build_tokenizer(flags))
+        return flags, as_trained(checkpoint, flags, with_generation_of(checkpoint, build_tokenizer(flags)))
     return checkpoint.tokenizer() if checkpoint else None
 
 

@@ -27,7 +27,7 @@ from megafp8.sft.conversations import KEYS
 from megafp8.sft.encode import COUNTS, ENTRY, Options, Seen, Tally, encoded
 from megafp8.tokenizer.chat import ChatTemplate
 
-_VERSION = 3  # Raise it also when the same input comes to give other tokens.
+_VERSION = 4  # Raise it also when the same input comes to give other tokens.
 _NUMBER = struct.Struct("<I")
 _BLOCK_BYTES = 1 << 20
 _ANNOUNCED_BYTES = 20_000_000  # Tokenizing more than this is a wait that needs explaining.

@@ -17,7 +17,8 @@ from megafp8.tokenizer.reading import Find, json_bytes, read_json, read_utf8
 CHAT_TEMPLATE = "chat_template.jinja"  # It takes precedence over one in the settings.
 NAMED_TEMPLATES = "named_chat_templates.json"  # Further ones, such as tool_use, by name.
 GENERATION = "generation_config.json"
-MODEL_KEYS = "model_keys.json"  # Those of the model's config.json that speak of tokens.
+# Those of the model's config.json that speak of tokens. Its type bears on the ids, as `families` says.
+MODEL_KEYS = "model_keys.json"
 NAMES = (CHAT_TEMPLATE, NAMED_TEMPLATES, GENERATION, MODEL_KEYS)
 
 NAMED_TEMPLATE_FILES = "additional_chat_templates/*.jinja"  # Where transformers saves them.
@@ -29,8 +30,8 @@ _OLDER_GENERATION_KEYS = """max_length max_new_tokens min_length min_new_tokens 
 
 
 def gather(find: Find, folder: Path) -> dict[str, bytes]:
-    """Those of `NAMES` that a model's folder gives, or a folder of `Tokenizer.files()`."""
-    return _templates(_or_absent(find), folder) | gather_generation(_or_absent(find))
+    """Those of `NAMES` that a model's folder gives, or a folder of `Tokenizer.files()`, and always `MODEL_KEYS`."""
+    return {MODEL_KEYS: json_bytes({})} | _templates(_or_absent(find), folder) | gather_generation(_or_absent(find))
 
 
 def _or_absent(find: Find) -> Find:
@@ -51,7 +52,7 @@ def _templates(find: Find, folder: Path) -> dict[str, bytes]:
     if template := read_utf8(find(CHAT_TEMPLATE)):
         files[CHAT_TEMPLATE] = template
     elif not read_json(find("tokenizer_config.json")).get("chat_template"):
-        of_processor = read_json(find("chat_template.json")).get("chat_template")
+        of_processor = _json_or_nothing(find("chat_template.json")).get("chat_template")
         if isinstance(of_processor, str):
             files[CHAT_TEMPLATE] = of_processor.encode()
     named = read_json(folder / NAMED_TEMPLATES) if (folder / NAMED_TEMPLATES).exists() else {}
@@ -71,7 +72,7 @@ def gather_generation(find: Find) -> dict[str, bytes]:
     own_file = find(GENERATION)
     generation = _with_sound_ids(own_file)
     if own_file and not own_file.stat().st_size:
-        raise UserError(f"{own_file} is empty, so the model's stop tokens are unknown. Fetch it again, or remove it.")
+        warn_alone(f"{own_file} is empty, so the model may lack some of its stop tokens. Fetch it again.")
     if not generation and described.get("eos_token_id") is not None:
         older = (*ID_KEYS, *_OLDER_GENERATION_KEYS.split())
         generation = {key: described[key] for key in older if described.get(key) is not None}
@@ -79,11 +80,20 @@ def gather_generation(find: Find) -> dict[str, bytes]:
 
 
 def _with_sound_ids(path: Path | None) -> dict[str, Any]:
-    content = read_json(path)
+    content = _json_or_nothing(path)
     for key in ID_KEYS:
         if any(type(token) is not int for token in id_list(content.get(key))):
-            raise UserError(f"{path} sets {key} to {content[key]!r}. Make it a token's id, or a list of ids.")
+            warn_alone(f"{path} sets {key} to {content.pop(key)!r}, which is passed over. Make it an id, or a list.")
     return content
+
+
+def _json_or_nothing(path: Path | None) -> dict[str, Any]:
+    """A tokenizer works without these files, so a bad one is no reason to stop a run."""
+    try:
+        return read_json(path)
+    except UserError as error:
+        warn_alone(f"{error} Until then it is passed over.")
+        return {}
 
 
 def parsed(files: Mapping[str, bytes], name: str) -> dict[str, Any]:

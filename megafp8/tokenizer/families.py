@@ -93,6 +93,15 @@ def apply_prefix_space(model: Tokenizer, settings: Mapping[str, Any], family: st
         apply_llama_rules(model, settings)
 
 
+def mend_prefix_space(model: Tokenizer, settings: Mapping[str, Any]) -> None:
+    """Change only a tokenizer that disagrees with its settings. They count even if they name no class."""
+    if not settings.get("tokenizer_class") and settings.get("add_prefix_space") is None:
+        return
+    family = family_of(settings, {"model_type": "gpt2"})
+    if family != LLAMA or _adds_space(model) != _wants_space(settings, LLAMA):
+        apply_prefix_space(model, settings, family)
+
+
 def byte_level_steps(model: Tokenizer) -> list[pre_tokenizers.ByteLevel]:
     first = model.pre_tokenizer
     steps = [first]

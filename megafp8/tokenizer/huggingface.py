@@ -75,6 +75,7 @@ def _gather(source: str, find: Find, vocabulary: Path | None) -> dict[str, bytes
     family = families.family_of(settings, model_keys)
     if vocabulary.name == "vocab.json" and family == families.GENERIC:  # That class has no rules of its own.
         family = families.family_of(settings, {"model_type": "gpt2"})
+        files[carried.MODEL_KEYS] = json_bytes(model_keys | {"tokenizer_class": family})
     is_older = "added_tokens_decoder" not in settings  # Only older folders keep their special tokens apart.
     if is_older:
         settings |= read_json(find("special_tokens_map.json"))
@@ -156,17 +157,29 @@ def _described(added: dict[str, int], settings: dict[str, Any]) -> dict[str, Any
 
 
 def family_of(files: Mapping[str, bytes]) -> str:
-    """The class under which transformers read the source of these files."""
+    """The class under which transformers read the source of these files; the generic one if they do not tell."""
+    if carried.MODEL_KEYS not in files:
+        return families.GENERIC
     return families.family_of(carried.parsed(files, SETTINGS), carried.parsed(files, carried.MODEL_KEYS))
 
 
 def load(files: dict[str, bytes]) -> tuple[Tokenizer, dict[str, int]]:
-    """The tokenizer that `gather` described, and the ids of those of bos, eos, unk and pad that it has."""
+    """The tokenizer that `gather` described, and the ids of those of bos, eos, unk and pad that it has.
+
+    An older checkpoint's copy has no `MODEL_KEYS`, and must give the ids that its model was trained on. There the
+    settings only add tokens, and mend a prefix space on which the two files disagree.
+    """
     model = Tokenizer.from_buffer(files[MODEL])
     settings = json.loads(files[SETTINGS])
     model.no_truncation()  # A saved tokenizer remembers these two, and would cut or pad every document.
     model.no_padding()
-    families.apply_prefix_space(model, settings, family_of(files))
+    if carried.MODEL_KEYS in files:
+        families.apply_prefix_space(model, settings, family_of(files))
+    else:
+        families.mend_prefix_space(model, settings)
+        known = {token.content for token in model.get_added_tokens_decoder().values()}
+        added = settings.get("added_tokens_decoder", {})
+        settings["added_tokens_decoder"] = {key: entry for key, entry in added.items() if entry["content"] not in known}
     model.encode_special_tokens = bool(settings.get("split_special_tokens"))
     _add_tokens(model, settings)
     named = {role: _content(settings[f"{role}_token"]) for role in _ROLES if settings.get(f"{role}_token")}

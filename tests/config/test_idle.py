@@ -131,6 +131,8 @@ def test_a_flag_without_work_may_have_any_value(flag, wakes_it):
         "--check-weight-hash-across-dp-replicas-interval 0",
         "--grad-reduce-method ring --bf16 --grad-reduce-in-bf16",
         "--rotary-base 0 --model owner/name",
+        "--rotary-base 500,000 --use-checkpoint-args --load folder",
+        "--rope-scaling-factor 0.5 --position-embedding-type rope --pretrained-checkpoint folder",
     ],
 )
 def test_a_bad_value_is_refused_if_its_flag_may_yet_have_work(flags):

@@ -93,6 +93,11 @@ def test_without_a_class_the_model_s_type_decides_on_the_prefix_space(model_type
     assert_ids_of_transformers(tmp_path)
 
 
+def test_merges_without_a_class_or_a_model_are_gpt_2_s(tmp_path):
+    folders.write_merges(tmp_path, {"add_prefix_space": True})
+    assert named(tmp_path).encode("The") == folders.byte_level_model().encode(" The").ids
+
+
 def test_the_settings_decide_whether_a_token_takes_the_spaces_around_it(tmp_path):
     greedy = {"0": {"content": END, "special": True, "rstrip": True}}
     folders.write_tokenizer_json(
@@ -186,11 +191,14 @@ def test_a_folder_of_the_stored_files_is_a_tokenizer_with_all_that_they_carry(tm
     ("content", "message"),
     [("", "is empty"), ("{", "is not valid JSON"), ('{"eos_token_id": "</s>"}', "sets eos_token_id to '</s>'")],
 )
-def test_bad_generation_settings_are_named(content, message, tmp_path):
+def test_bad_generation_settings_are_named_and_stop_nothing(content, message, tmp_path, capsys):
     folders.write_tokenizer_json(tmp_path, {})
+    ids = named(tmp_path).encode_batch(TEXTS)
     (tmp_path / "generation_config.json").write_text(content)
-    with pytest.raises(UserError, match=f"generation_config.json {message}"):
-        named(tmp_path)
+    (tmp_path / "chat_template.json").symlink_to("nowhere")
+    tokenizer, warnings = named(tmp_path), capsys.readouterr().err
+    assert (tokenizer.encode_batch(TEXTS), tokenizer.stop_ids) == (ids, {0})
+    assert f"generation_config.json {message}" in warnings and "chat_template.json" in warnings
 
 
 def test_a_run_that_was_saved_without_generation_settings_resumes_unchanged(tmp_path):

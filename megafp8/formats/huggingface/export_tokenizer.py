@@ -83,12 +83,16 @@ def _name_class(tokenizer: Tokenizer, model: tokenizers.Tokenizer, settings: dic
 
 def _warn_if_rebuilt(model: tokenizers.Tokenizer, settings: dict[str, Any], family: str) -> None:
     """The source may name a class that does not fit it, and every Qwen2 model gets Qwen's, whatever we name."""
-    if family not in families.BYTE_LEVEL:
+    if family not in (*families.BYTE_LEVEL, families.LLAMA):
         return
     rebuilt = copy.deepcopy(model)
-    families.apply_byte_level_rules(rebuilt, family)
-    families.apply_prefix_space(rebuilt, settings, family)
-    if rebuilt.encode(_PROBE).ids != model.encode(_PROBE).ids:
+    if family == families.LLAMA:
+        families.apply_llama_rules(rebuilt, settings)
+    else:
+        families.apply_byte_level_rules(rebuilt, family)
+        families.apply_prefix_space(rebuilt, settings, family)
+    probes = _PROBE, f" {_PROBE}</s>{_PROBE}"  # Llama's older files differ only at a first space or a special token.
+    if any(rebuilt.encode(probe).ids != model.encode(probe).ids for probe in probes):
         warn_alone(
             f"transformers' AutoTokenizer will read this tokenizer as a {family}, whose rules give other ids than "
             "megafp8 takes from its files. To get those, load it with PreTrainedTokenizerFast.from_pretrained."
