@@ -24,7 +24,8 @@ def require_same_on_all_ranks(tokenizer: Tokenizer, control: Control) -> None:
 def tokenizer_change(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[Change]:
     """Other files are a change to list, if they hold much the same vocabulary. Another vocabulary is refused."""
     ours, theirs = _checksums(tokenizer), checkpoint.tokenizer_checksums
-    aside = dict.fromkeys(carried.NAMES, 0)  # Of these only a template bears on training, and it changes only data.
+    # A template changes only the data, and `as_trained` has kept the model's keys from changing any id.
+    aside = dict.fromkeys(carried.NAMES, 0)
     if theirs is None or ours | aside == theirs | aside:
         return []
     stored = checkpoint.tokenizer()

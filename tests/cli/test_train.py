@@ -155,7 +155,9 @@ def test_the_ranks_end_with_a_launcher_that_is_killed():
         assert job.stderr.read() == ""  # It ends only when no rank holds the pipe.
 
 
-def test_each_signal_is_passed_on_as_one_that_the_ranks_listen_for(monkeypatch):
+def test_each_signal_is_passed_on_as_one_that_the_ranks_listen_for(monkeypatch, request):
+    before = signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # A shell's background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGQUIT, before))
     relay, sent = Relay(["SIGTERM", "SIGINT", "SIGUSR2"]), []
     monkeypatch.setattr(ranks.os, "kill", lambda pid, number: sent.append((pid, number.name)))
     monkeypatch.setattr(ranks, "SAME_PRESS_SECONDS", -1)
