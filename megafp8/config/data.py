@@ -18,6 +18,7 @@ TOKENIZER_TYPES = [
     "TikTokenizer",
     "NullTokenizer",
 ]
+DEFAULT_SPLIT = "969,30,1"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megafp8.config import DataConfig
+from megafp8.config.data import DEFAULT_SPLIT
 from megafp8.data import lists
 from megafp8.data.corpus import MOCK, Corpus, Dataset, MockDataset
 from megafp8.data.indexed import IndexedDataset
@@ -39,7 +40,7 @@ def portions(config: DataConfig) -> dict[str, Portion]:
     shared, own = _lists(config)
     if own:
         return {split: Portion(listed, 0.0, 1.0) for split, listed in own.items()}
-    shares = _shares("1,1,1" if config.mock_data else "969,30,1" if config.split is None else config.split)
+    shares = _shares("1,1,1" if config.mock_data else DEFAULT_SPLIT if config.split is None else config.split)
     cuts = [0.0, *itertools.accumulate(shares)]
     return {split: Portion(shared, *cuts[index : index + 2]) for index, split in enumerate(SPLITS) if shares[index]}
 

@@ -31,6 +31,9 @@ _RENAMED = {
     "rope_high_freq_factor": "rope_scaling_high_freq_factor",
     "rope_original_max_positional_embeddings": "rope_scaling_original_context",
 }
+# What the saved scheduler and loss scale leave to a run's flags.
+_BESIDE_STATE = """global_batch_size lr_warmup_init lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples
+    decoupled_lr decoupled_min_lr fp16 hysteresis"""
 
 
 def saved_args(path: Path, common: dict[str, Any], flags: Config | None = None) -> Settings:
@@ -45,7 +48,8 @@ def saved_args(path: Path, common: dict[str, Any], flags: Config | None = None) 
             "mean. Restore that file, or load it in a training run whose flags give the whole architecture."
         )
     positions = flags.model.max_position_embeddings or flags.data.seq_length
-    run = {"global_batch_size": flags.batch.global_batch_size, **dataclasses.asdict(flags.random)}
+    run = {name: value for name, value in flags.flags().items() if name in _BESIDE_STATE.split()}
+    run |= dataclasses.asdict(flags.random)
     return Settings(path, model_args(flags.model) | run | {"max_position_embeddings": positions})
 
 
@@ -153,10 +157,16 @@ def schedule(args: Settings, scheduler: dict[str, Any]) -> Schedule | None:
     values["lr_decay_style"] = scheduler["lr_decay_style"]
     if scheduler["lr_decay_steps"] == scheduler["wd_incr_steps"]:
         values |= {"lr_decay_iters": None, "lr_decay_samples": None}
-    if values.get("weight_decay_incr_style", "constant") == "constant":
-        values |= {"start_weight_decay": None, "end_weight_decay": None}
+    # The scheduler's weight decay is the one that acts. Under Megatron-Bridge the optimizer's may be another.
+    values["weight_decay_incr_style"] = scheduler["wd_incr_style"]
+    if scheduler["wd_incr_style"] == "constant":
+        values |= {"weight_decay": scheduler["end_wd"], "start_weight_decay": None, "end_weight_decay": None}
+    else:
+        values |= {"start_weight_decay": scheduler["start_wd"], "end_weight_decay": scheduler["end_wd"]}
     config = RateConfig(**_same_fields(RateConfig, values))
-    tail = config.lr_wsd_decay_samples or (config.lr_wsd_decay_iters or 0) * args.count("global_batch_size")
+    tail = config.lr_wsd_decay_samples or 0
+    if config.lr_wsd_decay_iters and not tail:
+        tail = config.lr_wsd_decay_iters * args.count("global_batch_size")
     return Schedule(config, scheduler["lr_warmup_steps"], scheduler["lr_decay_steps"], tail, scheduler["wd_incr_steps"])
 
 

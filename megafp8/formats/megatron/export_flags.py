@@ -7,6 +7,7 @@ from typing import Any
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import Config, ModelConfig, PrecisionConfig
 from megafp8.config.config import sections
+from megafp8.config.data import DEFAULT_SPLIT
 from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.errors import UserError
 from megafp8.formats.megatron.reader import MegatronCheckpoint
@@ -56,6 +57,10 @@ def recorded_flags(checkpoint: Checkpoint) -> Flags:
     if isinstance(args.get("fp8"), str):
         flags = {"fp8_recipe": "delayed", "no_fp8_wgrad": args.get("fp8_wgrad") is False} | flags
         flags["fp8_format"] = args["fp8"]
+    if args.get("data_sharding") is False:
+        flags["no_data_sharding"] = True
+    if isinstance(steps := flags.get("phase_transition_iterations"), list):  # Megatron saves it parsed.
+        flags["phase_transition_iterations"] = ",".join(map(str, steps))
     return flags
 
 
@@ -63,7 +68,7 @@ def run_flags(recorded: Flags) -> Flags:
     """Those that decide what the run computes next, where they are not at their defaults."""
     defaults = Config.from_values({}).flags()
     names = [field.name for section in _RUN_SECTIONS for field in flag_fields(sections()[section])]
-    names = [name for name in names if name not in (*_LEFT_OUT.split(), *NOT_CARRIED)]
+    names = [name for name in (*names, "iterations_to_skip") if name not in (*_LEFT_OUT.split(), *NOT_CARRIED)]
     if recipe := build(PrecisionConfig, recorded).recipe:
         recorded = recorded | {"fp8_recipe": recipe}  # The two have other defaults.
     else:
@@ -72,6 +77,8 @@ def run_flags(recorded: Flags) -> Flags:
     if steps := flags.get("step_batch_size_schedule"):  # Megatron takes it as one word, and in place of the batch size.
         flags["step_batch_size_schedule"] = steps if isinstance(steps, str) else " ".join(steps)
         flags.pop("global_batch_size", None)
+    if flags.get("data_args_path"):  # Megatron has this default only for --data-path.
+        flags.setdefault("split", DEFAULT_SPLIT)
     return flags | {name: recorded[name] for name in ("eval_iters", "eval_interval") if name in recorded}
 
 

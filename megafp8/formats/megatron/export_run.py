@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from megafp8.checkpoint.interface import Checkpoint, Progress
-from megafp8.config import OptimizerConfig, PrecisionConfig
-from megafp8.config.flags import build, spelling
+from megafp8.config import BatchConfig, Config, OptimizerConfig, PrecisionConfig
+from megafp8.config.batches import BatchSchedule
+from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.formats.megatron.export_flags import NOT_CARRIED, Flags, recorded_flags, run_flags, schedule_flags
 from megafp8.optim import Schedule
 from megafp8.optim.adamw import MOMENTS
@@ -58,8 +59,11 @@ def exported_run(checkpoint: Checkpoint, given: Flags) -> ExportedRun:
     schedule = Schedule.restored(saved) if (saved := progress.extras.get("schedule")) else None
     if schedule:
         run.flags |= schedule_flags(schedule)
-        run.args |= dataclasses.asdict(schedule.config)
+        # Its scheduler's state lacks the length of WSD's tail, and steps would need a batch size to give it.
+        tail = {"lr_wsd_decay_iters": None, "lr_wsd_decay_samples": schedule.tail or None}
+        run.args |= dataclasses.asdict(schedule.config) | tail
         run.common["opt_param_scheduler"] = _scheduler_state(schedule, progress)
+        run.notes += _other_end(checkpoint.flags or {}, run.flags, progress)
     why_not = "--no-load-optim" if given.get("no_load_optim") else _why_no_state(checkpoint)
     if why_not or not schedule:
         run.flags["no_load_optim"] = run.args["no_save_optim"] = True
@@ -97,7 +101,10 @@ def _differences(checkpoint: Checkpoint, recorded: Flags) -> list[str]:
     """Between the run, and what Megatron will go on with."""
     notes = []
     if not recorded.get("seq_length"):
-        notes.append("the checkpoint does not record its run's batch, data and precision flags; add them")
+        notes.append(
+            "the checkpoint does not record all of its run's flags; add those of its batch, data, seed, dropout and "
+            "precision"
+        )
     lost = [spelling(name) for name in NOT_CARRIED if recorded.get(name)]
     if checkpoint.extension:
         lost.append(f"the extension {checkpoint.extension.name}")
@@ -106,9 +113,38 @@ def _differences(checkpoint: Checkpoint, recorded: Flags) -> list[str]:
     if checkpoint.progress and checkpoint.progress.extras.get("data"):
         notes.append(
             "Megatron derives the data's order from the flags, so it goes on with the same samples unless this run's "
-            "length or data changed on a resume"
+            "data, or its length in samples, changed on a resume"
         )
+    if recorded.get("dataloader_type") == "cyclic":
+        notes.append(
+            "the cyclic loader goes on with the same samples only at the data-parallel size and the "
+            "--micro-batch-size that the run began with"
+        )
+    if recorded.get("reset_attention_mask"):
+        notes.append("Megatron's fused attention ignores --reset-attention-mask, and so attends across documents")
     return notes
+
+
+def _other_end(recorded: Flags, printed: Flags, progress: Progress) -> list[str]:
+    """Megatron counts a run's steps as if every one had taken the batch that its flags now give."""
+    if not recorded.get("micro_batch_size"):
+        return []
+    own = _batches(recorded, progress.iteration, progress.consumed_samples).iterations
+    theirs = _batches(printed).iterations
+    if own == theirs:
+        return []
+    return [
+        f"Megatron will end at step {theirs:,}, where this run would end at step {own:,}: it counts the steps from "
+        "--train-samples and the present batch size. More samples there would change its order of the data"
+    ]
+
+
+def _batches(flags: Flags, iteration: int = 0, consumed: int = 0) -> BatchSchedule:
+    names = [*(each.name for each in flag_fields(BatchConfig)), "train_tokens", "seq_length"]
+    values = {name: flags[name] for name in names if name in flags}
+    if isinstance(steps := values.get("step_batch_size_schedule"), str):
+        values["step_batch_size_schedule"] = [steps]
+    return BatchSchedule.of(Config.from_values(values), iteration, consumed)
 
 
 def _scheduler_state(schedule: Schedule, progress: Progress) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import yaml
 
 import megafp8
 from megafp8.errors import UserError
-from megafp8.formats.detect import open_checkpoint
+from megafp8.formats.detect import open_checkpoint, open_folder
 from megafp8.formats.megatron import run_config
+from megafp8.optim import Schedule
 from tests import engines
 from tests.checkpoint.models import command, load_with_transformers, refusal
 from tests.formats.megatron.test_golden import flags, megatron_logits
@@ -83,14 +84,15 @@ OUTER = dict(
 FORM = "llama_distopt/torch_dist_tp2"
 
 
-def without_args(golden, folder, model=None, **counters):
+def without_args(golden, folder, model=None, common=(), sections=(), **counters):
     """The golden as Megatron-Bridge saves it. The rest of its common state is not needed."""
     writable_copy(golden, f"../{FORM}", folder)
     index = (folder / ".metadata").read_bytes()
     (folder / ".metadata").write_bytes(index.replace(b"common_state/", b"unused_state/"))
-    torch.save({"checkpoint_version": 3.0, "iteration": 4}, folder / "common.pt")
+    torch.save({"checkpoint_version": 3.0, "iteration": 4, **dict(common)}, folder / "common.pt")
     if model:
         run = {"train": {"global_batch_size": 8}, "tokenizer": {"tokenizer_type": "NullTokenizer", "vocab_size": 250}}
+        run |= dict(sections)
         (folder / run_config.NAME).write_text(yaml.safe_dump({"model": model | {"vocab_size": 256}} | run))
     if counters:
         torch.save({key: torch.tensor(count) for key, count in counters.items()}, folder / "train_state.pt")
@@ -106,6 +108,36 @@ def test_run_config_stands_for_the_arguments(model, golden, tmp_path):
     assert ours.tokenizer()[1].eod == theirs.tokenizer()[1].eod == 249
     tokens, _ = megatron_logits(golden, FORM)
     assert torch.equal(megafp8.load_model(tmp_path)(tokens), megafp8.load_model(golden / "ckpt" / FORM)(tokens))
+
+
+SCHEDULER = dict(
+    max_lr=0.01,
+    min_lr=0.0,
+    lr_decay_style="WSD",
+    lr_warmup_steps=0,
+    lr_decay_steps=96,
+    num_steps=32,
+    start_wd=0.033,
+    end_wd=0.033,
+    wd_incr_style="constant",
+    wd_incr_steps=96,
+)
+
+
+@pytest.mark.parametrize(("ramp", "halfway"), [({}, 0.033), ({"wd_incr_style": "linear", "end_wd": 0.067}, 0.05)])
+def test_the_weight_decay_is_the_scheduler_s(ramp, halfway, golden, tmp_path):
+    """Megatron-Bridge's recipes give the optimizer another, which the scheduler overwrites."""
+    sections = {"optimizer": {"weight_decay": 0.1}, "scheduler": {"lr_wsd_decay_iters": 2}}
+    without_args(golden, tmp_path, MODEL | OUTER, {"opt_param_scheduler": SCHEDULER | ramp}, sections)
+    schedule = Schedule.restored(open_checkpoint(str(tmp_path)).progress.extras["schedule"])
+    assert schedule.at(48).weight_decay == pytest.approx(halfway)
+
+
+def test_without_arguments_the_flags_complete_the_saved_schedule(golden, tmp_path):
+    without_args(golden, tmp_path, common={"opt_param_scheduler": SCHEDULER})
+    own = "--lr-decay-style WSD --lr-wsd-decay-iters 2 --lr-wsd-decay-style linear --decoupled-lr 0.04"
+    checkpoint = open_folder(tmp_path, flags=config(*flags(golden, FORM, tmp_path), own))
+    assert Schedule.restored(checkpoint.progress.extras["schedule"]).at(88) == pytest.approx((0.005, 0.02, 0.033))
 
 
 def test_without_either_the_flags_do(golden, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """`convert --to megatron` writes Megatron's own keys and tensors, and nothing is lost on the way back."""
 
 import csv
+import re
 import shlex
 from unittest.mock import Mock
 
@@ -16,7 +17,8 @@ from megafp8.formats.detect import open_checkpoint
 from megafp8.formats.megatron import reader
 from megafp8.formats.megatron.export_flags import NOT_CARRIED, command_line, model_flags, run_flags
 from tests.checkpoint.models import TOKENS, assert_same_logits, command, random_model, refusal
-from tests.runs import GPT, LLAMA, assert_identical, config, layout, stored_state, train
+from tests.formats.megatron.test_args import with_args
+from tests.runs import GPT, LLAMA, ROOT, assert_identical, config, layout, stored_state, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")  # Torch warns when it loads in one process.
 
@@ -95,6 +97,8 @@ RUNS = {
     "fp16": f"{LLAMA} --fp16 --loss-scale-window 3 --initial-loss-scale 64 --rotary-interleaved --use-rope-scaling",
     "wsd": f"{LLAMA} --add-qkv-bias --lr-decay-style WSD --lr-wsd-decay-iters 3 --lr-warmup-fraction 0.1 "
     "--weight-decay-incr-style cosine --start-weight-decay 0 --end-weight-decay 0.3 --adam-beta2 0.9",
+    "growing batch": f"{LLAMA} --step-batch-size-schedule 0:2 32:4 --lr-decay-style WSD --lr-wsd-decay-iters 2",
+    "skipped steps": f"{LLAMA} --iterations-to-skip 1 3",
 }
 
 
@@ -149,6 +153,49 @@ def test_every_flag_that_can_be_printed_is_megatron_s(golden):
     assert len(printed) > 50
     assert [name for name in printed if spelling(name) not in theirs] == []
     assert not printed.keys() & NOT_CARRIED
+
+
+def test_a_checkpoint_without_its_run_s_flags_comes_back(tmp_path, capsys):
+    source = ROOT / "tests/checkpoint/version_1"
+    _, notes = exported(capsys, source, tmp_path / "out")
+    assert "batch, data, seed, dropout and precision" in notes
+    assert_identical(stored_state(tmp_path / "out"), stored_state(source))
+    ours, theirs = (open_checkpoint(str(each)).progress for each in (tmp_path / "out", source))
+    assert (ours.consumed, ours.extras["schedule"]) == (theirs.consumed, theirs.extras["schedule"])
+
+
+def test_saved_arguments_become_the_flags_that_gave_them(golden, tmp_path, capsys):
+    values = dict(phase_transition_iterations=[2, 7], dataloader_type="cyclic", data_sharding=False)
+    printed, notes = exported(capsys, with_args(golden, tmp_path / "source", **values), tmp_path / "out")
+    assert "--phase-transition-iterations 2,7 --dataloader-type cyclic --no-data-sharding" in " ".join(printed)
+    assert "only at the data-parallel size" in notes
+
+
+def test_a_file_of_datasets_gets_the_default_split():
+    assert run_flags({"data_args_path": "blend"})["split"] == "969,30,1"
+    assert run_flags({"data_args_path": "blend", "split": "9,1"})["split"] == "9,1"
+
+
+IN_SAMPLES = LLAMA.replace("--train-iters 4", "--train-samples 24")
+
+
+@pytest.mark.parametrize(
+    ("launches", "ends"),
+    [
+        ([f"{LLAMA} --rampup-batch-size 2 2 4"], (3, 4)),  # 2 + 2 + 4 + 4 samples.
+        ([f"{IN_SAMPLES} --exit-interval 2", f"{IN_SAMPLES} --global-batch-size 8"], (3, 4)),  # 4 + 4 + 8 + 8.
+        ([LLAMA, f"{LLAMA} --train-iters 6 --use-checkpoint-opt-param-scheduler"], (4, 6)),
+        ([f"{LLAMA} --exit-interval 2", f"{LLAMA} --global-batch-size 8"], None),
+        ([f"{IN_SAMPLES} --step-batch-size-schedule 0:2 48:4"], None),
+    ],
+    ids=["ramp-up", "larger batch", "past its schedule", "larger batch in steps", "step schedule"],
+)
+def test_a_note_says_if_megatron_would_end_at_another_step(launches, ends, corpus, tmp_path, capsys):
+    for launch in launches:
+        train(launch, corpus, "--save", tmp_path / "run", "--load", tmp_path / "run")
+    _, notes = exported(capsys, tmp_path / "run", tmp_path / "out")
+    found = re.search(r"Megatron will end at step (\d+), where this run would end at step (\d+)", notes)
+    assert (found and tuple(map(int, found.groups()))) == ends
 
 
 def test_a_path_with_a_space_is_one_word():
