@@ -80,7 +80,7 @@ class StateReader:
         except Mismatch as why:
             raise UserError(
                 f"The distributed optimizer's state in {self._path} does not fit its weights: {why}. "
-                "Give --no-load-optim to go on without that state."
+                "Resume or convert it with --no-load-optim, to go on without that state."
             ) from None
         return values
 
