@@ -26,7 +26,6 @@ _RENAMED = {
     "layernorm_epsilon": "norm_epsilon",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
     "rope_theta": "rotary_base",
-    "rope_factor": "rope_scaling_factor",
     "rope_low_freq_factor": "rope_scaling_low_freq_factor",
     "rope_high_freq_factor": "rope_scaling_high_freq_factor",
     "rope_original_max_positional_embeddings": "rope_scaling_original_context",
@@ -114,14 +113,17 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
 def _under_our_names(args: Settings) -> dict[str, Any]:
     """Beside a fork's argument, Megatron's own may still be there with its default."""
     values, defaults = dict(args.values), ModelConfig()
+    if args.values.get("rope_factor") and args.number("rope_factor") != 1:  # It turns the scaling on by itself.
+        if not args.switch("use_rope_scaling"):
+            values |= {"use_rope_scaling": True, "rope_scaling_factor": args.values["rope_factor"]}
+        elif args.number("rope_scaling_factor", default=defaults.rope_scaling_factor) != args.values["rope_factor"]:
+            raise args.unsupported("rope_factor", "It also sets use_rope_scaling, with another factor.")
     for theirs, ours in _RENAMED.items():
         value, default = args.values.get(theirs), getattr(defaults, ours)
         if value and value != default:
             if values.get(ours, default) not in (default, value):
                 raise args.unsupported(theirs, f"It also sets {ours}, to another value, so it is unclear which held.")
             values[ours] = value
-    if args.values.get("rope_factor") and args.number("rope_factor") != 1:
-        values["use_rope_scaling"] = True
     return values
 
 

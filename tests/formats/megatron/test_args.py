@@ -38,12 +38,24 @@ def test_a_fork_s_rope_scaling_reaches_the_export(golden, tmp_path):
 
 @pytest.mark.parametrize(
     "values",
-    [{"rope_theta": 1e6}, {"attn_logit_softcapping": 50.0}, {"softmax_scale": 1.0}, {"rope_factor": "eight"}],
+    [
+        {"rope_theta": 1e6},
+        {"attn_logit_softcapping": 50.0},
+        {"softmax_scale": 1.0},
+        {"rope_factor": "eight"},
+        {"rope_factor": 4.0, "use_rope_scaling": True},
+    ],
     ids=str,
 )
 def test_what_changes_the_model_is_refused_by_name(values, golden, tmp_path):
     with pytest.raises(UserError, match=next(iter(values))):
         open_checkpoint(str(with_args(golden, tmp_path, **values)))
+
+
+@pytest.mark.parametrize("factor", [8.0, 32.0])
+def test_a_fork_s_factor_holds_beside_an_idle_one_of_megatron_s(factor, golden, tmp_path):
+    model = open_checkpoint(str(with_args(golden, tmp_path, rope_factor=factor, rope_scaling_factor=1.0))).model
+    assert (model.use_rope_scaling, model.rope_scaling_factor) == (True, factor)
 
 
 def test_an_unknown_argument_is_named_unless_it_is_off(golden, tmp_path):
