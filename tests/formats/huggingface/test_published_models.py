@@ -71,9 +71,8 @@ def losses_on_one_batch(*flags):
     """Before and after a step on it."""
     run = engines.build(*flags)
     batch, before = engines.next_batch(run), engines.step(run)
-    losses, count = run.engine.evaluate(batch)
-    total = losses["lm_loss"]
-    return batch[0], before.loss, total / count
+    after = run.engine.evaluate(batch)
+    return batch[0], before.loss, after.losses["lm_loss"] / after.tokens
 
 
 @pytest.mark.parametrize(("ranks", "flags"), [(3, layout(tp=3)), (2, layout(pp=2))], ids=["TP 3", "PP 2"])
