@@ -7,7 +7,7 @@ from megafp8.checkpoint.folder import saved_steps, step_folder
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.native import NativeCheckpoint
 from megafp8.config import ModelConfig
-from megafp8.config.flags import flag_fields, spelling
+from megafp8.config.flags import changed_flags, spelling
 
 
 def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, object]:
@@ -62,9 +62,5 @@ def _type_name(checkpoint: Checkpoint, name: str) -> str:
 
 def _flags(model: ModelConfig) -> str:
     """The words that describe this architecture on a command line."""
-    values = {
-        field.name: value
-        for field in flag_fields(ModelConfig)
-        if (value := getattr(model, field.name)) != field.default
-    }
+    values = changed_flags(model)
     return " ".join(spelling(name) + ("" if value is True else f" {value}") for name, value in values.items())

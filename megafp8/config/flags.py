@@ -70,6 +70,12 @@ def flag_fields(section: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(section) if "help" in field.metadata]
 
 
+def changed_flags(settings: Any) -> dict[str, Any]:
+    """Those of a section's values that are not at their defaults, by field name."""
+    fields = flag_fields(type(settings))
+    return {field.name: value for field in fields if (value := getattr(settings, field.name)) != field.default}
+
+
 def title(section: type) -> str:
     return (section.__doc__ or "").splitlines()[0].rstrip(".")
 

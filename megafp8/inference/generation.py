@@ -1,5 +1,6 @@
 """Continue prompts, a token at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -92,6 +93,7 @@ def answers(
     found: list[list[int]] = [[] for _ in prompts]
     order = [number for number, prompt in enumerate(prompts) if prompt.max_new_tokens > 0]
     order.sort(key=lambda number: -len(prompts[number].tokens))
+    ended = functools.partial(_ended, tokenizer=tokenizer, stop_ids=tokenizer.stop_ids)
     for start in range(0, len(order), batch_size):
         running = order[start : start + batch_size]
         decoder = Decoder(network, [prompts[number].tokens for number in running], context)
@@ -101,7 +103,7 @@ def answers(
             for number, row in zip(running, logits, strict=True):
                 found[number].append(prompts[number].sampler.choose(row, generators[number]))
             decoder.append([found[number][-1] for number in running])
-            rows = [row for row, number in enumerate(running) if not _ended(prompts[number], found[number], tokenizer)]
+            rows = [row for row, number in enumerate(running) if not ended(prompts[number], found[number])]
             advance(len(running) - len(rows))
             if 0 < len(rows) < len(running):
                 decoder.keep(rows)
@@ -109,8 +111,8 @@ def answers(
     return found
 
 
-def _ended(prompt: Prompt, answer: list[int], tokenizer: Tokenizer) -> bool:
-    if len(answer) >= prompt.max_new_tokens or answer[-1] in tokenizer.stop_ids:
+def _ended(prompt: Prompt, answer: list[int], tokenizer: Tokenizer, stop_ids: frozenset[int]) -> bool:
+    if len(answer) >= prompt.max_new_tokens or answer[-1] in stop_ids:
         return True
     text = tokenizer.decode(answer)
     return any(stop in text for stop in prompt.stops)

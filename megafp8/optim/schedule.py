@@ -67,13 +67,17 @@ class Schedule:
         }
         return {name for length in ways if getattr(self, length) == getattr(other, length) for name in ways[length]}
 
+    @property
+    def embedding_floor(self) -> float:
+        """Under a decoupled rate."""
+        return self.config.min_lr if self.config.decoupled_min_lr is None else self.config.decoupled_min_lr
+
     def at(self, samples: int) -> Rates:
         config = self.config
         lr = self._lr(samples, config.lr or 0.0, config.min_lr)
         if config.decoupled_lr is None:
             return Rates(lr, lr, self._weight_decay(samples))
-        floor = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
-        return Rates(lr, self._lr(samples, config.decoupled_lr, floor), self._weight_decay(samples))
+        return Rates(lr, self._lr(samples, config.decoupled_lr, self.embedding_floor), self._weight_decay(samples))
 
     def _lr(self, samples: int, peak: float, floor: float) -> float:
         style, start = self.config.lr_decay_style, self.config.lr_warmup_init

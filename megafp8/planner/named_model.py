@@ -1,7 +1,7 @@
 """The flags that `--model` stands for: a preset's, or those of a Hugging Face model's `config.json`."""
 
-from megafp8.config import Config, ModelConfig
-from megafp8.config.flags import flag_fields
+from megafp8.config import Config
+from megafp8.config.flags import changed_flags
 from megafp8.config.layers import UNSET, Values, over_model
 from megafp8.config.presets import PRESETS, preset_flags
 from megafp8.console import remark_notes
@@ -18,8 +18,7 @@ def model_values(name: str) -> Values:
         raise UserError(f"{name} is none of the presets ({', '.join(PRESETS)}). {error}") from None
     remark_notes(described.notes)
     model = described.model
-    fields = flag_fields(ModelConfig)
-    values = {field.name: value for field in fields if (value := getattr(model, field.name)) != field.default}
+    values = changed_flags(model)
     dropout = {"hidden_dropout": 0.0, "attention_dropout": 0.0} if model.swiglu else {}
     return {"max_position_embeddings": 0, **values, **dropout, "vocab_size": model.vocabulary}
 

@@ -24,7 +24,8 @@ from megafp8.files import write_synced
 from megafp8.formats.exporting import finite, require_exportable, shared_dtype
 from megafp8.formats.huggingface import fp8
 from megafp8.formats.huggingface.export_config import dropout_config, to_config
-from megafp8.formats.huggingface.export_tokenizer import generation_config, token_ids, tokenizer_files
+from megafp8.formats.huggingface.export_generation import generation_config, token_ids
+from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
 from megafp8.formats.huggingface.names import is_gpt2, tensor_map
 from megafp8.formats.huggingface.reader import CONFIG
 from megafp8.formats.tensor_map import split_name

@@ -13,9 +13,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from megafp8.arithmetic import round_up
-from megafp8.checkpoint.lazy import Lazy, concatenated, unflattened
+from megafp8.checkpoint.lazy import Lazy, unflattened
 from megafp8.config import ModelConfig
-from megafp8.formats.megatron.names import EMBEDDING, OUTPUT, State, split_axis, tensor_map
+from megafp8.formats.megatron.names import EMBEDDING, OUTPUT, State, from_shards, split_axis, tensor_map
 
 BUCKET_KEY = re.compile(
     r"(?:chained_0\.)?optimizer\.distributed\.dp_group_idx_(?P<rank>\d+)\.gbuf_idx_(?P<buffer>\d+)"
@@ -68,9 +68,8 @@ def unpack(
                 shards[key].append(shard)
     state: State = defaultdict(dict)
     for key, ranks in shards.items():
-        for kind, first in ranks[0].items():
-            axis = split_axis(key)
-            state[kind][key] = first if axis is None else concatenated([rank[kind] for rank in ranks], axis)
+        for kind in ranks[0]:
+            state[kind][key] = from_shards(key, [rank[kind] for rank in ranks])
     return state
 
 

@@ -12,6 +12,7 @@ import torch
 from megafp8.checkpoint.folder import TRACKER, step_folder
 from megafp8.checkpoint.interface import MASTER, Checkpoint
 from megafp8.checkpoint.lazy import Lazy
+from megafp8.checkpoint.manifest import TOKENIZER
 from megafp8.checkpoint.new_folder import staged_folder
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.files import open_synced, sync_folder, write_synced
@@ -23,7 +24,7 @@ from megafp8.formats.megatron.export_flags import Flags, command_line, model_fla
 from megafp8.formats.megatron.export_run import Form, exported_run
 from megafp8.formats.megatron.names import LAYERS, tensor_map
 from megafp8.formats.megatron.progress import RELEASE
-from megafp8.formats.megatron.tokenizer import FOLDER, exported_tokenizer
+from megafp8.formats.megatron.tokenizer import exported_tokenizer
 from megafp8.model.runtime import DTYPES
 from megafp8.optim.adamw import MOMENTS
 from megafp8.tokenizer.tokenizers import Tokenizer
@@ -63,8 +64,8 @@ def export(
         with open_synced(scratch / step / COMMON) as file:  # Where earlier releases look for it.
             torch.save(common, file)
         for name, data in files.items():
-            (scratch / step / FOLDER).mkdir(exist_ok=True)
-            write_synced(scratch / step / FOLDER / name, data)
+            (scratch / step / TOKENIZER).mkdir(exist_ok=True)
+            write_synced(scratch / step / TOKENIZER / name, data)
         sync_folder(scratch / step)
         write_synced(scratch / TRACKER, (str(progress.iteration) if progress else RELEASE).encode())
     return Exported(run.contents, command_line(flags | {"load": folder.absolute()}), run.notes)

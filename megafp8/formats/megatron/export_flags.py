@@ -8,7 +8,7 @@ from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import Config, ModelConfig, PrecisionConfig
 from megafp8.config.config import sections
 from megafp8.config.data import DEFAULT_SPLIT
-from megafp8.config.flags import build, flag_fields, spelling
+from megafp8.config.flags import build, changed_flags, flag_fields, spelling
 from megafp8.errors import UserError
 from megafp8.formats.megatron.reader import MegatronCheckpoint
 from megafp8.optim import Schedule
@@ -33,8 +33,7 @@ def model_flags(model: ModelConfig) -> Flags:
     for name in _FIXED if model.use_rope_scaling else ():
         if getattr(model, name) != getattr(defaults, name):
             raise _inexpressible(model, name, f"Megatron has only {getattr(defaults, name):g}")
-    flags = {field.name: getattr(model, field.name) for field in flag_fields(ModelConfig) if field.name not in _FIXED}
-    flags = {name: value for name, value in flags.items() if value != getattr(defaults, name)}
+    flags = {name: value for name, value in changed_flags(model).items() if name not in _FIXED}
     for name in flags.keys() & _WHOLE_NUMBERS:
         if flags[name] != int(flags[name]):
             raise _inexpressible(model, name, "Megatron takes only whole numbers for it")
@@ -94,9 +93,7 @@ def schedule_flags(schedule: Schedule) -> Flags:
         lr_warmup_samples=int(schedule.warmup) if config.lr_warmup_fraction is None else 0,
         lr_wsd_decay_samples=schedule.tail or None,
     )
-    fields = flag_fields(type(config))
-    flags = {each.name: value for each in fields if (value := getattr(in_samples, each.name)) != each.default}
-    return flags | {"train_samples": schedule.total}
+    return changed_flags(in_samples) | {"train_samples": schedule.total}
 
 
 def command_line(flags: Flags) -> str:

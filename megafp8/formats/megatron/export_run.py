@@ -203,7 +203,7 @@ def _groups(schedule: Schedule, progress: Progress, adam: OptimizerConfig) -> li
     }
     groups = [decayed]
     if config.decoupled_lr is not None:
-        floor = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
-        own = {"max_lr": config.decoupled_lr, "min_lr": floor, "lr": rates.embedding_lr, "default_config": False}
+        own = {"max_lr": config.decoupled_lr, "min_lr": schedule.embedding_floor}
+        own |= {"lr": rates.embedding_lr, "default_config": False}
         groups.append(decayed | own)
     return [*groups, decayed | {"weight_decay": 0.0, "wd_mult": 0.0}]

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megafp8.checkpoint.interface import MASTER
-from megafp8.checkpoint.lazy import Lazy, concatenated
+from megafp8.checkpoint.lazy import Lazy
 from megafp8.checkpoint.reading import parsing
 from megafp8.errors import UserError
 from megafp8.formats.megatron.args import saved_args
-from megafp8.formats.megatron.names import WEIGHTS, State, canonical, split_axis
+from megafp8.formats.megatron.names import WEIGHTS, State, canonical, from_shards
 from megafp8.formats.megatron.reader import MegatronCheckpoint
 from megafp8.formats.torch_file import load_saved
 from megafp8.optim.adamw import MOMENTS
@@ -139,9 +139,7 @@ def _renumbered(key: str, first_layer: int) -> str:
 
 
 def _joined(path: Path, key: str, shares: list[Lazy | None]) -> Lazy:
-    """The whole tensor from each tensor-parallel rank's share, or from the first rank's copy."""
     found = [share for share in shares if share]
     if len(found) < len(shares) or len({share.shape for share in found}) > 1:
         raise UserError(f"The ranks' files in {path} disagree on {key}. Check that they are from one checkpoint.")
-    axis = split_axis(key)
-    return found[0] if axis is None else concatenated(found, axis)
+    return from_shards(key, found)

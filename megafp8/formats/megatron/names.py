@@ -1,9 +1,10 @@
 """Megatron's tensors: their names, how they are fused, and how tensor parallelism splits them."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from megafp8.checkpoint.lazy import Lazy
+from megafp8.checkpoint.lazy import Lazy, concatenated
 from megafp8.config import ModelConfig
 from megafp8.formats.foreign import Stock
 from megafp8.formats.tensor_map import Stored, TensorMap
@@ -84,3 +85,9 @@ def split_axis(key: str) -> int | None:
     if re.search(r"(linear_qkv|linear_fc1|word_embeddings|output_layer)\.(weight|bias)$", key):
         return 0
     return None
+
+
+def from_shards(key: str, shards: Sequence[Lazy]) -> Lazy:
+    """The whole tensor from each tensor-parallel rank's share, or from the first rank's copy."""
+    axis = split_axis(key)
+    return shards[0] if axis is None else concatenated(shards, axis)

@@ -37,7 +37,8 @@ class MegatronCheckpoint(ForeignCheckpoint):
         rows = Stock(path, state.get(WEIGHTS, {})).take(EMBEDDING).shape[0]
         self.model = megatron_args.architecture(args, rows, before_core)
         self.dropouts = megatron_args.dropouts(args)
-        self.tensors = logical_tensors(path, self.model, state[WEIGHTS], shards)
+        weights = logical_tensors(path, self.model, state[WEIGHTS], shards)
+        self.tensors = dict(weights)  # The optimizer's state joins them.
         self.notes = notes_on_unknown(args)
         # The copies of a tied embedding on the first and last stages can drift apart, so this is no reason to refuse.
         copy = state[WEIGHTS].get(OUTPUT) if self.model.tied else None
@@ -45,7 +46,8 @@ class MegatronCheckpoint(ForeignCheckpoint):
             self.notes += (f"{OUTPUT} is not used, though up to {difference:.3g} from the tied embedding",)
         self.progress = saved_progress(path, args, common)
         if self.progress and common.get("optimizer"):
-            self._add_state(StateReader(path, args, self.model, state, shards), common["optimizer"], buckets)
+            reader = StateReader(path, args, self.model, state, shards, weights)
+            self._add_state(reader, common["optimizer"], buckets)
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
         return saved_tokenizer(self.args, self.path)

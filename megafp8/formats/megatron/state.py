@@ -33,9 +33,12 @@ _FP8_RELATIVE, _FP8_NEAR_ZERO = 0.07, 2**-10
 class StateReader:
     """Gives logical tensors such as `exp_avg/NAME`, or none if the state is not in the form that is asked for."""
 
-    def __init__(self, path: Path, args: Settings, model: ModelConfig, state: State, shards: int) -> None:
+    def __init__(
+        self, path: Path, args: Settings, model: ModelConfig, state: State, shards: int, weights: dict[str, Lazy]
+    ) -> None:
+        """`weights` are those of `state`, by logical name."""
         self._path, self._args, self._model, self._state, self._shards = path, args, model, state, shards
-        self._weights = logical_tensors(path, model, state[WEIGHTS], shards)
+        self._weights = weights
         self._fp8 = _fp8_parameters(args, model)
 
     def named(self, is_distributed: bool) -> dict[str, Lazy]:

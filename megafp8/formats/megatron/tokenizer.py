@@ -4,15 +4,15 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from megafp8.checkpoint.manifest import TOKENIZER
 from megafp8.config import TokenizerConfig
 from megafp8.config.data import TOKENIZER_TYPES
-from megafp8.config.flags import flag_fields
+from megafp8.config.flags import changed_flags, flag_fields
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
 from megafp8.formats.settings import Settings
 from megafp8.tokenizer import huggingface
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer, stored_tokenizer
 
-FOLDER = "tokenizer"
 _PATHS = ("tokenizer_model", "vocab_file", "merge_file")
 
 
@@ -22,7 +22,7 @@ def saved_tokenizer(args: Settings, step: Path) -> tuple[TokenizerConfig, Tokeni
     values = {name: args.values[name] for name in names if name in args.values}
     if values.get("tokenizer_type") not in TOKENIZER_TYPES:
         return None
-    copies = step / FOLDER
+    copies = step / TOKENIZER
     for key in values.keys() & _PATHS:
         named = Path(str(values[key]))
         places = [copies / named.name, named]
@@ -43,15 +43,14 @@ def exported_tokenizer(
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Megatron's flags for it, and the files that they expect in the `step`."""
     files = tokenizer.files()
-    paths: dict[str, Any] = dict.fromkeys(_PATHS) | {key: str(step / FOLDER / name) for name, key in tokenizer.sources}
+    paths: dict[str, Any] = dict.fromkeys(_PATHS) | {
+        key: str(step / TOKENIZER / name) for name, key in tokenizer.sources
+    }
     if huggingface.MODEL in files:  # Megatron hands the folder to transformers.
         files |= tokenizer_files(tokenizer)
-        paths |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(step / FOLDER)}
+        paths |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(step / TOKENIZER)}
     config = dataclasses.replace(config, **paths, padded_vocab_size=None)
-    values = ((field, getattr(config, field.name)) for field in flag_fields(TokenizerConfig))
-    flags = {"tokenizer_type": config.tokenizer_type} | {
-        each.name: value for each, value in values if value != each.default
-    }
+    flags = {"tokenizer_type": config.tokenizer_type} | changed_flags(config)
     if config.tokenizer_type == "TikTokenizer":
         flags["tiktoken_pattern"] = config.tiktoken_pattern  # Megatron has no default for it.
     return flags, files
