@@ -231,6 +231,16 @@ def test_flags_choose_the_optimizer_s_form_and_its_betas(corpus, tmp_path, capsy
         assert common_state(tmp_path / masters)["optimizer"]["optimizer"]["param_groups"][0]["betas"] == (0.8, 0.5)
 
 
+def test_flags_turn_the_distributed_optimizer_off_and_replace_the_rest_of_adam(corpus, tmp_path, capsys):
+    train(LLAMA, corpus, "--use-distributed-optimizer --save", tmp_path / "run")
+    flags = "--no-use-distributed-optimizer --adam-beta1 0.7 --adam-eps 1e-3"
+    printed, _ = exported(capsys, tmp_path / "run", tmp_path / "out", flags)
+    assert "--use-distributed-optimizer" not in printed
+    assert not any(key.startswith("optimizer.state.param") for key in read_with_torch(tmp_path / "out")[0])
+    group = common_state(tmp_path / "out")["optimizer"]["param_groups"][0]
+    assert (group["betas"], group["eps"]) == ((0.7, 0.999), 1e-3)
+
+
 @pytest.mark.parametrize(
     ("trained", "converted", "named"),
     [
