@@ -18,6 +18,7 @@ from megafp8.kernels.attention.definition import Mask
 from megafp8.model import Inputs
 from megafp8.model.embedding import vocabulary_matrix
 from megafp8.model.loss import Head
+from megafp8.model.outline import loss_names
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel import Totals
 from megafp8.parallel.grid import Control
@@ -32,9 +33,9 @@ def operands(tokens: int, device: torch.device, dtype: torch.dtype) -> tuple[tor
     return hidden.normal_().to(device, dtype), weight.normal_(0, 0.02).to(device, dtype), labels
 
 
-def fused(tokens: int, device: torch.device) -> Step:
+def fused(tokens: int, flags: str, device: torch.device) -> Step:
     sizes = f"--num-layers 1 --hidden-size {HIDDEN} --num-attention-heads 8 --vocab-size {VOCABULARY} --seq-length 64"
-    config = settings(f"{LLAMA} {sizes} --bf16", device)
+    config = settings(f"{LLAMA} {sizes} --bf16 {flags}", device)
     runtime = make_runtime(config, device, Control())
     head = Head(vocabulary_matrix("output.weight", config, runtime.grid), config, runtime)
     hidden, head.weight.data, labels = operands(tokens, device, torch.bfloat16)
@@ -42,7 +43,7 @@ def fused(tokens: int, device: torch.device) -> Step:
     inputs = Inputs(1, labels, labels, labels, Mask(), labels, torch.ones(tokens, device=device), 1 / tokens, 0, True)
 
     def step() -> float:
-        totals = Totals(["lm_loss"], device)
+        totals = Totals(loss_names(config), device)
         head.weight.begin_step(1, None)
         head.cross_entropy(hidden, dataclasses.replace(inputs, totals=totals), torch.empty_like(hidden))
         return totals["lm_loss"].item() / tokens
@@ -67,9 +68,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     dtype = DTYPES[FASTEST]
-    field = {"fused": Contestant(partial(fused, TOKENS)), "plain": Contestant(partial(plain, dtype))}
+    field = {
+        "fused": Contestant(partial(fused, TOKENS, "")),
+        "fused, with a z-loss": Contestant(partial(fused, TOKENS, "--z-loss-coeff 1e-4")),
+        "plain": Contestant(partial(plain, dtype)),
+    }
     results = take_turns(field, rounds, 2, warmups=1)
-    results |= take_turns({"fused, twice the tokens": Contestant(partial(fused, 2 * TOKENS))}, 1, 2, warmups=1)
+    results |= take_turns({"fused, twice the tokens": Contestant(partial(fused, 2 * TOKENS, ""))}, 1, 2, warmups=1)
     for name, result in results.items():
         tokens, size = TOKENS * (1 + ("twice" in name)), dtype.itemsize if name == "plain" else 2
         # The inputs, and a weight gradient in FP32 or, for the peer, in the weight's type.
@@ -77,7 +82,10 @@ def main() -> None:
         extra = result.peak_bytes - held
         figures = f"{extra / 2**20:,.0f} MiB, {extra / (tokens * VOCABULARY):.2f} bytes a logit"
         print(f"{name}: loss {result.loss:.4f}, {figures}, seconds {spread(result.seconds)}")
-    print(f"Speed over plain cross entropy in {dtype}: {spread(results['fused'].speed_over(results['plain']))}")
+    for name in "fused", "fused, with a z-loss":
+        print(
+            f"Speed of {name} over plain cross entropy in {dtype}: {spread(results[name].speed_over(results['plain']))}"
+        )
 
 
 if __name__ == "__main__":

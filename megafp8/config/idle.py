@@ -136,6 +136,7 @@ def _optimizer(config: Config) -> Iterator[Case]:
     all_fp32 = {optimizer.main_grads_dtype, optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype} == {"fp32"}
     warms_up = rate.lr_warmup_iters or rate.lr_warmup_samples or rate.lr_warmup_fraction
     yield all_fp32, "all its types are FP32", "use_precision_aware_optimizer"
+    yield optimizer.z_loss_coeff is not None, "--z-loss-coeff decides", "use_z_loss"
     yield rate.decoupled_lr is None, "without --decoupled-lr", "decoupled_min_lr"
     yield rate.lr_decay_style != "WSD", "without WSD", "lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples"
     yield rate.lr_decay_style == "constant", "the rate is constant", "min_lr decoupled_min_lr"

@@ -19,10 +19,19 @@ class OptimizerConfig:
     freeze: tuple[str, ...] = flag((), "Regular expressions for the names of tensors that do not train.")
     apply_wd_to_qk_layernorm: bool = flag(False, "Decay the Q and K norms' gains too.")
     calculate_per_token_loss: bool = flag(False, "Average the loss over the step's tokens, not by microbatch.")
+    z_loss_coeff: float | None = flag(None, "Add this times the mean square of the logits' logsumexp.", at_least=0)
+    use_z_loss: bool = flag(False, "The same with 1e-4, unless that is given.")
     use_precision_aware_optimizer: bool = flag(False, "Allow the three narrower types below.")
     main_grads_dtype: str = flag("fp32", "Type of the blocks' gradients.", choices=["fp32", "bf16"])
     exp_avg_dtype: str = flag("fp32", "Type of the first moment.", choices=STATE_TYPES)
     exp_avg_sq_dtype: str = flag("fp32", "Type of the second moment.", choices=STATE_TYPES)
+
+    @property
+    def z_loss(self) -> float:
+        """Its coefficient, which is 0 without one."""
+        if self.z_loss_coeff is not None:
+            return self.z_loss_coeff
+        return 1e-4 if self.use_z_loss else 0.0
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Runtime
 from megafp8.model.user.losses import LogitLosses
+from megafp8.model.z_loss import ZLoss
 from megafp8.parallel import Group
 
 GPU_CHUNK_TOKENS = 4096  # Under about 1,000, adding to the FP32 weight gradient makes the GEMM memory-bound.
@@ -28,7 +29,9 @@ class Head:
         self.weight, self.kernels, self.grid = weight, runtime.kernels, runtime.grid
         self.norm = Norm("final_norm", config.model.hidden_size, config.model, runtime, partial=self.grid.sp.size > 1)
         self.parameters = [*self.norm.parameters, weight]
-        self.added = LogitLosses(config.user_code.losses, runtime) if config.user_code.losses else None
+        self.users_losses = LogitLosses(config.user_code.losses, runtime) if config.user_code.losses else None
+        z_loss = ZLoss(config.optimizer.z_loss) if config.optimizer.z_loss else None
+        self._added = [losses for losses in (z_loss, self.users_losses) if losses]
         self.chunk_tokens = GPU_CHUNK_TOKENS
         if config.compute.device == "cpu":
             fitting = CPU_CHUNK_BYTES // (weight.shape[0] * runtime.dtype.itemsize)
@@ -74,7 +77,7 @@ class Head:
             whole = _joined(statistics, self.grid.tp)
             losses.append(whole.cross_entropy)
             self._add_to_totals(LM_LOSS, inputs, mask, losses[-1])
-            if self.added:
+            if self._added:
                 self._with_added_losses(logits[:, :owned], targets[rows], whole, mask, inputs, hidden_grad is not None)
             elif hidden_grad is not None:
                 kernels.loss_gradient(
@@ -90,24 +93,26 @@ class Head:
     def _with_added_losses(
         self, logits: Tensor, targets: Tensor, whole: "_Statistics", mask: Tensor, inputs: Inputs, with_gradient: bool
     ) -> None:
-        """Overwrite `logits` with `a * softmax + b * one_hot`, where a and b take in the language loss and the user's.
+        """Overwrite `logits` with `a * softmax + b * one_hot`, where a and b take in the language loss and the others.
 
         The kernel writes the first term, for targets that no rank owns. The target's own column is then replaced,
         from FP32 values, since there the two terms nearly cancel.
         """
-        assert self.added
         seen = TokenLogits(logsumexp=whole.maxima + whole.sums.log(), target=whole.target_logits)
+        weights = mask * inputs.loss_weight
+        a, b = weights, -weights
+        for added in self._added:
+            if with_gradient:
+                losses, gradients = added.values_and_gradients(seen, weights)
+                a, b = a + gradients.logsumexp, b + gradients.target
+            else:
+                losses = added.values(seen)
+            for name, loss in losses.items():
+                self._add_to_totals(name, inputs, mask, loss)
         if with_gradient:
-            weights = mask * inputs.loss_weight
-            losses, gradients = self.added.values_and_gradients(seen, weights)
-            a, b = gradients.logsumexp + weights, gradients.target - weights
             self.kernels.loss_gradient(logits, torch.full_like(targets, -1), whole.maxima, whole.sums, a)
             at_target = a * (whole.target_logits - whole.maxima).exp() / whole.sums + b
             _write_owned(logits, targets, at_target)
-        else:
-            losses = self.added.values(seen)
-        for name, loss in losses.items():
-            self._add_to_totals(name, inputs, mask, loss)
 
     def _add_to_totals(self, name: str, inputs: Inputs, mask: Tensor, losses: Tensor) -> None:
         if inputs.totals and self.grid.tp.rank == 0:  # Every tensor-parallel rank has the whole loss.

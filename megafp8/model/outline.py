@@ -21,6 +21,7 @@ from megafp8.model.freezing import is_frozen, require_sound_patterns
 from megafp8.model.gpt import GPT
 from megafp8.model.inputs import LM_LOSS, Inputs
 from megafp8.model.runtime import DTYPES, Gradient, Runtime, Tape, unwind
+from megafp8.model.z_loss import Z_LOSS
 from megafp8.parallel import Totals
 
 META = torch.device("meta")
@@ -86,11 +87,13 @@ def logical_shapes(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> d
 
 
 def loss_names(config: Config) -> tuple[str, ...]:
-    """The language loss and those that the extension adds. Finding them runs all of its code once, on `meta`."""
+    """The language loss, the z-loss, and the extension's. Finding those runs all of its code once, on `meta`."""
+    own = (LM_LOSS, Z_LOSS) if config.optimizer.z_loss else (LM_LOSS,)
     if not (config.user_code.block or config.user_code.losses):
-        return (LM_LOSS,)
+        return own
     data = DataConfig(seq_length=config.data.seq_length, reset_attention_mask=config.data.masks_documents)
-    return _traced_losses(config.model, config.user_code, data, DTYPES[config.precision.dtype_name])
+    traced = _traced_losses(config.model, config.user_code, data, DTYPES[config.precision.dtype_name])
+    return tuple(dict.fromkeys([*own, *traced]))
 
 
 class _AnyTotals(Totals):

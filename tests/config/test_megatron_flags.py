@@ -54,7 +54,7 @@ OLDER = {
         --retro-project-dir a; --retro-workdir a; --encoder-pipeline-model-parallel-size 1; --hybrid-mlp-ratio 0.5;
         --pipeline-model-parallel-split-rank 1; --linear-attention-type gated_delta_net; --export-kd-cfg a;
         --export-kd-teacher-load a; --export-model-type MambaModel; --export-quant-cfg fp8; --export-qk-l2-norm;
-        --export-offline-model; --enable-gpt-oss; --finetune-hf-dataset a; --use-z-loss""",
+        --export-offline-model; --enable-gpt-oss; --finetune-hf-dataset a""",
 }
 
 

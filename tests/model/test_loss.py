@@ -12,9 +12,11 @@ from tests import engines
 from tests.ranks import run_ranks
 from tests.runs import LLAMA, relative_error
 
+Z_LOSS = "--z-loss-coeff 0.05"  # Large enough that its gradient is of the language loss's size.
+
 
 def head_errors(tokens, vocabulary, chunk, flags="", magnify=1.0):
-    """The relative errors of the loss, the hidden gradient and the weight gradient, under uneven token weights."""
+    """The relative errors of the losses, the hidden gradient and the weight gradient, under uneven token weights."""
     run = engines.build(LLAMA, "--mock-data --hidden-size 16 --vocab-size", vocabulary, flags)
     head, grid, dtype = run.engine.model.stages[0].head, run.engine.grid, run.engine.runtime.dtype
     random = torch.Generator().manual_seed(0)
@@ -23,35 +25,43 @@ def head_errors(tokens, vocabulary, chunk, flags="", magnify=1.0):
     weights = torch.rand(tokens, generator=random).index_fill_(0, torch.tensor(0), 0)
     engines.set_weights(run, engines.masters(run) | {"output.weight": matrix})
 
-    head.chunk_tokens, totals, hidden_grad = chunk, Totals(["lm_loss"], hidden.device), torch.empty_like(hidden)
+    head.chunk_tokens, totals, hidden_grad = (
+        chunk,
+        Totals(run.engine.loss_names, hidden.device),
+        torch.empty_like(hidden),
+    )
     head.weight.begin_step(1, None)
     head.cross_entropy(
         hidden, Inputs(1, labels, labels, labels, Mask(), labels, weights, 0.25, totals=totals), hidden_grad
     )
-    total = grid.tp.all_reduce(totals["lm_loss"]).wait()
+    found = totals.read(grid.tp, {})
     grid.tp.all_reduce(hidden_grad).wait()
 
     hidden, matrix = hidden.double().requires_grad_(), matrix.double().requires_grad_()
-    loss = (F.cross_entropy(hidden @ matrix.T, labels, reduction="none") * weights).sum()
-    (0.25 * loss).backward()
+    logits = hidden @ matrix.T
+    losses = {"lm_loss": (F.cross_entropy(logits, labels, reduction="none") * weights).sum()}
+    if coefficient := run.config.optimizer.z_loss_coeff:
+        losses["output_z_loss"] = (coefficient * logits.logsumexp(dim=1).square() * weights).sum()
+    (0.25 * sum(losses.values())).backward()
+    assert found.keys() == losses.keys()
     box = head.weight.pieces[0].box
     assert not head.weight.grad[box.size[0] :].any(), "padding rows have a gradient"
     pairs = (
-        (total, loss.detach()),
+        *((torch.tensor(found[name], dtype=torch.float64), loss.detach()) for name, loss in losses.items()),
         (hidden_grad, hidden.grad),
         (head.weight.grad[: box.size[0]], matrix.grad[box.slices()]),
     )
     return [relative_error(*pair) for pair in pairs]
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("kernels", ["auto", "reference", f"auto {Z_LOSS}"])
 @pytest.mark.parametrize(("tokens", "vocabulary", "chunk"), [(8, 15, 3), (100, 1001, 32), (64, 128, 4096)])
 def test_value_and_gradients_match_float64(tokens, vocabulary, chunk, kernels):
     assert max(head_errors(tokens, vocabulary, chunk, f"--kernels {kernels}")) < 1e-6
 
 
 def both_magnitudes(flags):
-    return [max(head_errors(24, 9, 5, flags, magnify)) for magnify in (1.0, 1000.0)]
+    return [max(head_errors(24, 9, 5, f"{flags} {z}", magnify)) for magnify in (1.0, 1000.0) for z in ("", Z_LOSS)]
 
 
 @pytest.mark.slow
@@ -81,7 +91,7 @@ class Outputs(TorchDispatchMode):
         return out
 
 
-@pytest.mark.parametrize("precision", ["--bf16", "--bf16 --fp8-format hybrid"])
+@pytest.mark.parametrize("precision", ["--bf16", "--bf16 --fp8-format hybrid", f"--bf16 {Z_LOSS}"])
 def test_logits_never_exist_whole_or_in_fp32(precision):
     run = engines.build(LLAMA, "--mock-data --vocab-size 8192 --seq-length 128 --kernels native", precision)
     run.engine.model.stages[0].head.chunk_tokens = 64

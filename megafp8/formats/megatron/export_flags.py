@@ -24,7 +24,7 @@ _LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embeddi
     init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers
     fp8_stats_interval use_precision_aware_optimizer main_grads_dtype exp_avg_dtype exp_avg_sq_dtype"""
 # Megatron lacks these, or trains otherwise under them.
-NOT_CARRIED = ("freeze", "sft", "rampup_batch_size")
+NOT_CARRIED = ("freeze", "sft", "rampup_batch_size", "z_loss_coeff", "use_z_loss")
 
 
 def model_flags(model: ModelConfig) -> Flags:

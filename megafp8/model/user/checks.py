@@ -47,8 +47,8 @@ def check_user_code(model: GPT, config: Config) -> list[str]:
         trials.append(trial)
     _require_no_shared_state(trials)
     for stage in model.stages:
-        if stage.head and stage.head.added:
-            _check_losses(stage.head.added, stage.head.weight.data.device)
+        if stage.head and stage.head.users_losses:
+            _check_losses(stage.head.users_losses, stage.head.weight.data.device)
     return notes
 
 

@@ -9,6 +9,7 @@ from megafp8.config.flags import spelling
 from megafp8.config.parallel import OFFLOADABLE
 from megafp8.fp8.state import fp8_layers
 from megafp8.model.outline import frozen_names, outline
+from megafp8.model.z_loss import Z_LOSS
 from megafp8.optim.storage import fp8_gather_obstacle
 from megafp8.training.changes import Reach
 from megafp8.training.run import Run
@@ -61,7 +62,7 @@ def _extension(run: Run) -> list[str]:
     parts = [record.name]
     for block, count in Counter(" + ".join(block) for block in record.blocks or ()).items():
         parts.append(f"{count} x {block}")
-    if added := run.engine.loss_names[1:]:
+    if added := [name for name in run.engine.loss_names[1:] if name != Z_LOSS]:
         parts.append(f"losses {', '.join(added)}")
     for rule, count in Counter(record.rules.values()).items():
         parts.append(f"{rule} for {count} parameters")

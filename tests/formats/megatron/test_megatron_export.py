@@ -210,12 +210,13 @@ def test_a_path_with_a_space_is_one_word():
         ("--no-save-optim", "", "saved without it"),
         ("--freeze embedding", "", "frozen"),
         ("", "--no-load-optim", "--no-load"),
+        ("--no-save-optim --z-loss-coeff 1e-4", "", "--z-loss-coeff, which Megatron will not repeat"),
     ],
 )
 def test_without_the_optimizer_the_place_in_the_data_is_kept(trained, converted, why, corpus, tmp_path, capsys):
     train(LLAMA, corpus, trained, "--save", tmp_path / "run")
     printed, notes = exported(capsys, tmp_path / "run", tmp_path / "out", converted)
-    assert "--no-load-optim" in printed and why in notes
+    assert "--no-load-optim" in printed and "z-loss" not in printed and why in notes
     assert ("--freeze, which Megatron will not repeat" in notes) == ("freeze" in trained)
     assert not any(key.startswith("optimizer") for key in read_with_torch(tmp_path / "out")[0])
     progress = open_checkpoint(str(tmp_path / "out")).progress
