@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megafp8.checkpoint.restore import restore_weights
+from megafp8.engine.layer_statistics import LayerStatistics
 from megafp8.kernels.definitions.state import join_master
 from megafp8.model.outline import frozen_names, logical_shapes, outline
 from megafp8.parallel.launch import connected
@@ -33,6 +34,14 @@ def step(run, apply=True):
         run.engine.apply(outcome, progress.iteration, run.schedule.at(progress.consumed_samples))
         progress.consumed_samples += size
     return outcome
+
+
+def measured_step(run):
+    """Take the next step as `--layer-stats-interval` does, and return its figures."""
+    statistics = LayerStatistics(run.engine)
+    with run.engine.observed_by(statistics):
+        step(run)
+    return statistics.collect()
 
 
 def gradients(run, outcome):

@@ -165,6 +165,9 @@ def _log(config: Config) -> Iterator[Case]:
     yield not (log.tensorboard_dir or log.wandb_project), "without --tensorboard-dir or --wandb-project", series
     yield config.compute.device == "cpu", "without a GPU", "log_memory_to_tensorboard"
     yield not log.wandb_project, "without --wandb-project", "wandb_exp_name wandb_entity wandb_save_dir"
+    recorded = log.metrics_file or log.tensorboard_dir or log.wandb_project
+    yield not recorded, "without --metrics-file, --tensorboard-dir or --wandb-project", "layer_stats_interval"
+    yield config.eval.skip_train, "with --skip-train", "layer_stats_interval"
     yield not log.profile, "without --profile", profile
 
 

@@ -153,7 +153,7 @@ class PrecisionConfig:
     fp8_weight_cache_layers: int | None = flag(
         None, "Cache this many layers on each pipeline rank instead, whether or not they fit.", at_least=0
     )
-    fp8_stats_interval: int | None = flag(None, "Record each layer's FP8 statistics every N steps.", at_least=1)
+    fp8_stats_interval: int | None = flag(None, "As --layer-stats-interval, in a run with FP8.", at_least=1)
 
     @property
     def dtype_name(self) -> str:

@@ -33,6 +33,9 @@ class LogConfig:
     peak_tflops: float | None = flag(None, "A device's dense BF16 peak, for MFU; known for common GPUs.", at_least=1e-6)
     log_params_norm: bool = flag(False, "Add the norm of the weights.")
     log_num_zeros_in_grad: bool = flag(False, "Add the count of zero gradients.")
+    layer_stats_interval: int | None = flag(
+        None, "Steps between records of each layer's activations, gradients, update and FP8 casts.", at_least=1
+    )
     log_straggler: bool = flag(False, "Print the least and the most busy rank every 50 steps.")
     metrics_file: str | None = flag(None, "JSON Lines file that gains a row at every step.", path=True)
     tensorboard_dir: str | None = flag(None, "Folder for TensorBoard events.", path=True)

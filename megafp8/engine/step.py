@@ -18,6 +18,7 @@ from megafp8.model import GPT, Inputs, Runtime
 from megafp8.model.inputs import LM_LOSS
 from megafp8.model.outline import loss_names
 from megafp8.optim import Optimizer, Rates
+from megafp8.optim.rule import SegmentUpdate
 from megafp8.parallel import Totals
 from megafp8.parallel.totals import to_device
 from megafp8.pipeline import Pipeline
@@ -105,6 +106,8 @@ class Engine:
         tokens = round(sums[TOKENS])
         correction = count * microbatches[0].loss_mask.size / max(1, tokens) if per_token else 1
         grad_scale = correction / loss_scale
+        for observer in self._observers:
+            observer.after_gradients(grad_scale)
         return Outcome(
             losses={name: sums[name] / tokens if tokens else math.nan for name in self.loss_names},
             tokens=tokens,
@@ -116,7 +119,7 @@ class Engine:
         )
 
     def apply(self, outcome: Outcome, optimizer_step: int, rates: Rates) -> None:
-        self.optimizer.update(optimizer_step, rates, outcome.grad_scale, outcome.grad_norm)
+        self.optimizer.update(optimizer_step, rates, outcome.grad_scale, outcome.grad_norm, self._observed_update)
         if self.model.fp8.history:
             self.model.fp8.history.commit(outcome.primed)
 
@@ -191,6 +194,11 @@ class Engine:
         for observer in self._observers:
             stages = [observer.stage(stage) for stage in stages]
         return self._pipeline.execute(stages, microbatches, inputs, training, self._after_forward)
+
+    def _observed_update(self, update: SegmentUpdate) -> SegmentUpdate:
+        for observer in self._observers:
+            update = observer.update(update)
+        return update
 
     def _after_forward(self) -> None:
         for observer in self._observers:

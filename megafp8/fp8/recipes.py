@@ -92,9 +92,9 @@ class Fp8Recipe(Recipe):
             cast = self._from_cache(weight, memo, transposed)
         else:
             cast = self._cast(weight, memo, transposed)
-        if self.statistics.active and not transposed:
-            original = weight if isinstance(weight, Tensor) else None
-            self.statistics.record(self.name, "weight", original, cast)
+        # Every microbatch has the same cast. A weight that is held in FP8 is measured where its original is.
+        if self.statistics.active and isinstance(weight, Tensor) and not self.statistics.has_seen(self.name, "weight"):
+            self.statistics.record(self.name, "weight", weight, cast)
         return cast
 
     def _transpose_of_held(self, weight: Fp8Tensor, memo: WeightMemo) -> Fp8Tensor:
@@ -186,7 +186,7 @@ class PerTensor(Fp8Recipe):
         else:
             self.kernels.quantize(source.x, amax, scale, data, turned, amax_out)
         if observed and cast:
-            self.statistics.record(self.name, role, source.x, cast)
+            self.statistics.record(self.name, role, source.stored(), cast, may_saturate=not self.measures)
         return cast, transposed
 
     def room_for_columns(self, shape: tuple[int, ...], like: Tensor, amax: Tensor | None) -> tuple[Sink, Matrix]:
@@ -234,7 +234,7 @@ class Blockwise(Fp8Recipe):
         else:
             self.kernels.quantize_blocks(source.stored(), cast, transposed)
         if observed and cast:
-            self.statistics.record(self.name, role, source.x, cast)
+            self.statistics.record(self.name, role, source.stored(), cast)
         return cast, transposed
 
     def room_for_columns(self, shape: tuple[int, ...], like: Tensor, amax: Tensor | None) -> tuple[Sink, Matrix]:

@@ -1,61 +1,85 @@
-"""What the casts did to each layer's weights, activations and gradients during one step."""
+"""What the casts did to each linear layer's weights, activations and gradients during one step.
+
+Where several ranks cast the same tensor, or a recomputation casts it again, each cast counts. That moves no share.
+"""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megafp8.kernels import GROUP, Fp8Tensor
-from megafp8.kernels.definitions.casts import decoded
-from megafp8.kernels.definitions.slicing import row_slices
-from megafp8.parallel.grid import Control
+from megafp8.kernels import Fp8Tensor
+from megafp8.parallel import Group, Totals
+from megafp8.parallel.totals import Maxima
+
+ROLES = "input", "weight", "gradient"
+COUNTED_AT_ONCE = 1 << 24  # Values. FP32 counts this far exactly.
 
 
-class Sums(NamedTuple):
-    """What one rank has seen of one tensor. On the device it is an FP64 vector in this order."""
+class CastFigures(NamedTuple):
+    """Of one tensor, over all ranks and microbatches. It is a row of the metrics."""
 
+    layer: str
+    tensor: str  # One of `ROLES`.
     amax: float
-    largest_scale: float
-    values: float  # This and the next two are counts.
-    underflowed: float
+    scale: float  # The least factor that values were multiplied by.
+    underflow: float  # The share of the values that were not zero and became zero.
     saturated: float
 
 
-MAXIMA, VALUES, LOST = slice(0, 2), 2, slice(3, 5)  # Places in that vector.
-
-
 class Statistics:
-    """Sums on the device while `active`. The sums are slow, so a run turns them on only every so many steps."""
+    """The recipes record their casts here while it is `active`, which is from `begin` to `collect`."""
 
     def __init__(self) -> None:
         self.active = False
-        self._sums: dict[tuple[str, str], Tensor] = {}  # By layer and role.
 
-    def record(self, layer: str, role: str, original: Tensor | None, cast: Fp8Tensor) -> None:
-        """Compare a matrix with its cast. Without the `original`, as for weights held in FP8, nothing underflows."""
-        sums = self._sums.setdefault((layer, role), cast.scales.new_zeros(len(Sums._fields), dtype=torch.float64))
-        scale = cast.scales.max()
-        columns = slice(0, cast.data.shape[1])
-        ceiling = scale * _saturation_point(cast.data.dtype)
-        for rows in row_slices(len(cast.data), columns.stop, multiple=GROUP):
-            rounded = decoded(cast, rows, columns)
-            magnitude = (rounded if original is None else original[rows].float()).abs()
-            sums[MAXIMA] = torch.maximum(sums[MAXIMA], torch.stack([magnitude.max(), scale]))
-            sums[VALUES] += magnitude.numel()
-            underflowed = ((magnitude > 0) & (rounded == 0)).sum()
-            saturated = (magnitude > ceiling).sum()
-            sums[LOST] += torch.stack([underflowed, saturated])
+    def begin(self, linears: Iterable[str], device: torch.device) -> None:
+        """Every rank names the same linear layers, also those that it does not hold."""
+        self.active = True
+        self._sites = {f"{linear} {role}": (linear, role) for linear in linears for role in ROLES}
+        self._values = dict.fromkeys(self._sites, 0)
+        self._lost = Totals([f"{site} {end}" for site in self._sites for end in ("underflow", "saturated")], device)
+        self._maxima = Maxima([f"{site} {name}" for site in self._sites for name in ("amax", "scale")], device)
 
-    def collect(self, control: Control) -> list[dict[str, Any]]:
-        """Join every rank's sums into one row a tensor, on rank 0, and start afresh. This reads the device."""
-        values = torch.stack(list(self._sums.values())).tolist() if self._sums else []
-        joined: dict[tuple[str, str], list[Sums]] = {}
-        for theirs in control.gather_on_first(dict(zip(self._sums, values, strict=True))):
-            for site, sums in theirs.items():
-                joined.setdefault(site, []).append(Sums(*sums))
-        self._sums = {}
-        return [_row(layer, role, by_rank) for (layer, role), by_rank in joined.items()]
+    def has_seen(self, linear: str, role: str) -> bool:
+        return self._values[f"{linear} {role}"] > 0
+
+    def record(self, linear: str, role: str, original: Tensor, cast: Fp8Tensor, may_saturate: bool = False) -> None:
+        """Compare a tensor with its cast. It `may_saturate` only under one scale that is not from its own amax."""
+        site = f"{linear} {role}"
+        self._values[site] += original.numel()
+        self._maxima.raise_to(f"{site} scale", cast.scales.max())
+        parts = (each.reshape(-1).split(COUNTED_AT_ONCE) for each in (original, cast.data))
+        for before, after in zip(*parts, strict=True):
+            self._maxima.raise_to(f"{site} amax", torch.linalg.vector_norm(before, math.inf))
+            self._lost[f"{site} underflow"].add_(_non_zeros(before) - _non_zeros(after.to(torch.bfloat16)))
+            if may_saturate:
+                ceiling = cast.scales * _saturation_point(cast.data.dtype)
+                self._lost[f"{site} saturated"].add_(_non_zeros(before.abs().gt_(ceiling)))
+
+    def collect(self, world: Group) -> list[CastFigures]:
+        """Of each tensor that some rank has cast. This reads the device."""
+        self.active = False
+        sums, maxima = self._lost.read(world, self._values), self._maxima.read(world)
+        return [
+            CastFigures(
+                layer=linear,
+                tensor=role,
+                amax=maxima[f"{site} amax"],
+                scale=1 / maxima[f"{site} scale"],
+                underflow=max(0.0, sums[f"{site} underflow"]) / sums[site],  # A scale of NaN leaves no zero.
+                saturated=sums[f"{site} saturated"] / sums[site],
+            )
+            for site, (linear, role) in self._sites.items()
+            if sums[site]
+        ]
+
+
+def _non_zeros(x: Tensor) -> Tensor:
+    """It reads `x` once, where on a GPU `count_nonzero` would first write 9 bytes for each value."""
+    return torch.linalg.vector_norm(x, 0, dtype=torch.float32)
 
 
 def _saturation_point(format: torch.dtype) -> float:
@@ -63,15 +87,3 @@ def _saturation_point(format: torch.dtype) -> float:
     numbers = torch.finfo(format)
     last_step = numbers.eps * 2 ** math.floor(math.log2(numbers.max))
     return numbers.max + last_step / 2
-
-
-def _row(layer: str, role: str, by_rank: list[Sums]) -> dict[str, Any]:
-    values = sum(sums.values for sums in by_rank)
-    return dict(
-        layer=layer,
-        tensor=role,
-        amax=max(sums.amax for sums in by_rank),
-        scale=1 / max(sums.largest_scale for sums in by_rank),
-        underflow=sum(sums.underflowed for sums in by_rank) / values,
-        saturated=sum(sums.saturated for sums in by_rank) / values,
-    )

@@ -1,6 +1,6 @@
 """The optimizer's step over flat buckets, each rank updating the part whose state it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from megafp8.optim.adamw import AdamW
 from megafp8.optim.layout import make_buckets
 from megafp8.optim.offsets import cut
 from megafp8.optim.portions import portions_of, update_each
-from megafp8.optim.rule import Segment, Update, UpdateRule
+from megafp8.optim.rule import Segment, SegmentUpdate, Update, UpdateRule
 from megafp8.optim.schedule import Rates
 from megafp8.optim.sync import GradientSync
 from megafp8.optim.torch_rule import users_rule
@@ -53,8 +53,18 @@ class Optimizer:
         """Add to `squares`, FP64 `[1]`, a share of the squared gradient norm. All ranks' shares count each once."""
         self.sync.finish(squares)
 
-    def update(self, step: int, rates: Rates, grad_scale: float, grad_norm: float) -> None:
-        """Take the optimizer's `step`, counted from 1. The true gradient is `grad_scale` times the stored one."""
+    def update(
+        self,
+        step: int,
+        rates: Rates,
+        grad_scale: float,
+        grad_norm: float,
+        wrap: Callable[[SegmentUpdate], SegmentUpdate] = lambda update: update,
+    ) -> None:
+        """Take the optimizer's `step`, counted from 1. The true gradient is `grad_scale` times the stored one.
+
+        Every change of a weight is made within the function that `wrap` returns, so that it can be measured.
+        """
         if self._clip:
             grad_scale *= min(1.0, self._clip / (grad_norm + 1e-6))
 
@@ -64,7 +74,7 @@ class Optimizer:
             weight_decay = rates.weight_decay if parameter.decays else 0.0
             self.rules[parameter].update(segment, Update(step, lr, weight_decay, grad_scale))
 
-        update_each(self._portions, update)
+        update_each(self._portions, wrap(update))
         # Only now, since a cast's reduction would queue behind the gathers, and the next forward pass behind that.
         for bucket in self._trained:
             bucket.weights.send()

@@ -1,5 +1,6 @@
 """An update rule: the named state that it keeps for each weight, and how it steps a flat run of weights."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -25,6 +26,9 @@ class Segment(NamedTuple):
     extra: Tensor | None  # The rest of the FP32 master; see `join_master`.
     grads: Tensor  # Empty if the parameter does not train.
     state: dict[str, Moment]  # By slot.
+
+
+SegmentUpdate = Callable[[Segment], None]  # Takes one step's update on these weights.
 
 
 class Update(NamedTuple):

@@ -1,4 +1,4 @@
-"""Named sums that all ranks share through a step's one reduction, and its one read of the device."""
+"""Named sums that all ranks share through a step's one reduction, and its one read of the device. And maxima."""
 
 from collections.abc import Mapping, Sequence
 
@@ -31,8 +31,31 @@ class Totals:
         """The sums over the group, and those of the numbers that the host knows. On `meta` they are all zero."""
         host = to_device(np.array(list(from_host.values()), dtype=np.float64), self._sums.device)
         sums = group.all_reduce(torch.cat([self._sums, host])).wait()
-        values = [0.0] * len(sums) if sums.is_meta else sums.tolist()
-        return dict(zip([*self._places, *from_host], values, strict=True))
+        return dict(zip([*self._places, *from_host], _on_host(sums), strict=True))
+
+
+class Maxima:
+    """Named magnitudes, to be raised to the greatest on any rank. NaN counts as the greatest."""
+
+    def __init__(self, names: Sequence[str], device: torch.device) -> None:
+        self._places = {name: index for index, name in enumerate(names)}
+        self._maxima = torch.zeros(len(names), dtype=torch.float32, device=device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """FP32 `[1]`."""
+        return self._maxima.narrow(0, self._places[name], 1)
+
+    def raise_to(self, name: str, magnitude: Tensor) -> None:
+        maximum = self[name]
+        torch.maximum(maximum, magnitude, out=maximum)
+
+    def read(self, group: Group) -> dict[str, float]:
+        group.all_reduce_amax(self._maxima).wait()
+        return dict(zip(self._places, _on_host(self._maxima), strict=True))
+
+
+def _on_host(vector: Tensor) -> list[float]:
+    return [0.0] * len(vector) if vector.is_meta else vector.tolist()
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

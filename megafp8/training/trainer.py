@@ -20,7 +20,7 @@ from megafp8.training.guards.stopping import Requests
 from megafp8.training.guards.stragglers import Stragglers
 from megafp8.training.guards.weight_checks import require_equal_replicas, require_finite_weights
 from megafp8.training.lineage import Lineage
-from megafp8.training.logs.fp8_statistics import Fp8StatisticsLog
+from megafp8.training.logs.layer_statistics import LayerStatisticsLog
 from megafp8.training.logs.profiling import Profiler
 from megafp8.training.logs.reporter import Reporter, StepFacts
 from megafp8.training.origin import advice_on_extending
@@ -54,7 +54,7 @@ class Trainer:
         self._batches = BatchReader(run)
         self._stragglers = Stragglers(run.engine.grid, device)
         self._profiler = Profiler(config, run.control.rank, device)
-        own_callbacks = [Fp8StatisticsLog(run, reporter.metrics), self._profiler]
+        own_callbacks = [LayerStatisticsLog(run, reporter.metrics), self._profiler]
         self._callbacks = Callbacks(own_callbacks, config.user_code.callbacks, run, requests, reporter.metrics)
         self._lineage = Lineage(run)
         self._rollbacks = Rollbacks(run, self._lineage)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from megafp8.config.checks import checked
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
+from megafp8.engine.layer_statistics import LayerStatistics
 from megafp8.kernels import Kernels
 from megafp8.kernels.attention.definition import BlockedAttention
 from megafp8.kernels.attention.libraries import LIBRARIES, LibraryAttention
@@ -113,10 +114,11 @@ def test_so_does_a_step_on_the_definitions_that_a_gpu_falls_back_to(recipe):
     assert reads_in_two_steps_and_an_evaluation(engine, microbatches=1) == 3
 
 
-def test_so_does_a_step_with_padded_gemms_and_statistics():
-    engine = engine_on_meta(f"{GPT} --num-layers 1 --seq-length 17 --bf16 --fp8-format e4m3 --no-fp8-wgrad")
-    engine.model.fp8.statistics.active = True
-    assert reads_in_two_steps_and_an_evaluation(engine, microbatches=1) == 3
+@pytest.mark.parametrize("flags", ["--no-fp8-wgrad", f"--fp8-recipe delayed {EVERYTHING}"])
+def test_so_does_a_step_with_padded_gemms_and_statistics(flags):
+    engine = engine_on_meta(f"{GPT} --num-layers 1 --seq-length 17 --bf16 --fp8-format e4m3 {flags}")
+    with engine.observed_by(LayerStatistics(engine)):
+        assert reads_in_two_steps_and_an_evaluation(engine, microbatches=1) == 3
 
 
 @pytest.mark.parametrize(

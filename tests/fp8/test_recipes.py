@@ -125,9 +125,7 @@ def test_the_outer_layers_can_stay_out_of_fp8(corpus):
     run = engines.build(
         LLAMA, corpus, RECIPES["hybrid"], "--num-layers 5 --first-last-layers-bf16 --num-layers-at-end-in-bf16 2"
     )
-    run.engine.model.fp8.statistics.active = True
-    engines.step(run)
-    assert {row["layer"].split(".")[1] for row in run.engine.model.fp8.statistics.collect(run.control)} == {"1", "2"}
+    assert {cast.layer.split(".")[1] for cast in engines.measured_step(run).casts} == {"1", "2"}
 
 
 @pytest.mark.parametrize(("algorithm", "remembered"), [("max", [8, 8, 4, 4, 4]), ("most_recent", [8, 2, 4, 4, 1])])
