@@ -70,13 +70,15 @@ def reference_logits(model, weights, microbatch, product=F.linear, variant=None,
     x = weights["embedding.weight"][torch.tensor(microbatch.tokens)]
     if "positions.weight" in weights:
         x = x + weights["positions.weight"][torch.tensor(microbatch.position_ids)]
-    for at in (f"layers.{layer}." for layer in range(model.num_layers)):
+    for layer in range(model.num_layers):
+        at = f"layers.{layer}."
         projections = linears(norm(x, at + "attention_norm"), at + "q", at + "k", at + "v")
         q, k, v = (each.unflatten(-1, (-1, model.head_size)) for each in projections)
         if model.qk_layernorm:
             q, k = norm(q, at + "q_norm"), norm(k, at + "k_norm")
-        q, k = _turned(q, model), _turned(k, model)
-        context = variant.attend(weights, at, q, k, v, model.window, microbatch.document_starts)
+        if model.rotary_layers[layer]:
+            q, k = _turned(q, model), _turned(k, model)
+        context = variant.attend(weights, at, q, k, v, model.windows[layer], microbatch.document_starts)
         x = x + variant.after(weights, at + "attention_after", linears(context.flatten(2), at + "attention_out")[0])
         x = variant.between(weights, at, x, microbatch, losses)
         inner = linears(norm(x, at + "mlp_norm"), *([at + "gate"] if model.swiglu else []), at + "up")
@@ -108,8 +110,7 @@ _ACTIVATIONS = {
 
 def _turned(x, model):
     """RoPE, as a product of complex numbers."""
-    if not (size := model.rotary_size):
-        return x
+    size = model.rotary_size
     positions = torch.arange(x.shape[1], dtype=torch.float64) / (model.rotary_seq_len_interpolation_factor or 1)
     angles = positions[:, None, None] * model.rotary_base ** (-torch.arange(0, size, 2, dtype=torch.float64) / size)
     shape, axis = ((-1, 2), -1) if model.rotary_interleaved else ((2, -1), -2)

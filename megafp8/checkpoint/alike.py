@@ -7,7 +7,8 @@ from typing import Any
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.config.flags import spelling
-from megafp8.config.model import ROPE_SCALING
+from megafp8.config.layer_patterns import pattern_of
+from megafp8.config.model import REPLACED_BY_YARN, ROPE_SCALING, YARN
 from megafp8.errors import UserError
 from megafp8.tokenizer import carried
 from megafp8.tokenizer.templates import own_template
@@ -80,12 +81,16 @@ def _settings(model: ModelConfig) -> dict[str, Any]:
         "no_bias_gelu_fusion": model.activation == "gelu",
         "add_qkv_bias": model.add_qkv_bias or not model.disable_bias_linear,
         "rotary_seq_len_interpolation_factor": model.rotary_seq_len_interpolation_factor or 1.0,
+        "no_rope_freq": pattern_of([not turns for turns in model.rotary_layers], nth=True),
         "window_size": model.window,
+        "window_attn_skip_freq": pattern_of([window == model.window for window in model.windows], nth=False),
+        "fp32_residual_connection": None,
     }
     if model.position_embedding_type != "learned_absolute":
         settings["max_position_embeddings"] = None
     if not model.rotary_size:
-        settings |= dict.fromkeys((*_ROTARY, "use_rope_scaling"))
+        settings |= dict.fromkeys((*_ROTARY, "use_rope_scaling", "no_rope_freq"))
+    settings |= dict.fromkeys(REPLACED_BY_YARN if model.position_embedding_type == "yarn" else YARN)
     if not settings["use_rope_scaling"]:
         settings |= dict.fromkeys(ROPE_SCALING)
     return settings

@@ -6,7 +6,7 @@ from megafp8.checkpoint.extensions import require_extension
 from megafp8.checkpoint.interface import Checkpoint, Dropouts
 from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import spelling
-from megafp8.config.model import ROPE_SCALING
+from megafp8.config.model import ROPE_SCALING, ROTARY_TYPES, YARN
 from megafp8.errors import UserError
 
 # These change what the model computes but not which tensors it has, so a run may mean to change them.
@@ -20,7 +20,11 @@ ADJUSTABLE = (
     "rotary_seq_len_interpolation_factor",
     "use_rope_scaling",
     *ROPE_SCALING,
+    *YARN,
+    "no_rope_freq",
     "window_size",
+    "window_attn_skip_freq",
+    "fp32_residual_connection",
 )
 
 
@@ -34,6 +38,9 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
     if "max_position_embeddings" not in given:
         flags = dataclasses.replace(flags, max_position_embeddings=stored.max_position_embeddings)
     notes = list(checkpoint.notes)
+    if {flags.position_embedding_type, stored.position_embedding_type} == set(ROTARY_TYPES):
+        notes += _notes_on_yarn(flags, stored, given)
+        flags, stored = (dataclasses.replace(each, position_embedding_type="yarn") for each in (flags, stored))
     if config.checkpoint.use_checkpoint_args:
         for field in dataclasses.fields(flags):
             ours, theirs = getattr(flags, field.name), getattr(stored, field.name)
@@ -57,6 +64,22 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
             notes.append(f"{spelling(name)} is {theirs}, as in the checkpoint")
     config = dataclasses.replace(config, model=dataclasses.replace(stored, **chosen), notes=(*config.notes, *notes))
     return _with_dropouts(config, checkpoint.dropouts) if checkpoint.dropouts else config
+
+
+def _notes_on_yarn(flags: ModelConfig, stored: ModelConfig, given: frozenset[str]) -> list[str]:
+    """One of the two has YaRN and the other plain RoPE. YaRN holds, as Llama's scaling does if either has it."""
+    if stored.position_embedding_type == "yarn":
+        return ["--position-embedding-type is yarn, as in the checkpoint; --rotary-scaling-factor 1 gives plain RoPE"]
+    notes = ["--position-embedding-type yarn replaces the checkpoint's rope"]
+    if stored.use_rope_scaling or (stored.rotary_seq_len_interpolation_factor or 1) != 1:
+        notes.append("warning: YaRN takes the place of the checkpoint's own RoPE scaling, and does not add to it")
+    original, positions = flags.yarn_original_max_position_embeddings, stored.max_position_embeddings
+    if "yarn_original_max_position_embeddings" not in given and original != positions:
+        notes.append(
+            f"warning: --yarn-original-max-position-embeddings is {original} by default, but the checkpoint has "
+            f"{positions} positions; give the length that it was trained with"
+        )
+    return notes
 
 
 def _with_dropouts(config: Config, stored: Dropouts) -> Config:

@@ -1,8 +1,8 @@
 """Check the flags together, before anything is allocated. One message lists every problem."""
 
-import re
 from collections.abc import Iterator
 
+from megafp8.config.attention_checks import attention_problems
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.config import Config
 from megafp8.config.data_checks import data_problems
@@ -75,13 +75,6 @@ def _model(config: Config) -> Iterator[str]:
         yield "Give --swiglu or --squared-relu, not both."
     if not model.ffn_size:
         yield f"--hidden-size {model.hidden_size} is too small for --swiglu's default width. Give --ffn-hidden-size."
-    if model.rotary_size % 2 or model.rotary_size > model.head_size:
-        yield (
-            f"RoPE turns pairs of channels, but --rotary-percent {model.rotary_percent:g} of a head of "
-            f"{model.head_size} is {model.rotary_size}. Make that even, and no more than the head."
-        )
-    if model.use_rope_scaling and model.rope_scaling_high_freq_factor < model.rope_scaling_low_freq_factor:
-        yield "--rope-scaling-high-freq-factor must be at least --rope-scaling-low-freq-factor."
     if config.data.seq_length > model.max_position_embeddings:
         yield (
             f"--seq-length {config.data.seq_length} exceeds --max-position-embeddings "
@@ -94,12 +87,7 @@ def _model(config: Config) -> Iterator[str]:
         )
     if "--no-position-embedding" in dict(config.idle) and model.position_embedding_type == "learned_absolute":
         yield "--no-position-embedding needs --position-embedding-type rope or none. Give one, or drop the flag."
-    if model.window_size:
-        sides = [side.strip() for side in model.window_size.strip("()[] ").split(",")]
-        if len(sides) != 2 or not re.fullmatch(r"-?\d{1,38}", sides[0]) or sides[1] != "0":
-            yield f"--window-size {model.window_size} must be LEFT,0, as in 4095,0, since attention is causal."
-        elif not -1 <= int(sides[0]) <= MAX_POSITIONS:
-            yield f"--window-size {model.window_size} must have a LEFT from 0 to {MAX_POSITIONS:,}, or -1 for none."
+    yield from attention_problems(config)
 
 
 def _precision(config: Config) -> Iterator[str]:

@@ -9,7 +9,7 @@ from megafp8.config.data import TokenizerConfig
 from megafp8.config.fim import FimConfig
 from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.config.megatron import idle_line
-from megafp8.config.model import ROPE_SCALING, ModelConfig
+from megafp8.config.model import REPLACED_BY_YARN, ROPE_SCALING, ROTARY_TYPES, YARN, ModelConfig
 from megafp8.config.parallel import NOTHING, STRATEGIES
 from megafp8.config.sft_checks import sft_cases
 from megafp8.console import remark
@@ -50,7 +50,7 @@ def idle_in_any_job(config: Config, fields: Collection[str]) -> dict[str, str]:
     if config.unread_model or checkpoint.use_checkpoint_args:
         fields = set(fields) - {field.name for field in flag_fields(ModelConfig)}
     elif (checkpoint.load or checkpoint.pretrained_checkpoint) and config.model.position_embedding_type == "rope":
-        fields = set(fields) - set(ROPE_SCALING)  # The checkpoint may turn it on.
+        fields = set(fields) - {*ROPE_SCALING, *YARN}  # The checkpoint may turn them on.
     parallel = config.parallel
     with_replicas = config.replace(world_size=2 * parallel.tp * parallel.cp * parallel.pp, device="cuda")
     return idle_among(fields, cases(with_replicas))
@@ -70,9 +70,12 @@ def cases(config: Config) -> Iterator[Case]:
 
 def _model(config: Config) -> Iterator[Case]:
     model = config.model
-    rope = "rotary_base rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling"
+    rope = "rotary_base rotary_percent rotary_interleaved no_rope_freq"
     yield not model.group_query_attention, "without --group-query-attention", "num_query_groups"
-    yield model.position_embedding_type != "rope", "without RoPE", " ".join([rope, *ROPE_SCALING])
+    yield model.position_embedding_type not in ROTARY_TYPES, "without RoPE", " ".join([rope, *REPLACED_BY_YARN])
+    yield model.position_embedding_type == "yarn", "YaRN stretches RoPE instead", " ".join(REPLACED_BY_YARN)
+    yield model.position_embedding_type != "yarn", "without YaRN", " ".join(YARN)
+    yield not model.window_size, "without --window-size", "window_attn_skip_freq"
     yield not model.use_rope_scaling, "without --use-rope-scaling", " ".join(ROPE_SCALING)
     yield model.position_embedding_type != "learned_absolute", "without learned positions", "reset_position_ids"
     yield not model.disable_bias_linear, "every linear layer has a bias", "add_qkv_bias"
@@ -88,6 +91,7 @@ def _precision(config: Config) -> Iterator[Case]:
     outer = "num_layers_at_start_in_bf16 num_layers_at_end_in_bf16"
     fp8 = f"fp8_recipe no_fp8_wgrad first_last_layers_bf16 fp8_weight_cache fp8_stats_interval {delayed} {outer}"
     yield not precision.fp16, "without --fp16", f"loss_scale {dynamic}"
+    yield precision.dtype_name == "fp32", "without --bf16 or --fp16", "fp32_residual_connection"
     yield not precision.bf16, "without --bf16", "grad_reduce_in_bf16"
     yield precision.loss_scale, "--loss-scale is fixed", dynamic
     yield not precision.fp8_format, "without --fp8-format", f"{fp8} fp8_weight_cache_layers"

@@ -1,9 +1,11 @@
 """What the model is, and the numbers it computes in."""
 
+import math
 from dataclasses import dataclass
 
 from megafp8.config import limits
 from megafp8.config.flags import flag
+from megafp8.config.layer_patterns import Marks, marks_of
 
 # The fields that count only under `use_rope_scaling`.
 ROPE_SCALING = (
@@ -12,6 +14,18 @@ ROPE_SCALING = (
     "rope_scaling_low_freq_factor",
     "rope_scaling_high_freq_factor",
 )
+# Those that count only under YaRN, and those whose place it takes.
+YARN = (
+    "rotary_scaling_factor",
+    "yarn_original_max_position_embeddings",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_correction_range_round_to_int",
+    "mscale",
+    "mscale_all_dim",
+)
+REPLACED_BY_YARN = ("rotary_seq_len_interpolation_factor", "use_rope_scaling", *ROPE_SCALING)
+ROTARY_TYPES = ("rope", "yarn")
 
 
 @dataclass(frozen=True)
@@ -45,7 +59,9 @@ class ModelConfig:
     add_qkv_bias: bool = flag(False, "Keep the QKV bias under --disable-bias-linear.")
     untie_embeddings_and_output_weights: bool = flag(False, "Give the output projection its own matrix.")
     position_embedding_type: str = flag(
-        "learned_absolute", "How positions enter.", choices=["learned_absolute", "rope", "none"]
+        "learned_absolute",
+        "How positions enter; yarn is RoPE, stretched.",
+        choices=["learned_absolute", "rope", "yarn", "none"],
     )
     max_position_embeddings: int = flag(0, "Longest sequence; --seq-length if unset.", at_least=1)
     rotary_base: float = flag(10000.0, "RoPE's theta.", at_least=1)
@@ -59,7 +75,23 @@ class ModelConfig:
         1.0, "A frequency that turns less often than this in that context is slowed in full.", at_least=1e-30
     )
     rope_scaling_high_freq_factor: float = flag(4.0, "One that turns more often than this is kept.", at_least=1e-30)
+    rotary_scaling_factor: float = flag(1.0, "By how much YaRN slows the low RoPE frequencies.", at_least=1)
+    yarn_original_max_position_embeddings: int = flag(4096, "The context that the model had before YaRN.", at_least=1)
+    yarn_beta_fast: float = flag(32.0, "A frequency that turns more often than this in it is kept.", at_least=1e-30)
+    yarn_beta_slow: float = flag(1.0, "One that turns less often than this is slowed in full.", at_least=1e-30)
+    yarn_correction_range_round_to_int: bool = flag(
+        True, "Widen the blend between those two to whole pairs of channels; on if unset.", negatable=True
+    )
+    mscale: float = flag(1.0, "YaRN multiplies Q and K by 1 + 0.1 X ln(--rotary-scaling-factor).", at_least=0)
+    mscale_all_dim: float = flag(0.0, "It divides them by the same function of this X.", at_least=0)
+    no_rope_freq: str | None = flag(None, "No RoPE in every Nth layer, or where a list such as [0,0,0,1]*8 has 1.")
     window_size: str | None = flag(None, "Sliding attention as LEFT,0: a token sees itself and LEFT before it.")
+    window_attn_skip_freq: str | None = flag(
+        None, "No window in every Nth layer, or where a list such as [1,1,1,0]*8 has 0."
+    )
+    fp32_residual_connection: bool = flag(
+        False, "Keep the residual stream and its gradient in FP32 under --bf16 or --fp16.", negatable=True
+    )
     vocabulary: int = 0  # Rows that take part in the softmax; from the tokenizer or the checkpoint.
 
     @property
@@ -86,13 +118,35 @@ class ModelConfig:
     @property
     def rotary_size(self) -> int:
         """Channels of a head that RoPE turns."""
-        return int(self.head_size * self.rotary_percent) if self.position_embedding_type == "rope" else 0
+        return int(self.head_size * self.rotary_percent) if self.position_embedding_type in ROTARY_TYPES else 0
+
+    @property
+    def rotary_layers(self) -> Marks:
+        """Whether each layer has RoPE."""
+        if not self.rotary_size:
+            return (False,) * self.num_layers
+        without = marks_of("--no-rope-freq", self.no_rope_freq or "0", self.num_layers, nth=True)
+        return tuple(not mark for mark in without)
+
+    @property
+    def yarn_magnitude(self) -> float:
+        """What YaRN multiplies its sines and cosines by. It sharpens attention, which more keys would blur."""
+        growth = 0.1 * math.log(self.rotary_scaling_factor)
+        return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
 
     @property
     def window(self) -> int | None:
-        """Earlier tokens that a token may see; None for all of them."""
+        """Earlier tokens that a token may see, in the layers that have a window; None for all of them."""
         left = int(self.window_size.strip("()[] ").split(",")[0]) if self.window_size else -1
         return left if left >= 0 else None
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's."""
+        if (window := self.window) is None:
+            return (None,) * self.num_layers
+        marks = marks_of("--window-attn-skip-freq", self.window_attn_skip_freq or "0", self.num_layers, nth=False)
+        return tuple(window if mark else None for mark in marks)
 
     @property
     def tied(self) -> bool:

@@ -36,6 +36,7 @@ _ON = ("true", "yes", "y", "on", "1")
 _OFF = ("false", "no", "n", "off", "0")
 # One word each, which a file may give as a list.
 _WITH_COMMAS = ("--split", "--window-size", "--phase-transition-iterations")
+_IN_BRACKETS = ("--no-rope-freq", "--window-attn-skip-freq")
 
 # Given a run's values and some more fields: the flags of those that would have no work in it, each with the reason.
 WithoutWork = Callable[[Values, Collection[str]], dict[str, str]]
@@ -173,6 +174,8 @@ class TrainingParser(MegatronParser):
             raise UserError(f"{key} takes a value, not {str(value).lower()}. Give one, or null to leave it unset.")
         if action and action.nargs == "*":
             return self._list_values(action, value)
+        if isinstance(value, list) and name in _IN_BRACKETS:
+            value = f"[{','.join(value)}]"
         if isinstance(value, list) and len(value) != 1 and name not in _WITH_COMMAS and (action or not value):
             raise UserError(f"{key} takes one value, not a list of {len(value)}.")
         word = value if isinstance(value, str) else ",".join(value)

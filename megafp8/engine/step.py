@@ -67,7 +67,7 @@ class Engine:
             self.model.stages = [replace(stage, guide=g) for stage, g in zip(self.model.stages, guides, strict=True)]
         self.loss_names = loss_names(config)
         own_tokens = config.batch.micro_batch_size * config.data.seq_length // (self.grid.cp.size * self.grid.sp.size)
-        self._pipeline = Pipeline((own_tokens, config.model.hidden_size), runtime)
+        self._pipeline = Pipeline((own_tokens, config.model.hidden_size), self.model.stream_dtype, runtime)
         self._observers: list[Observer] = []
 
     def compute_gradients(
@@ -153,7 +153,7 @@ class Engine:
         packed = np.stack([column[:, stretch] for column in columns]).reshape(len(columns), -1)
         tokens, labels, loss_mask, positions, identity = to_device(packed, device).unbind()
         own = sp.share(len(tokens))
-        mask = Mask(self.config.model.window)
+        mask = Mask()
         if (starts := microbatch.document_starts) is not None:
             mask = mask._replace(starts=to_device(starts, device), longest=int(np.diff(starts).max()))
         return Inputs(

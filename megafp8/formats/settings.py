@@ -87,6 +87,12 @@ class Settings:
             raise self._malformed(key, "true or false")
         return bool(value)
 
+    def marks(self, key: str, layers: int) -> list[bool]:
+        value = self.get(key)
+        if not isinstance(value, list) or len(value) != layers or any(each not in (0, 1) for each in value):
+            raise self._malformed(key, f"a list with 0 or 1 for each of {layers} layers")
+        return list(map(bool, value))
+
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
         if not isinstance(value, dict):

@@ -46,8 +46,7 @@ class Network:
         flat = tokens.to(self.device, torch.int64).flatten()
         if positions is None:
             positions = torch.arange(length, device=self.device).repeat(batch)
-        mask = Mask(self.architecture.window)
-        inputs = Inputs(batch, flat, positions, positions, mask, labels=flat, loss_mask=flat, past=past)
+        inputs = Inputs(batch, flat, positions, positions, Mask(), labels=flat, loss_mask=flat, past=past)
         return self._stage.forward(None, inputs, tape=None)
 
     @torch.no_grad()

@@ -25,6 +25,7 @@ class AttentionCore:
 
     def __init__(
         self,
+        layer: int,
         prefix: str,
         dropout_key: tuple[object, ...],
         config: Config,
@@ -40,19 +41,19 @@ class AttentionCore:
         self.replacement = replacement
         self.heads = model.num_attention_heads // grid.tp.size
         self.kv_heads = max(1, model.kv_heads // grid.tp.size)
+        self.window = model.windows[layer]
         self.dropout = config.random.attention_dropout
         self._dropout_key = *dropout_key, grid.tp.rank, grid.cp.rank
         self._counts = [self.heads, self.kv_heads, self.kv_heads]
         self._head_size = model.head_size
         q_width, kv_width = self.heads * model.head_size, self.kv_heads * model.head_size
         self._width = q_width + 2 * kv_width
-        self._turned = (slice(None), slice(0, q_width + kv_width)) if model.rotary_size else None
+        self._turned = (slice(None), slice(0, q_width + kv_width)) if model.rotary_layers[layer] else None
         self.norms = []
         if model.qk_layernorm:
             for name, columns in (("q", slice(0, q_width)), ("k", slice(q_width, q_width + kv_width))):
-                self.norms.append(
-                    (Norm(f"{prefix}{name}_norm", model.head_size, model, runtime, partial=True), columns)
-                )
+                norm = Norm(f"{prefix}{name}_norm", model.head_size, model, runtime, partial=True, on_stream=False)
+                self.norms.append((norm, columns))
         self.parameters = [parameter for norm, _ in self.norms for parameter in norm.parameters]
         for parameter in self.parameters:
             parameter.decays = config.optimizer.apply_wd_to_qk_layernorm
@@ -121,14 +122,15 @@ class AttentionCore:
         q, k, v = qkv.split_with_sizes(counts, 2)
         if inputs.past:
             if not inputs.past.is_empty:
-                return inputs.past.attend(self, q, k, v), _no_backward
+                return inputs.past.attend(self, q, k, v, self.window), _no_backward
             inputs.past.start(self, k, v)
+        mask = inputs.mask._replace(window=self.window)
         if self.replacement:
-            out, backward = self.replacement.attend(q, k, v, inputs)
+            out, backward = self.replacement.attend(q, k, v, mask, inputs)
         else:
             dropout = self.dropout if inputs.training else 0.0
             key = make_key(*self._dropout_key, inputs.first_sample) if dropout else 0
-            out, backward = self.runtime.attention(q, k, v, inputs.mask, dropout, key, recorded)
+            out, backward = self.runtime.attention(q, k, v, mask, dropout, key, recorded)
         if recorded:
             inputs.guide.note_saved(qkv, out)
         return out, backward

@@ -19,6 +19,7 @@ from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
 from megafp8.model.parameter import Init, Kind, Parameter, split, vector
 from megafp8.model.runtime import Runtime
+from megafp8.model.stream import StreamType
 from megafp8.model.sublayer import Sublayer
 from megafp8.model.user.branches import SequenceBranch, TokenBranch, UserLayer
 from megafp8.model.user.cores import UserActivation, UserAttention
@@ -58,6 +59,7 @@ class BlockBuilder:
         self._grid = runtime.grid
         self._fp8 = fp8
         self._rope = rope
+        self._stream_type = StreamType.of(config.model, runtime)
         self.adapters: list[Adapter] = []
 
     def build(self, specs: Sequence[LayerSpec]) -> list[Layer]:
@@ -75,8 +77,8 @@ class BlockBuilder:
         assert spec.make
         name = f"layers.{self._layer}.{spec.name}"
         if spec.kind == "per_token":
-            return UserLayer(self._adapter(TokenBranch, name, spec.make))
-        return UserLayer(self._adapter(SequenceBranch, name, spec.make))
+            return UserLayer(self._adapter(TokenBranch, name, spec.make), self._stream_type)
+        return UserLayer(self._adapter(SequenceBranch, name, spec.make), self._stream_type)
 
     def _attention(self, spec: LayerSpec) -> Sublayer:
         model, grid = self._config.model, self._grid
@@ -85,7 +87,8 @@ class BlockBuilder:
         first = self._column_linear(spec, outputs, has_bias=model.add_qkv_bias or not model.disable_bias_linear)
         replacement = self._adapter(UserAttention, self._name(spec, "attention_core"), spec.make) if spec.make else None
         dropout_key = self._config.random.seed, _within_block(spec, "attention"), self._layer
-        core = AttentionCore(self._name(spec, ""), dropout_key, self._config, self._runtime, self._rope, replacement)
+        prefix = self._name(spec, "")
+        core = AttentionCore(self._layer, prefix, dropout_key, self._config, self._runtime, self._rope, replacement)
         recomputes = "core_attn" in self._config.compute.recomputed
         return self._sublayer(spec, first, core, q_width, recomputes, postpones=False)
 
@@ -123,6 +126,7 @@ class BlockBuilder:
             bias=bias,
             after=after,
             dropout=Dropout(config.random.hidden_dropout, dropout_key, self._runtime.kernels),
+            stream_type=self._stream_type,
             saves_fp8=config.precision.saves_fp8,
             recomputes=recomputes,
             postpones=postpones,

@@ -11,6 +11,7 @@ from megafp8.model.inputs import Inputs
 from megafp8.model.linear import reduce_tokens
 from megafp8.model.parameter import Init, Parameter, replicated, split
 from megafp8.model.runtime import Gradient, Runtime, Tape
+from megafp8.model.stream import StreamType
 from megafp8.parallel import Grid
 
 
@@ -43,12 +44,14 @@ class Embedding:
         self.parameters = [self.words, self.positions] if self.positions else [self.words]
         key = make_key(config.random.seed, "dropout", "embedding")
         self.dropout = Dropout(config.random.hidden_dropout, key, runtime.kernels)
+        self._stream_type = StreamType.of(model, runtime)
 
     def forward(self, inputs: Inputs, tape: Tape | None) -> Tensor:
         rows, foreign = self._own_rows(inputs.tokens)
         x = self.words.read().index_select(0, rows)
         if foreign is not None:
             x = reduce_tokens(x.masked_fill_(foreign, 0), self.grid).wait()
+        x = self._stream_type.widened(x)
         if self.positions:
             x += self.positions.read().index_select(0, inputs.positions)
         if tape is not None:

@@ -21,6 +21,7 @@ from megafp8.model.loss import Head
 from megafp8.model.parameter import Parameter
 from megafp8.model.rope import rope_table
 from megafp8.model.runtime import Gradient, Runtime, Tape, unwind
+from megafp8.model.stream import stream_dtype
 
 
 class Block(NamedTuple):
@@ -133,6 +134,7 @@ class GPT:
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         model, grid = config.model, runtime.grid
+        self.stream_dtype = stream_dtype(model, runtime.dtype)  # Of what passes between stages.
         blocks_by_stage = config.parallel.stage_layers(model.num_layers)
         own_stages = range(grid.pp.rank, len(blocks_by_stage), grid.pp.size)
         specs = {block: block_specs(block, config) for stage in own_stages for block in blocks_by_stage[stage]}

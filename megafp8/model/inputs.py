@@ -26,8 +26,8 @@ class Past(Protocol):
     def start(self, layer: object, k: Tensor, v: Tensor) -> None:
         """Keep the prompts' keys and values, `[batch, seq, heads, d]`."""
 
-    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Keep the new tokens' keys and values, and attend over all that are kept. Each is `[batch, 1, heads, d]`."""
+    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        """Keep the new tokens' keys and values, and attend over those in the window. Each is `[batch, 1, heads, d]`."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Inputs:
     tokens: Tensor  # int64 [tokens]
     positions: Tensor  # int64 [own], for learned positions
     identities: Tensor  # int64 [own]: where each token stands in the whole run, which decides its dropout
-    mask: Mask
+    mask: Mask  # Of the documents. Each layer adds its own window.
     labels: Tensor  # int64 [tokens]
     loss_mask: Tensor  # FP32 [tokens]
     loss_weight: float = 0.0  # What the gradient of each unmasked token's loss is multiplied by.

@@ -40,7 +40,7 @@ class Head:
     def logits(self, x: Tensor) -> Tensor:
         """All of this rank's logits at once, for inference."""
         hidden, weight = self.norm.forward(x).stored(), self.weight.read()
-        out = x.new_empty((len(hidden), len(weight)))
+        out = hidden.new_empty((len(hidden), len(weight)))
         multiply(self.kernels, hidden, weight, out, bias=None, accumulate=False)
         return out[:, : self.weight.pieces[0].box.size[0]]
 

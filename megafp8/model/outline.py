@@ -121,7 +121,7 @@ def _traced_losses(model: ModelConfig, user_code: Extension, data: DataConfig, d
     assert stage.head
     ids = torch.empty(2 * data.seq_length, dtype=torch.int64, device=META)
     starts = torch.empty(3, dtype=torch.int32, device=META) if data.masks_documents else None
-    mask = Mask(model.window, starts, data.seq_length)
+    mask = Mask(starts=starts, longest=data.seq_length)
     for training in False, True:
         inputs = Inputs(2, ids, ids, ids, mask, ids, ids.float(), loss_weight=1.0, training=training, totals=totals)
         tape: Tape = []
@@ -138,9 +138,11 @@ def _on_meta(config: Config, dtype: torch.dtype) -> GPT:
 def flops_per_token(config: Config) -> float:
     """Of the forward and backward GEMMs, with causal attention at half and no recomputation, as Megatron counts.
 
-    It is that of the standard block, whatever an extension makes of it.
+    A layer with a window counts only the scores inside it. It is the standard block, whatever an extension makes of it.
     """
-    model = config.model
+    model, length = config.model, config.data.seq_length
+    reaches = [length if window is None else min(length, window + 1) for window in model.windows]
+    keys = sum(reach * (1 - reach / (2 * length)) for reach in reaches)  # That a query sees on average, in all layers.
     q_width, kv_width = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
     block = model.hidden_size * (2 * q_width + 2 * kv_width + (3 if model.swiglu else 2) * model.ffn_size)
-    return 6.0 * (model.num_layers * (block + config.data.seq_length * q_width) + model.vocabulary * model.hidden_size)
+    return 6.0 * (model.num_layers * block + 2 * keys * q_width + model.vocabulary * model.hidden_size)

@@ -17,6 +17,7 @@ from megafp8.model.linear import Linear, add_bias_gradient
 from megafp8.model.norm import Norm
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Gradient, Tape
+from megafp8.model.stream import StreamType
 from megafp8.model.user.branches import TokenBranch
 
 
@@ -48,6 +49,7 @@ class Sublayer:
     bias: Parameter | None
     after: TokenBranch | None  # A user's module on the branch, between the bias and the dropout.
     dropout: Dropout
+    stream_type: StreamType
     saves_fp8: bool  # Save the norm's input and the MLP's inner activations in one byte.
     recomputes: bool  # Save only the norm's input, exactly, and rebuild the rest.
     postpones: bool  # Leave the first layer's weight gradient to the layer before, which must be a sublayer.
@@ -80,7 +82,8 @@ class Sublayer:
             if bias is not None:
                 branch += bias
             branch, bias = self.after.forward(branch, inputs, replay), None
-        return self.dropout.forward(branch, bias, x, inputs)
+        widened = self.stream_type.widened
+        return self.dropout.forward(widened(branch), None if bias is None else widened(bias), x, inputs)
 
     def _backward(self, saved: Saved, gradient: Gradient) -> Gradient:
         """Nothing waits for a weight gradient, so those run while a transfer is on its way.
@@ -103,13 +106,14 @@ class Sublayer:
         second.add_weight_gradient(middle)
         if not self.postpones:
             first.add_weight_gradient(normed)
-        # The sublayer before this one casts the result as it is, unless dropout comes between.
-        amax = amaxes.take() if self.second.recipe.measures and not self.dropout.rate else None
+        # The sublayer before this one casts the result as it is, unless dropout or a rounding comes between.
+        is_cast_as_it_is = not (self.dropout.rate or self.stream_type.is_wider)
+        amax = amaxes.take() if self.second.recipe.measures and is_cast_as_it_is else None
         x_grad = self.norm.backward(normed_grad.wait(), saved.x, gradient.x, amax)
         return Gradient(x_grad, amax, partial(first.add_weight_gradient, normed) if self.postpones else None)
 
     def _branch_gradient(self, gradient: Gradient, saved: Saved) -> Source:
-        grad = self.dropout.backward(gradient.x, saved.inputs)
+        grad = self.stream_type.narrowed(self.dropout.backward(gradient.x, saved.inputs))
         if self.after:
             assert saved.branch is not None
             grad = self.after.backward(saved.branch, grad, saved.inputs)

@@ -15,9 +15,10 @@ from megafp8.pipeline.table import Transfer, build_table
 class Pipeline:
     """Without pipeline parallelism this is plain gradient accumulation."""
 
-    def __init__(self, boundary_shape: tuple[int, int], runtime: Runtime) -> None:
-        """`boundary_shape` is that of the activations between stages."""
+    def __init__(self, boundary_shape: tuple[int, int], dtype: torch.dtype, runtime: Runtime) -> None:
+        """`boundary_shape` and `dtype` are those of the activations between stages."""
         self._shape = boundary_shape
+        self._dtype = dtype
         self._runtime = runtime
         self._group = runtime.grid.pp
         self._mail: dict[Action, Tensor] = {}  # By the pass that consumes it: waiting to be sent, or to be used.
@@ -58,7 +59,7 @@ class Pipeline:
     def _buffer(self, transfer: Transfer) -> tuple[bool, int, Tensor]:
         if transfer.is_send:  # From here on only the transfer holds the output.
             return True, transfer.peer, self._mail.pop(transfer.consumer)
-        self._mail[transfer.consumer] = torch.empty(self._shape, dtype=self._runtime.dtype, device=self._runtime.device)
+        self._mail[transfer.consumer] = torch.empty(self._shape, dtype=self._dtype, device=self._runtime.device)
         return False, transfer.peer, self._mail[transfer.consumer]
 
     def _forward(self, stage: Stage, action: Action, inputs: Inputs, training: bool) -> None:

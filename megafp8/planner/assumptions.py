@@ -10,6 +10,7 @@ from typing import Any
 from megafp8.checkpoint.architecture import reconciled
 from megafp8.config import Config
 from megafp8.config.layers import layered
+from megafp8.config.model import ROTARY_TYPES
 from megafp8.errors import UserError
 from megafp8.formats.detect import locate, open_folder
 from megafp8.planner.named_model import model_values
@@ -56,7 +57,7 @@ def typed_config(values: dict[str, Any], model: str | None) -> tuple[Config, lis
         described = model_values(model)
         if "seq_length" not in described:
             assumed["seq_length"] = min(described["max_position_embeddings"] or LONGEST_ASSUMED, LONGEST_ASSUMED)
-        if described.get("position_embedding_type") == "rope":
+        if described.get("position_embedding_type") in ROTARY_TYPES:
             described.pop("max_position_embeddings", None)
         if not config.precision.fp16:
             assumed["bf16"] = True

@@ -90,11 +90,7 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     by_stage, ranks = config.parallel.stage_layers(config.model.num_layers), config.parallel.pp
     by_rank = [[layer for layers in by_stage[rank::ranks] for layer in layers] for rank in range(ranks)]
     cached = {layer for own in by_rank for layer in cached_layers(config, own)}
-    alike = [0] * config.model.num_layers  # For each block, the one whose dry run stands for it.
-    if config.user_code.block:
-        alike = outline(config.model, config.user_code).first_alike
-
-    freezes = _freezes_by_block(config)
+    alike, freezes = _first_alike(config), _freezes_by_block(config)
 
     @functools.cache
     def block(fp8: bool, caches: bool, spared: bool, offloads: bool, freeze: tuple[str, ...], like: int) -> Part:
@@ -122,6 +118,14 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     stages[0].insert(0, parts.of(config, "embedding", microbatches))
     stages[-1].append(head)
     return stages
+
+
+def _first_alike(config: Config) -> list[int]:
+    """For each block, the one whose dry run stands for it."""
+    model = config.model
+    built = outline(model, config.user_code).first_alike if config.user_code.block else [0] * model.num_layers
+    kinds = list(zip(built, model.windows, model.rotary_layers, strict=True))
+    return [kinds.index(kind) for kind in kinds]
 
 
 def _freezes_by_block(config: Config) -> list[tuple[str, ...]]:

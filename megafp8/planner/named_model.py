@@ -3,6 +3,7 @@
 from megafp8.config import Config
 from megafp8.config.flags import changed_flags
 from megafp8.config.layers import UNSET, Values, over_model
+from megafp8.config.model import ROTARY_TYPES
 from megafp8.config.presets import PRESETS, preset_flags
 from megafp8.console import remark_notes
 from megafp8.errors import UserError
@@ -27,7 +28,7 @@ def with_model_read(config: Config, described: Values) -> Config:
     """`config` with the `model_values` of its unread model beneath its own flags."""
     assert config.unread_model
     name, unset = config.unread_model
-    if described.get("position_embedding_type") == "rope" or not described["max_position_embeddings"]:
+    if described.get("position_embedding_type") in ROTARY_TYPES or not described["max_position_embeddings"]:
         described = {field: value for field, value in described.items() if field != "max_position_embeddings"}
     values = over_model(described, config.values() | {UNSET: unset})
     added = {field: value for field, value in values.items() if field in config.flags().keys() - config.given}

@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from megafp8.config import Config
+from megafp8.config import Config, ModelConfig
 from megafp8.config.parallel import GRADIENTS, WEIGHTS
 from megafp8.engine.memory import MemoryUse
 from megafp8.engine.shelves import ACTIVATIONS
@@ -72,14 +72,14 @@ class Parts:
         self._parts: dict[tuple[Config, Kind, int], Part] = {}
 
     def of(self, config: Config, kind: Kind, microbatches: int, layer: int = 0) -> Part:
-        """Under an extension, a block is built as the one of number `layer` would be."""
+        """A block is built as the one of number `layer` would be."""
         parallel, is_block = config.parallel, kind == "block"
         if config.user_code.block:
             config = config.replace(user_code=_with_one_block(config.user_code, layer, config.model.num_layers))
         replica = len(_KINDS) * parallel.tp * parallel.cp
         long = is_block and config.bf16_gradients and microbatches > STOCHASTIC_ABOVE
         count = STOCHASTIC_ABOVE + 1 if long else _PASSES
-        alone = config.replace(**_THREE_STAGES, world_size=replica * parallel.dp)
+        alone = config.replace(**_THREE_STAGES, **_attention_of(config.model, layer), world_size=replica * parallel.dp)
         if not is_block:
             alone = alone.replace(**_BLOCKS_ONLY, **{} if parallel.shards_gradients else _FP32_GRADIENTS)
         if (key := (alone, kind, count)) not in self._parts:
@@ -106,6 +106,15 @@ class Parts:
         if (key := (config, kind, microbatches)) not in self._runs:
             self._runs[key] = dry_run(config, self.gpu, _KINDS.index(kind), microbatches, primed=True)
         return self._runs[key]
+
+
+def _attention_of(model: ModelConfig, layer: int) -> dict[str, Any]:
+    """For a model of one block, which attends as this one does."""
+    return dict(
+        window_size=None if model.windows[layer] is None else model.window_size,
+        window_attn_skip_freq=None,
+        no_rope_freq=None if model.rotary_layers[layer] else "1",
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -30,11 +30,11 @@ DEFAULT_TOKENS = {
 
 
 def family_of(settings: Mapping[str, Any], model_keys: Mapping[str, Any]) -> str:
-    """The settings name the class, but a model's type gives the default, and for two types it has the last word."""
+    """The settings name the class, but a model's type gives the default, and for some types it has the last word."""
     model_type = model_keys.get("model_type")
     if model_type == "qwen2":
         return QWEN
-    if model_type == "mistral":
+    if model_type in ("mistral", "ministral"):
         return GENERIC
     named = settings.get("tokenizer_class") or model_keys.get("tokenizer_class")
     if not named:

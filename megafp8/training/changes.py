@@ -36,7 +36,7 @@ _BY_FLAG = {
     Reach.EXECUTION: """micro_batch_size fp8_weight_cache fp8_weight_cache_layers fp8_param_gather init_method_std
         embedding_init_method_std init_method_xavier_uniform tokenizer_model vocab_file merge_file padded_vocab_size
         data_path data_args_path train_data_path valid_data_path test_data_path per_split_data_args_path split""",
-    Reach.UPDATES: "train_epochs phase_transition_iterations",
+    Reach.UPDATES: "train_epochs phase_transition_iterations fp32_residual_connection",
     Reach.OBJECTIVE: "calculate_per_token_loss freeze z_loss_coeff use_z_loss",
 }
 # These differ from one launch of a run to the next by their nature, and the summary says where this one starts.

@@ -16,6 +16,7 @@ RUN = """--use-checkpoint-args --seq-length 16 --micro-batch-size 2 --global-bat
 NULL = "--tokenizer-type NullTokenizer --vocab-size 67"
 _SIZES = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 _GPT_2 = dict(n_embd=32, n_inner=48, n_layer=2, n_head=4, n_positions=16)
+_OWN = {"Ministral": dict(head_dim=8), "SmolLM3": dict(pad_token_id=None)}  # Their defaults do not fit those sizes.
 
 
 def random_model(family, **settings):
@@ -27,6 +28,7 @@ def random_model(family, **settings):
         "bos_token_id": 0,
         "eos_token_id": 0,
         **(_GPT_2 if family == "GPT2" else _SIZES),
+        **_OWN.get(family, {}),
         **settings,
     }
     model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**settings)).eval()

@@ -22,6 +22,7 @@ DATA = "--data-path corpus_text_document --split 8,1,1"
 STEPS, SAMPLES = f"--train-iters 3 {DATA}", f"--train-samples 12 {DATA}"
 FP8, NARROW = f"{STEPS} --fp8-format hybrid", f"{STEPS} --bf16 --use-precision-aware-optimizer"
 PER_SPLIT = "--train-iters 1 --eval-iters 1 --train-data-path a --valid-data-path a --test-data-path a"
+YARN = f"{STEPS} --position-embedding-type yarn --rotary-scaling-factor 4"
 RAMP = "--weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 1"
 
 # A run, and changes to it. Each starts with the flag that it stands for.
@@ -46,7 +47,12 @@ CHANGES = {
     f"{STEPS} --disable-bias-linear": "--add-qkv-bias",
     f"{STEPS} --qk-layernorm --weight-decay 1": "--apply-wd-to-qk-layernorm",
     f"{STEPS} --position-embedding-type rope": """--rotary-base 100; --rotary-percent 0.5; --rotary-interleaved;
-        --rotary-seq-len-interpolation-factor 2; --use-rope-scaling""",
+        --rotary-seq-len-interpolation-factor 2; --use-rope-scaling; --no-rope-freq 1""",
+    YARN: """--rotary-scaling-factor 2; --yarn-original-max-position-embeddings 16; --yarn-beta-fast 100;
+        --yarn-beta-slow 0.1; --mscale 2; --mscale-all-dim 1""",
+    f"{YARN} --no-yarn-correction-range-round-to-int": "--yarn-correction-range-round-to-int",
+    f"{STEPS} --window-size 3,0": "--window-attn-skip-freq 1",
+    f"{STEPS} --bf16 --num-layers 2": "--fp32-residual-connection",
     f"{STEPS} --position-embedding-type rope --use-rope-scaling": """--rope-scaling-factor 2;
         --rope-scaling-original-context 64; --rope-scaling-low-freq-factor 2; --rope-scaling-high-freq-factor 16""",
     f"{STEPS} --fp16": "--loss-scale 8; --initial-loss-scale 8; --hysteresis 1; --min-loss-scale 3e9",

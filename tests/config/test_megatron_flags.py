@@ -13,7 +13,13 @@ from tests.runs import ROOT, config
 # Megatron says these change results. Here they ask for what happens anyway, or for what Megatron does not do either.
 ALREADY_SO = """--no-load-rng --data-parallel-random-init --no-position-embedding --openai-gelu --enable-experimental
     --load-main-params-from-ckpt"""
-BUILT_AFTER_ALL = ("--checkpoint-activations", "--sft", "--fim-")  # The reference would allow refusing them.
+BUILT_AFTER_ALL = (
+    "--checkpoint-activations",
+    "--sft",
+    "--fim-",
+    "--rotary-scaling-factor",
+    "--mscale",
+)  # The reference would allow refusing them.
 # What turns on a feature that is not built, and the names of the settings that Megatron reads only under it.
 FEATURES = {
     "--num-experts 8": r"moe-(?!use-upcycling)|expert-tensor|(overlap|gtp|save)-.*expert|ep-overlap|high-priority-a2a",
@@ -21,7 +27,6 @@ FEATURES = {
     "--experimental-attention-variant dsa": r"(no-|disable-)?(dsa|linear|mamba|gdp)-",
     "--enable-mhc-connections": "mhc-",
     "--qk-clip": "qk-clip-",
-    "--position-embedding-type yarn": r"(no-)?yarn-|mscale",
     "--use-mup": "mup-",
     "--mtp-num-layers 1": r"mtp-(?!num-layers|hybrid)",
     "--logits-load-dir a": r"logits-(save|load)-(?!dir)",
@@ -137,7 +142,7 @@ def test_defaults_are_megatrons(megatron):
         if theirs not in ("unset", "off", "[]") and field.default is not None:
             if field.default != (theirs if isinstance(field.default, str) else float(theirs)):
                 differing[field.name] = field.default, theirs
-        elif theirs == "off":
+        elif theirs == "off" and f"--no-{spelling(field.name)[2:]}" not in megatron:  # Else both switches are off.
             assert field.default is False, field.name
     assert differing == {}
 
@@ -203,7 +208,7 @@ def test_a_value_that_asks_for_what_runs_anyway_is_accepted(flags):
         ("--optimizer adam --optimizer sgd", "Cannot honour --optimizer sgd: the optimizer is AdamW"),
         ("--num-experts 8 --moe-router-topk 2 --moe-use-upcycling", "--num-experts 8, --moe-use-upcycling: only"),
         ("--batch-size 4", "it is now --micro-batch-size"),
-        ("--position-embedding-type yarn", "yarn is not built into megafp8, which has learned_absolute, rope, none"),
+        ("--position-embedding-type mrope", "mrope is not built into megafp8, which has learned_absolute, rope, yarn"),
         ("--num-layer 2", "Unknown flag --num-layer. Did you mean --num-layers?"),
         ("--overlap-grad-reduc", "Did you mean --overlap-grad-reduce?"),
         ("--fp8-hybird", "Did you mean --fp8-hybrid?"),

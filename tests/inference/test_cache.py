@@ -21,6 +21,8 @@ ARCHITECTURES = {
     "partial, interleaved RoPE": f"{LLAMA} --rotary-percent 0.5 --rotary-interleaved",
     "scaled RoPE": f"{LLAMA} --use-rope-scaling --rotary-seq-len-interpolation-factor 2",
     "window": f"{LLAMA} --window-size 3,0",
+    "YaRN, and a window and RoPE in some layers": f"""{LLAMA} --position-embedding-type yarn --rotary-scaling-factor 4
+        --num-layers 3 --window-size 3,0 --window-attn-skip-freq 2 --no-rope-freq 3""",
     "QK norm": f"{LLAMA} --qk-layernorm",
 }
 PROMPTS = {"one": [[5]], "ragged": [[3, 1], [8, 1, 60, 4, 4, 17, 30], [7, 7, 2]]}

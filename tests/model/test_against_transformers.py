@@ -16,6 +16,13 @@ LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1
 LLAMA_3 |= dict(original_max_position_embeddings=8192)
 SHORT = dict(original_max_position_embeddings=64, low_freq_factor=0.5, high_freq_factor=6.0)
 GPT_2 = dict(vocab_size=67, n_embd=32, n_inner=48, n_layer=2, n_head=4, n_positions=16, bos_token_id=0, eos_token_id=0)
+# Samples have 48 tokens: three times the original context, and many windows.
+LONG = f"{LLAMA} --seq-length 48 --kv-channels 32 --rotary-base 100"
+YARN_FLAGS = "--position-embedding-type yarn --rotary-scaling-factor 4 --yarn-original-max-position-embeddings 16"
+YARN = dict(rope_type="yarn", rope_theta=100.0, factor=4.0, original_max_position_embeddings=16)
+LONG_SIZES = SIZES | dict(head_dim=32, max_position_embeddings=64, rope_parameters=dict(rope_theta=100.0))
+DEEP = LONG_SIZES | dict(num_hidden_layers=4)
+FULL, SLIDING = "full_attention", "sliding_attention"
 CASES = {
     "llama": (LLAMA, "Llama", SIZES),
     "llama tied": (
@@ -37,6 +44,42 @@ CASES = {
     "mistral": (f"{LLAMA} --window-size 4,0", "Mistral", SIZES | dict(sliding_window=5)),
     "qwen2": (f"{LLAMA} --add-qkv-bias", "Qwen2", SIZES),
     "qwen3": (f"{LLAMA} --qk-layernorm --kv-channels 16", "Qwen3", SIZES | dict(head_dim=16)),
+    "qwen2 with yarn": (f"{LONG} {YARN_FLAGS} --add-qkv-bias", "Qwen2", LONG_SIZES | dict(rope_parameters=YARN)),
+    "qwen3 with all of yarn's settings": (
+        f"""{LONG} {YARN_FLAGS} --qk-layernorm --yarn-beta-fast 2 --yarn-beta-slow 0.25 --mscale 2 --mscale-all-dim 0.5
+            --no-yarn-correction-range-round-to-int""",
+        "Qwen3",
+        LONG_SIZES
+        | dict(rope_parameters=YARN | dict(beta_fast=2, beta_slow=0.25, mscale=2, mscale_all_dim=0.5, truncate=False)),
+    ),
+    "yarn with a blend that ends past the last pair": (
+        f"{LONG} {YARN_FLAGS} --yarn-beta-fast 1 --yarn-beta-slow 1e-5",
+        "Llama",
+        LONG_SIZES | dict(rope_parameters=YARN | dict(beta_fast=1, beta_slow=1e-5)),
+    ),
+    "qwen2 with a window in its last layers": (
+        f"{LONG} --num-layers 4 --add-qkv-bias --window-size 4,0 --window-attn-skip-freq [0]+[1]*3",
+        "Qwen2",
+        DEEP | dict(use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    ),
+    "ministral": (
+        f"{LONG} --num-layers 4 --window-size 4,0 --window-attn-skip-freq 3",
+        "Ministral",
+        DEEP | dict(sliding_window=5, layer_types=[SLIDING, SLIDING, FULL, SLIDING]),
+    ),
+    "smollm3": (
+        f"{LONG} --num-layers 4 --no-rope-freq 2",
+        "SmolLM3",
+        DEEP | dict(no_rope_layer_interval=2, tie_word_embeddings=False, pad_token_id=None),
+    ),
+    "smollm3 with yarn, a window and an fp32 stream": (
+        f"""{LONG} {YARN_FLAGS} --num-layers 4 --no-rope-freq [1,0,0,1] --window-size 6,0 --window-attn-skip-freq 2
+            --fp32-residual-connection""",
+        "SmolLM3",
+        DEEP
+        | dict(rope_parameters=YARN, no_rope_layers=[0, 1, 1, 0], tie_word_embeddings=False, pad_token_id=None)
+        | dict(use_sliding_window=True, sliding_window=7, layer_types=[SLIDING, FULL] * 2),
+    ),
     "gpt2": (GPT, "GPT2", GPT_2),
     "gpt2 with the exact gelu": (f"{GPT} --no-bias-gelu-fusion", "GPT2", GPT_2 | dict(activation_function="gelu")),
 }

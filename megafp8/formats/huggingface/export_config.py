@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
+from megafp8.formats.huggingface.attention import FULL, SLIDING
 from megafp8.formats.huggingface.config import GPT2_ACTIVATIONS
 from megafp8.formats.huggingface.names import is_gpt2
+
+_MAY_HAVE_BIASES = "Llama", "SmolLM3"
 
 
 class _Translation(NamedTuple):
@@ -54,7 +57,7 @@ def _to_gpt2(model: ModelConfig) -> _Translation:
         "--group-query-attention": model.kv_heads != model.num_attention_heads,
         f"--kv-channels {model.head_size}": model.head_size * model.num_attention_heads != model.hidden_size,
         "--qk-layernorm": model.qk_layernorm,
-        "--window-size": model.window is not None,
+        "--window-size": set(model.windows) != {None},
     }
     return _Translation("GPT2", values, obstacles)
 
@@ -64,13 +67,21 @@ def _llama_family(model: ModelConfig) -> str:
         return "Qwen3"
     if model.add_qkv_bias and model.disable_bias_linear:
         return "Qwen2"
-    return "Llama" if model.window is None else "Mistral"
+    if _skips_rope(model):
+        return "SmolLM3"
+    windows = set(model.windows)
+    if len(windows) > 1:
+        return "Ministral"
+    return "Llama" if None in windows else "Mistral"
+
+
+def _skips_rope(model: ModelConfig) -> bool:
+    return bool(model.rotary_size) and not all(model.rotary_layers)
 
 
 def _to_llama(model: ModelConfig) -> _Translation:
     family = _llama_family(model)
     biased = not model.disable_bias_linear
-    divisor = model.rotary_seq_len_interpolation_factor or 1
     values: dict[str, Any] = {
         "num_hidden_layers": model.num_layers,
         "hidden_size": model.hidden_size,
@@ -83,33 +94,76 @@ def _to_llama(model: ModelConfig) -> _Translation:
         "max_position_embeddings": model.max_position_embeddings,
         "rope_theta": float(model.rotary_base),
     }
-    if model.use_rope_scaling:
-        values["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": float(model.rope_scaling_factor),
-            "original_max_position_embeddings": model.rope_scaling_original_context,
-            "low_freq_factor": float(model.rope_scaling_low_freq_factor),
-            "high_freq_factor": float(model.rope_scaling_high_freq_factor),
-        }
-    elif divisor != 1:
-        values["rope_scaling"] = {"rope_type": "linear", "factor": float(divisor)}
-    if family == "Llama":
+    if scaling := _rope_scaling(model):
+        values["rope_scaling"] = scaling
+    if family in _MAY_HAVE_BIASES:
         values |= {"attention_bias": biased, "mlp_bias": biased}
-    elif model.window is not None:
-        values["sliding_window"] = model.window + 1
-        if family != "Mistral":
-            values |= {"use_sliding_window": True, "max_window_layers": 0}
+    if family == "SmolLM3":
+        values["no_rope_layers"] = list(map(int, model.rotary_layers))
+        values["pad_token_id"] = None  # Its default is a row that a smaller vocabulary lacks.
+    values |= _windows(model, family)
     partly_rotary = 0 < model.rotary_size < model.head_size or not model.rotary_percent
+    scales_twice = model.use_rope_scaling and (model.rotary_seq_len_interpolation_factor or 1) != 1
     obstacles = {
-        "--position-embedding-type none": model.position_embedding_type != "rope",
+        "--position-embedding-type none": model.position_embedding_type == "none",
+        "--no-rope-freq": _skips_rope(model) and family != "SmolLM3",
         "--normalization LayerNorm": model.normalization != "RMSNorm",
         "an MLP without --swiglu": not model.swiglu,
         f"--rotary-percent {model.rotary_percent:g}": partly_rotary,
-        "--use-rope-scaling with --rotary-seq-len-interpolation-factor": model.use_rope_scaling and divisor != 1,
-        "biases without --disable-bias-linear": biased and family != "Llama",
+        "--use-rope-scaling with --rotary-seq-len-interpolation-factor": (
+            scales_twice and model.position_embedding_type == "rope"
+        ),
+        "biases without --disable-bias-linear": biased and family not in _MAY_HAVE_BIASES,
         "--add-qkv-bias": model.add_qkv_bias and not biased and family == "Qwen3",
         f"{model.num_attention_heads} heads at --hidden-size {model.hidden_size}": (
             family == "Llama" and model.hidden_size % model.num_attention_heads != 0
         ),
     }
     return _Translation(family, values, obstacles)
+
+
+def _rope_scaling(model: ModelConfig) -> dict[str, Any] | None:
+    if model.position_embedding_type == "yarn":
+        return _yarn(model)
+    if model.use_rope_scaling:
+        return {
+            "rope_type": "llama3",
+            "factor": float(model.rope_scaling_factor),
+            "original_max_position_embeddings": model.rope_scaling_original_context,
+            "low_freq_factor": float(model.rope_scaling_low_freq_factor),
+            "high_freq_factor": float(model.rope_scaling_high_freq_factor),
+        }
+    divisor = model.rotary_seq_len_interpolation_factor or 1
+    return {"rope_type": "linear", "factor": float(divisor)} if divisor != 1 else None
+
+
+def _yarn(model: ModelConfig) -> dict[str, Any]:
+    """Keys at their defaults are left out, since not every program that serves a model knows them."""
+    values: dict[str, Any] = {
+        "rope_type": "yarn",
+        "factor": float(model.rotary_scaling_factor),
+        "original_max_position_embeddings": model.yarn_original_max_position_embeddings,
+    }
+    if (model.yarn_beta_fast, model.yarn_beta_slow) != (32, 1):
+        values |= {"beta_fast": float(model.yarn_beta_fast), "beta_slow": float(model.yarn_beta_slow)}
+    if not model.yarn_correction_range_round_to_int:
+        values["truncate"] = False
+    if model.mscale and model.mscale_all_dim:
+        values |= {"mscale": float(model.mscale), "mscale_all_dim": float(model.mscale_all_dim)}
+    elif (model.mscale, model.mscale_all_dim) != (1, 0):  # transformers would pass over a pair with a 0 in it.
+        values["attention_factor"] = model.yarn_magnitude
+    return values
+
+
+def _windows(model: ModelConfig, family: str) -> dict[str, Any]:
+    sliding = [window is not None for window in model.windows]
+    if model.window is None or not any(sliding):
+        return {}
+    values: dict[str, Any] = {"sliding_window": model.window + 1}
+    if family in ("Qwen2", "Qwen3", "SmolLM3"):
+        values["use_sliding_window"] = True
+    if family in ("Qwen2", "Qwen3"):
+        values["max_window_layers"] = sliding.index(True)
+    if family == "SmolLM3" or not all(sliding):
+        values["layer_types"] = [SLIDING if each else FULL for each in sliding]
+    return values

@@ -7,8 +7,10 @@ from typing import Any
 
 from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import Config, ModelConfig, RateConfig
+from megafp8.config.attention_checks import require_sound_yarn
 from megafp8.config.flags import flag_fields
-from megafp8.config.model import ROPE_SCALING
+from megafp8.config.layer_patterns import pattern_of
+from megafp8.config.model import ROPE_SCALING, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron import run_config
 from megafp8.formats.settings import Settings
@@ -16,7 +18,7 @@ from megafp8.optim import Schedule
 
 # Each changes what the model computes, unless it is off. The last line's are from forks.
 _MUST_BE_OFF = """num_experts multi_latent_attention apply_residual_connection_post_layernorm qk_l2_norm use_mup
-    attention_output_gate quick_geglu glu_linear_offset activation_func_clamp_value no_rope_freq window_attn_skip_freq
+    attention_output_gate quick_geglu glu_linear_offset activation_func_clamp_value
     mtp_num_layers is_hybrid_model hybrid_layer_pattern hybrid_override_pattern heterogeneous_layers_config_path
     experimental_attention_variant enable_mhc_connections decoder_num_layers retro_add_retriever attn_logit_softcapping
     activation_func_tanh_clamp_scale wide_residual wide_residual_num_streams heterogeneous_block_specs
@@ -29,6 +31,7 @@ _RENAMED = {
     "rope_low_freq_factor": "rope_scaling_low_freq_factor",
     "rope_high_freq_factor": "rope_scaling_high_freq_factor",
     "rope_original_max_positional_embeddings": "rope_scaling_original_context",
+    "yarn_rotary_scaling_factor": "rotary_scaling_factor",
 }
 # What the saved scheduler and loss scale leave to a run's flags.
 _BESIDE_STATE = """global_batch_size lr_warmup_init lr_wsd_decay_style lr_wsd_decay_iters lr_wsd_decay_samples
@@ -64,7 +67,15 @@ def model_args(model: ModelConfig) -> dict[str, Any]:
         "layernorm_epsilon": model.norm_epsilon,
         "layernorm_zero_centered_gamma": model.apply_layernorm_1p,
         "window_size": None if model.window is None else (model.window, 0),
+        "no_rope_freq": _marks(model.no_rope_freq and model.rotary_size, [not each for each in model.rotary_layers]),
+        "window_attn_skip_freq": _marks(
+            model.window_attn_skip_freq and model.window is not None, [each is not None for each in model.windows]
+        ),
     }
+
+
+def _marks(holds: object, by_layer: list[bool]) -> list[int] | None:
+    return list(map(int, by_layer)) if holds else None
 
 
 def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelConfig:
@@ -78,8 +89,8 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
     args.choice("rope_type", "rope")
     values = _under_our_names(args)
     _check_types(Settings(args.source, values))
-    model = ModelConfig(**_same_fields(ModelConfig, values))
-    positions = args.choice("position_embedding_type", "learned_absolute", "rope", "none")
+    model = ModelConfig(**_same_fields(ModelConfig, {key: values[key] for key in values.keys() - set(YARN)}))
+    positions = args.choice("position_embedding_type", "learned_absolute", "rope", "yarn", "none")
     if args.switch("use_rotary_position_embeddings"):
         positions = "rope"
     elif positions == "learned_absolute" and not args.switch("add_position_embedding", default=True):
@@ -107,6 +118,30 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
     )
     if "softmax_scale" in values and not math.isclose(args.number("softmax_scale") ** 2 * model.head_size, 1):
         raise args.unsupported("softmax_scale")
+    model = dataclasses.replace(
+        model,
+        no_rope_freq=_pattern(args, "no_rope_freq", model.num_layers, nth=True),
+        window_attn_skip_freq=_pattern(args, "window_attn_skip_freq", model.num_layers, nth=False),
+    )
+    return _with_yarn(model, Settings(args.source, values)) if positions == "yarn" else model
+
+
+def _pattern(args: Settings, key: str, layers: int, nth: bool) -> str | None:
+    """Megatron saves a number or the list, and no longer the expression."""
+    if not args.get(key):
+        return None
+    return pattern_of(args.marks(key, layers), nth) if isinstance(args.get(key), list) else str(args.count(key))
+
+
+def _with_yarn(model: ModelConfig, args: Settings) -> ModelConfig:
+    for key in "rotary_scaling_factor", "yarn_beta_fast", "yarn_beta_slow":
+        args.number(key, default=1)
+    for key in "mscale", "mscale_all_dim":
+        if args.values.get(key) != 0:
+            args.number(key, default=1)
+    args.count("yarn_original_max_position_embeddings", default=1)
+    model = dataclasses.replace(model, **{key: args.values[key] for key in YARN if key in args.values})
+    require_sound_yarn(args.source, model)
     return model
 
 
@@ -124,6 +159,8 @@ def _under_our_names(args: Settings) -> dict[str, Any]:
             if values.get(ours, default) not in (default, value):
                 raise args.unsupported(theirs, f"It also sets {ours}, to another value, so it is unclear which held.")
             values[ours] = value
+    if {"yarn_mscale", "yarn_mscale_all_dim"} <= values.keys():  # Megatron-Bridge's names, which count only as a pair.
+        values |= {"mscale": values["yarn_mscale"], "mscale_all_dim": values["yarn_mscale_all_dim"]}
     return values
 
 

@@ -31,6 +31,7 @@ from megafp8.tokenizer.tokenizers import Tokenizer
 
 # The arguments of a checkpoint that one process saved, without the state of its random generators.
 _WRITER = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "no_save_rng": True}
+_SAVED_PARSED = "window_size", "no_rope_freq", "window_attn_skip_freq"  # Text only on a command line.
 
 
 class Exported(NamedTuple):
@@ -54,7 +55,10 @@ def export(
     tokenizer_flags, files = exported_tokenizer(*tokenizer, folder.absolute() / step) if tokenizer else ({}, {})
     dropouts = dataclasses.asdict(checkpoint.dropouts) if checkpoint.dropouts else {}
     flags = model_flags(model) | dropouts | tokenizer_flags | run.flags
-    args = model_args(model) | flags | {"window_size": model_args(model)["window_size"]} | run.args | _WRITER
+    parsed = {name: value for name, value in model_args(model).items() if name in _SAVED_PARSED}
+    args = model_args(model) | flags | parsed | run.args | _WRITER
+    if not (flags.get("bf16") or flags.get("fp16")):  # Megatron would refuse it.
+        flags.pop("fp32_residual_connection", None)
     common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0} | run.common
     tensors = _tensors(checkpoint, DTYPES[dtype] if dtype else shared_dtype(checkpoint), run.form)
     objects = {"common_state/shard_0_1": [common]} | {key: [None] for key in _extra_states(model)}

@@ -9,6 +9,8 @@ from megafp8.config import Config, ModelConfig, PrecisionConfig
 from megafp8.config.config import sections
 from megafp8.config.data import DEFAULT_SPLIT
 from megafp8.config.flags import build, changed_flags, flag_fields, spelling
+from megafp8.config.layer_patterns import pattern_of
+from megafp8.config.model import REPLACED_BY_YARN, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron.reader import MegatronCheckpoint
 from megafp8.optim import Schedule
@@ -29,7 +31,11 @@ NOT_CARRIED = ("freeze", "sft", "rampup_batch_size", "z_loss_coeff", "use_z_loss
 
 def model_flags(model: ModelConfig) -> Flags:
     """Megatron would pad the vocabulary with rows of zeros, which take a share of the softmax."""
-    defaults = ModelConfig()
+    defaults, has_yarn = ModelConfig(), model.position_embedding_type == "yarn"
+    if has_yarn and model.rotary_interleaved:
+        raise UserError("The model has --rotary-interleaved, which Megatron's YaRN refuses. Export it with --to hf.")
+    idle = REPLACED_BY_YARN if has_yarn else YARN
+    model = dataclasses.replace(model, **{name: getattr(defaults, name) for name in idle})
     for name in _FIXED if model.use_rope_scaling else ():
         if getattr(model, name) != getattr(defaults, name):
             raise _inexpressible(model, name, f"Megatron has only {getattr(defaults, name):g}")
@@ -38,7 +44,12 @@ def model_flags(model: ModelConfig) -> Flags:
         if flags[name] != int(flags[name]):
             raise _inexpressible(model, name, "Megatron takes only whole numbers for it")
         flags[name] = int(flags[name])
+    if has_yarn:  # Megatron has no defaults for some of these.
+        flags |= {name: getattr(model, name) for name in YARN}
+        flags["no_yarn_correction_range_round_to_int"] = not model.yarn_correction_range_round_to_int
     return flags | {
+        "no_rope_freq": pattern_of([bool(model.rotary_size) and not each for each in model.rotary_layers], nth=True),
+        "window_attn_skip_freq": pattern_of([window == model.window for window in model.windows], nth=False),
         "ffn_hidden_size": model.ffn_size,
         "window_size": None if model.window is None else f"{model.window},0",
         "no_bias_gelu_fusion": not model.swiglu and model.activation != "gelu_tanh",

@@ -25,7 +25,7 @@ _OF_RUN_CONFIG = """activation_func gated_linear_unit bias_activation_fusion sha
     batch_p2p_sync cpu_offloading cpu_offloading_activations cpu_offloading_weights cuda_graph_use_single_mempool
     hash_moe_vocab_size num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage use_te_rng_tracker
     max_seq_length_per_sample hetereogenous_dist_checkpoint hf_model_id hf_model_revision generation_config
-    extra_checkpoint_metadata"""
+    extra_checkpoint_metadata yarn_rotary_scaling_factor yarn_mscale yarn_mscale_all_dim"""
 _NEW_IN_0_21 = """async_write_results_mp_mode check_optimizer_step_success disagg_kv_transport_backend pin_memory
     kv_cache_management_mode layer_wise_param_layout megatron_fsdp_padded_shards min_dynamic_context_parallel_size
     persistent_workers rmsnorm_impl spiky_loss_factor"""

@@ -13,6 +13,7 @@ from megafp8.kernels.attention.definition import Mask
 from megafp8.model.inputs import Inputs
 from megafp8.model.layer import Residual
 from megafp8.model.runtime import Gradient, Runtime, Tape
+from megafp8.model.stream import StreamType
 from megafp8.model.user.module import Call, UserModule, fresh
 from megafp8.parallel import Grid
 
@@ -94,10 +95,11 @@ class SequenceBranch:
 
 
 class UserLayer:
-    """`x + module(x)`. It saves only `x`."""
+    """`x + module(x)`. It saves only `x`. The module computes in the model's type, whatever the stream's."""
 
-    def __init__(self, branch: TokenBranch | SequenceBranch) -> None:
+    def __init__(self, branch: TokenBranch | SequenceBranch, stream_type: StreamType) -> None:
         self._branch = branch
+        self._type = stream_type
         self.parameters = branch.module.parameters
 
     def forward(self, stream: Residual, inputs: Inputs, amaxes: Amaxes, tape: Tape | None, replay: bool) -> Residual:
@@ -105,11 +107,12 @@ class UserLayer:
         if tape is not None:
             tape.append(partial(self._backward, x, inputs))
             inputs.guide.note_saved(x)
-        return Residual(x, self._branch.forward(x, inputs, replay))
+        return Residual(x, self._type.widened(self._branch.forward(self._type.narrowed(x), inputs, replay)))
 
     def _backward(self, x: Tensor, inputs: Inputs, gradient: Gradient) -> Gradient:
         assert gradient.postponed is None
-        return Gradient(self._branch.backward(x, gradient.x, inputs).add_(gradient.x))
+        x_grad = self._branch.backward(self._type.narrowed(x), self._type.narrowed(gradient.x), inputs)
+        return Gradient(self._type.widened(x_grad).add_(gradient.x))
 
 
 def documents(mask: Mask, batch: int, length: int, device: torch.device) -> Tensor:

@@ -78,13 +78,13 @@ class UserAttention:
         keywords = {"mask": _visible(mask, len(q), q.shape[2], q.device)} if self._takes_mask else {}
         return Call([q, k, v], keywords, tuple(q.shape))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Tensor, AttentionBackward]:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, inputs: Inputs) -> tuple[Tensor, AttentionBackward]:
         """As a backend does. The module gets a K and a V head for each Q head, so that it need not know of groups."""
         group = q.shape[2] // k.shape[2]
 
         def call() -> Call:
             keys, values = (x.repeat_interleave(group, dim=2) if group > 1 else x for x in (k, v))
-            return self.call(q.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), inputs.mask)
+            return self.call(q.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), mask)
 
         def backward(grad: Tensor) -> Sequence[Tensor]:
             _, gradients = self.module.backward(call(), inputs, grad.transpose(1, 2))

@@ -18,6 +18,7 @@ from megafp8.engine.shelves import ACTIVATIONS
 from megafp8.hardware import Gpu
 from megafp8.model import Runtime, Stage
 from megafp8.model.runtime import DTYPES
+from megafp8.model.stream import stream_dtype
 from megafp8.optim import Rates
 from megafp8.parallel import Grid
 from megafp8.parallel.host import TO_HOST
@@ -95,7 +96,8 @@ def boundary_like(config: Config) -> Tensor:
     """The activations that pass from one stage to the next."""
     parallel, tokens = config.parallel, config.batch.micro_batch_size * config.data.seq_length
     own = tokens // (parallel.cp * (parallel.tp if parallel.splits_tokens else 1))
-    return torch.empty(own, config.model.hidden_size, dtype=DTYPES[config.precision.dtype_name], device=META)
+    dtype = stream_dtype(config.model, DTYPES[config.precision.dtype_name])
+    return torch.empty(own, config.model.hidden_size, dtype=dtype, device=META)
 
 
 def _shelved_bytes(stage: Repeating) -> int:

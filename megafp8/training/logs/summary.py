@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from megafp8.checkpoint.extensions import record_of
-from megafp8.config import Config, ParallelConfig
+from megafp8.config import Config, ModelConfig, ParallelConfig
 from megafp8.config.flags import spelling
 from megafp8.config.parallel import OFFLOADABLE
 from megafp8.fp8.state import fp8_layers
@@ -44,9 +44,20 @@ def _model(config: Config) -> str:
     return (
         f"{count:,} parameters: {model.num_layers} layers, hidden {model.hidden_size}, "
         f"{model.num_attention_heads} heads ({model.kv_heads} K/V), {model.activation} {model.ffn_size}, "
-        f"{model.normalization}, positions {model.position_embedding_type}, "
+        f"{model.normalization}, {_attention(model)}, "
         f"vocabulary {model.vocabulary:,} {'tied' if model.tied else 'untied'}"
     )
+
+
+def _attention(model: ModelConfig) -> str:
+    words = f"positions {model.position_embedding_type}"
+    if model.position_embedding_type == "yarn":
+        words += f" ({model.rotary_scaling_factor:g} x {model.yarn_original_max_position_embeddings:,})"
+    if model.rotary_size and not all(model.rotary_layers):
+        words += f" in {sum(model.rotary_layers)} layers"
+    if model.window is not None:
+        words += f", a window of {model.window + 1:,} in {model.windows.count(model.window)} layers"
+    return words
 
 
 def _frozen(config: Config) -> list[str]:

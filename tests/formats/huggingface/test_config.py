@@ -11,6 +11,7 @@ from tests.checkpoint.models import NULL, assert_same_logits, command, edit_json
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 LLAMA_3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=1e4)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=8, rope_theta=20.0)
 WINDOW = dict(sliding_window=4, head_dim=8)
 QWEN_WINDOW = dict(sliding_window=4, use_sliding_window=True)
 
@@ -25,9 +26,18 @@ def saved(folder, family, **changes):
     [
         ("Mistral", WINDOW | dict(layer_types=[FULL, FULL]), None),
         ("Mistral", WINDOW | dict(layer_types=[SLIDING, SLIDING], model_type="ministral"), None),
-        ("Mistral", dict(layer_types=[FULL, SLIDING], sliding_window=16, max_position_embeddings=16), "past 16 tokens"),
+        ("Mistral", dict(layer_types=[FULL, SLIDING], sliding_window=4, head_dim=8), None),
         ("Qwen2", QWEN_WINDOW | dict(layer_types=None, max_window_layers=2), None),
         ("Qwen2", QWEN_WINDOW | dict(layer_types=[SLIDING, SLIDING]), None),
+        ("Qwen2", QWEN_WINDOW | dict(layer_types=None, max_window_layers=1), None),
+        ("Qwen3", QWEN_WINDOW | dict(layer_types=[SLIDING, FULL]), None),
+        ("Qwen2", dict(rope_parameters=None, rope_theta=20.0, rope_scaling=dict(type="yarn", factor=4.0)), None),
+        ("Qwen3", dict(rope_parameters=YARN | dict(factor=None), max_position_embeddings=24), None),
+        ("Qwen3", dict(rope_parameters=YARN | dict(mscale=3.0, mscale_all_dim=0, beta_fast=0, truncate=None)), None),
+        ("Qwen3", dict(rope_parameters=YARN | dict(mscale=3.0, mscale_all_dim=1.0, attention_factor=1.0)), None),
+        ("Qwen3", dict(rope_parameters=YARN | dict(attn_factor=0.9)), "rope_parameters sets attn_factor to 0.9"),
+        ("SmolLM3", dict(no_rope_layers=None, no_rope_layer_interval=2, rope_parameters=None), None),
+        ("SmolLM3", QWEN_WINDOW | dict(no_rope_layers=[0, 1], layer_types=None), None),
         ("GPT2", dict(num_attention_heads=2), None),
         ("Llama", dict(rope_parameters=None, rope_scaling=dict(type="linear", factor=2.0), rope_theta=50.0), None),
         ("Llama", dict(rope_parameters=LLAMA_3, max_position_embeddings=32), None),
@@ -58,10 +68,14 @@ def test_the_logits_are_those_of_transformers_and_what_is_left_out_is_named(fami
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("Mistral", WINDOW | dict(layer_types=[FULL, SLIDING]), "layer_types .* all layers or for none"),
         ("Mistral", WINDOW | dict(layer_types=[SLIDING]), "layer_types .* each of 2 layers"),
         ("Mistral", WINDOW | dict(layer_types=["chunked_attention"] * 2), "layer_types"),
-        ("Qwen3", QWEN_WINDOW | dict(layer_types=[SLIDING, FULL]), "layer_types"),
+        ("SmolLM3", dict(sliding_window=4, layer_types=[SLIDING, FULL]), "layer_types .* use_sliding_window"),
+        ("SmolLM3", dict(no_rope_layers=[1]), "no_rope_layers should be a list with 0 or 1 for each of 2 layers"),
+        ("Qwen3", dict(rope_parameters=YARN | dict(factor=0.5)), "--rotary-scaling-factor must be at least 1"),
+        ("Qwen3", dict(rope_parameters=YARN | dict(factor=1, attention_factor=2.0)), "attention_factor"),
+        ("Qwen3", dict(rope_parameters=YARN | dict(beta_fast=0.5)), "--yarn-beta-fast must be at least"),
+        ("Qwen3", dict(rope_parameters=YARN | dict(mscale="1")), "mscale should be a number"),
         ("Llama", dict(per_layer_config={"1": dict(rms_norm_eps=0.1)}), "per_layer_config"),
         ("Llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("Llama", dict(rope_parameters=dict(partial_rotary_factor=0.5)), "partial_rotary_factor"),
@@ -81,6 +95,9 @@ def test_what_would_give_other_logits_is_refused(family, changes, named, tmp_pat
         ("Mistral", dict(sliding_window=None, torch_dtype="bfloat16", unsloth_version="2024.9", attention_bias=False)),
         ("Qwen2", dict(sliding_window=32768, max_window_layers=24, use_mrope=False)),
         ("Qwen3", dict(sliding_window=None, rope_scaling=None)),
+        ("Qwen3", dict(rope_parameters=YARN)),
+        ("Ministral", dict(layer_types=[FULL, SLIDING], architectures=["MistralForCausalLM"])),
+        ("SmolLM3", dict(max_window_layers=28, no_rope_layers=[1, 0], pretraining_tp=2, rope_scaling=None)),
         ("GPT2", dict(n_ctx=16, n_special=0, _num_labels=1, task_specific_params={"text-generation": {}})),
     ],
 )

@@ -34,6 +34,9 @@ def saved_with_random_weights(folder, *flags):
         f"{TIED} --rotary-interleaved --add-qkv-bias",
         f"{LLAMA} --rotary-interleaved --qk-layernorm --kv-channels 16 --window-size 3,0",
         f"{LLAMA} --apply-layernorm-1p --rotary-seq-len-interpolation-factor 2",
+        f"{LLAMA} --position-embedding-type yarn --rotary-scaling-factor 4 --rotary-interleaved --use-rope-scaling",
+        f"{LLAMA} --no-rope-freq 2 --window-size 3,0 --fp32-residual-connection",
+        f"{LLAMA} --no-rope-freq 3 --window-size 3,0 --window-attn-skip-freq 1",
         f"{GPT} --apply-layernorm-1p",
         f"{GPT} --disable-bias-linear --squared-relu",
     ],
@@ -50,6 +53,7 @@ def test_transformers_gives_the_logits_of_our_model(flags, corpus, tmp_path):
     [
         (f"{LLAMA} --rotary-percent 0.5", "--rotary-percent 0.5"),
         (f"{LLAMA} --normalization LayerNorm", "--normalization LayerNorm"),
+        (f"{LLAMA} --qk-layernorm --no-rope-freq 2", "Qwen3, cannot reproduce --no-rope-freq"),
         (f"{GPT} --group-query-attention", "--group-query-attention"),
     ],
     ids=lambda flags: flags[-20:],

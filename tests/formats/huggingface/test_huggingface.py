@@ -27,6 +27,8 @@ from tests.runs import config
 LLAMA_3 = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA_3 |= dict(original_max_position_embeddings=8192)
 SHORT = dict(original_max_position_embeddings=64, low_freq_factor=0.5, high_freq_factor=6.0)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=8, rope_theta=20.0)
+FULL, SLIDING = "full_attention", "sliding_attention"
 FAMILIES = {
     "gpt2": ("GPT2", {}),
     "gpt2 untied, exact gelu": ("GPT2", dict(activation_function="gelu", tie_word_embeddings=False)),
@@ -43,6 +45,24 @@ FAMILIES = {
     "qwen2": ("Qwen2", dict(sliding_window=5, use_sliding_window=False)),
     "qwen2 with a window": ("Qwen2", dict(sliding_window=5, use_sliding_window=True, max_window_layers=0)),
     "qwen3": ("Qwen3", dict(head_dim=16)),
+    "qwen2, yarn, a window in the last layer": (
+        "Qwen2",
+        dict(rope_parameters=YARN, sliding_window=5, use_sliding_window=True, max_window_layers=1),
+    ),
+    "qwen3, a window in the first layer": (
+        "Qwen3",
+        dict(head_dim=16, sliding_window=5, use_sliding_window=True, layer_types=[SLIDING, FULL]),
+    ),
+    "yarn, sharper": ("Llama", dict(rope_parameters=YARN | dict(attention_factor=1.5, truncate=False))),
+    "yarn, softer": ("Llama", dict(rope_parameters=YARN | dict(attention_factor=0.7, beta_fast=1, beta_slow=0.1))),
+    "yarn, a pair of scales": ("Llama", dict(rope_parameters=YARN | dict(mscale=0.7, mscale_all_dim=2.0))),
+    "ministral": ("Ministral", dict(sliding_window=5, layer_types=[FULL, SLIDING])),
+    "smollm3": ("SmolLM3", dict(no_rope_layers=[1, 0])),
+    "smollm3, biases, yarn, a window": (
+        "SmolLM3",
+        dict(no_rope_layers=[0, 1], attention_bias=True, mlp_bias=True, rope_parameters=YARN)
+        | dict(sliding_window=5, use_sliding_window=True, tie_word_embeddings=False),
+    ),
 }
 
 
@@ -93,15 +113,11 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
     [
         (dict(model_type="mixtral"), "model_type to 'mixtral'"),
         (dict(hidden_act="gelu"), "hidden_act"),
-        (dict(rope_parameters=dict(rope_type="yarn", factor=4.0)), "rope_type to 'yarn'"),
+        (dict(rope_parameters=dict(rope_type="longrope", factor=4.0)), "rope_type to 'longrope'"),
         (dict(rope_scaling=dict(type="dynamic", factor=4.0)), "'dynamic'"),
         (dict(rope_parameters=LLAMA_3 | dict(high_freq_factor=0.5)), "high_freq_factor"),
         (dict(attention_bias=True), "attention_bias"),
         (dict(quantization_config=dict(quant_method="awq")), "quantization_config sets quant_method to 'awq'"),
-        (
-            dict(model_type="qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1),
-            "use_sliding_window",
-        ),
         (dict(tie_word_embeddings=True), "lm_head.weight differs"),
         (dict(hidden_size="32"), "hidden_size should be a number"),
         (dict(intermediate_size=64), r"gate_proj.weight .* \[48, 32\].* \[64, 32\]"),

@@ -5,6 +5,7 @@ import torch
 import yaml
 
 import megafp8
+from megafp8.config.model import YARN
 from megafp8.errors import UserError
 from megafp8.formats.detect import open_checkpoint, open_folder
 from megafp8.formats.megatron import run_config
@@ -64,8 +65,8 @@ def test_an_unknown_argument_is_named_unless_it_is_off(golden, tmp_path):
 
 
 def test_so_is_a_switch_whose_flag_is_refused(golden, tmp_path):
-    (note,) = open_checkpoint(str(with_args(golden, tmp_path, fp32_residual_connection=True))).notes
-    assert "sets fp32_residual_connection to True" in note
+    (note,) = open_checkpoint(str(with_args(golden, tmp_path, qk_clip=True))).notes
+    assert "sets qk_clip to True" in note
 
 
 def test_a_fork_s_flags_mean_what_its_arguments_do():
@@ -122,6 +123,21 @@ def test_run_config_stands_for_the_arguments(model, golden, tmp_path):
     assert torch.equal(megafp8.load_model(tmp_path)(tokens), megafp8.load_model(golden / "ckpt" / FORM)(tokens))
 
 
+def test_yarn_and_settings_by_layer_under_both_of_their_names(golden, tmp_path):
+    shared = dict(position_embedding_type="yarn", yarn_original_max_position_embeddings=8, yarn_beta_fast=None)
+    shared |= dict(no_rope_freq=2, window_size=[3, 0], window_attn_skip_freq=[0, 1], fp32_residual_connection=True)
+    of_bridge = dict(yarn_rotary_scaling_factor=4.0, yarn_mscale=0.0, yarn_mscale_all_dim=2.0)
+    for folder in (
+        with_args(golden, tmp_path / "lm", **shared, rotary_scaling_factor=4.0, mscale=0.0, mscale_all_dim=2.0),
+        without_args(golden, tmp_path / "bridge", MODEL | OUTER | shared | of_bridge),
+    ):
+        checkpoint = open_checkpoint(str(folder))
+        model = checkpoint.model
+        assert (model.rotary_layers, model.windows, checkpoint.notes) == ((True, False), (None, 3), ())
+        assert [getattr(model, name) for name in YARN] == [4, 8, 32, 1, True, 0, 2]
+        assert model.fp32_residual_connection
+
+
 SCHEDULER = dict(
     max_lr=0.01,
     min_lr=0.0,
@@ -167,7 +183,10 @@ def test_without_either_the_flags_do(golden, tmp_path, capsys):
     [
         ({"activation_func": {"_target_": "megatron.core.activations.fast_gelu"}}, "gated activation_func fast_gelu"),
         ({"num_moe_experts": 8}, "num_experts"),
-        ({"position_embedding_type": "yarn"}, "position_embedding_type"),
+        ({"position_embedding_type": "mrope"}, "position_embedding_type"),
+        ({"position_embedding_type": "yarn", "rotary_percent": 0.5}, "--rotary-percent 0.5"),
+        ({"position_embedding_type": "yarn", "yarn_beta_fast": "32"}, "yarn_beta_fast should be a number"),
+        ({"no_rope_freq": [0, 1, 0]}, "no_rope_freq should be a list with 0 or 1 for each of 2 layers"),
         ({"transformer": "none"}, "transformer should be an object"),
     ],
 )

@@ -98,6 +98,9 @@ RUNS = {
     "wsd": f"{LLAMA} --add-qkv-bias --lr-decay-style WSD --lr-wsd-decay-iters 3 --lr-warmup-fraction 0.1 "
     "--weight-decay-incr-style cosine --start-weight-decay 0 --end-weight-decay 0.3 --adam-beta2 0.9",
     "growing batch": f"{LLAMA} --step-batch-size-schedule 0:2 32:4 --lr-decay-style WSD --lr-wsd-decay-iters 2",
+    "yarn, by layer": f"{LLAMA} --position-embedding-type yarn --rotary-scaling-factor 4 --mscale 0.5 --no-rope-freq 2 "
+    "--no-yarn-correction-range-round-to-int --num-layers 3 --window-size 3,0 --window-attn-skip-freq [0,1,1] --bf16 "
+    "--fp32-residual-connection",
     "skipped steps": f"{LLAMA} --iterations-to-skip 1 3",
 }
 
@@ -246,6 +249,7 @@ def test_flags_turn_the_distributed_optimizer_off_and_replace_the_rest_of_adam(c
     ("trained", "converted", "named"),
     [
         ("--use-rope-scaling --rope-scaling-original-context 64", "", "--rope-scaling-original-context 64"),
+        ("--position-embedding-type yarn --rotary-interleaved", "", "--rotary-interleaved"),
         ("--rotary-base 100.5", "", "--rotary-base 100.5"),
         ("", "--dtype fp8", "--dtype fp8 is for --to hf"),
         ("--init-method-std 1e5 --train-iters 1 --lr 0", "--dtype fp16", "overflows"),

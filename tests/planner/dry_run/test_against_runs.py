@@ -48,6 +48,11 @@ RUNS = {
     "pp2-dp2-uneven": (4, LLAMA, f"--bf16 {layout(pp=2, sharded=True)} --decoder-first-pipeline-num-layers 1"),
     "offloaded": (1, LLAMA, f"{FP8} {NARROW} {EVERYTHING}"),
     "pp2-offloaded": (2, GPT, f"--bf16 {layout(pp=2, virtual=2)} {EVERYTHING} --ffn-hidden-size 2048"),
+    "pp2-fp32-stream": (
+        2,
+        LLAMA,
+        f"--bf16 --fp32-residual-connection {layout(pp=2)} --no-rope-freq 2 --window-size 7,0 --window-attn-skip-freq 4",
+    ),
     "dp2-fsdp": (2, LLAMA, f"{FP8} {NARROW} --use-megatron-fsdp"),
 }
 
