@@ -51,7 +51,7 @@ RUNS = {
     "pp2-fp32-stream": (
         2,
         LLAMA,
-        f"--bf16 --fp32-residual-connection {layout(pp=2)} --no-rope-freq 2 --window-size 7,0 --window-attn-skip-freq 4",
+        f"--bf16 --fp32-residual-connection {layout(pp=2)} --no-rope-freq 2 --window-size 7,0",
     ),
     "dp2-fsdp": (2, LLAMA, f"{FP8} {NARROW} --use-megatron-fsdp"),
 }
