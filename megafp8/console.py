@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from megafp8.printable import short_lines, short_message
-from megafp8.stdio import Results, write_log
+from megafp8.stdio import Results, Summary, write_log
 
 MAX_LOG_LINE_CHARS = 8000  # The summary names all the flags without effect on one line.
 _SIZE_UNITS = ["B", "kB", "MB", "GB"]  # Terabytes stay in GB, to be compared with a card's memory.
@@ -62,6 +62,15 @@ def print_verbatim(text: str) -> None:
         sys.stdout.write_unescaped(f"{text}\n")
     else:
         print(text)
+
+
+def print_command(words: str) -> None:
+    """For flags that are to be copied, among a summary's short lines. They may be as long as a line of the log."""
+    line = f"{short_lines(words, MAX_LOG_LINE_CHARS)}\n"
+    if isinstance(sys.stdout, Summary):
+        sys.stdout.write_unescaped(line)
+    else:
+        sys.stdout.write(line)
 
 
 def size_text(count: float) -> str:

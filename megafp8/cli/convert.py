@@ -7,6 +7,7 @@ from pathlib import Path
 from megafp8.config import TokenizerConfig
 from megafp8.config.flags import Parser, build, flag, flag_fields
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
+from megafp8.console import print_command
 from megafp8.errors import UserError
 
 
@@ -75,7 +76,7 @@ def main(argv: Sequence[str]) -> None:
 
         exported = to_megatron(checkpoint, chosen, dest, options.dtype, file_bytes, run)
         print(f"Wrote {exported.contents} to {dest}, from {checkpoint.path}. Megatron's flags for it:")
-        print(f"  {exported.flags}")
+        print_command(f"  {exported.flags}")
         notes += exported.notes
         has_tokenizer = tokenizer is not None
     for note in notes:
