@@ -31,6 +31,7 @@ class PartStates(TypedDict, total=False):
     owes_evaluation: bool
     wandb_id: str | None
     callbacks: dict[str, Any]
+    fp8_audit: dict[str, float]
 
 
 @dataclass

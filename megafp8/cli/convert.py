@@ -19,6 +19,9 @@ class Conversion:
     dtype: str | None = flag(
         None, "Round the weights; kept as stored if unset.", choices=["bf16", "fp16", "fp32", "fp8"]
     )
+    bf16_layers: tuple[str, ...] = flag(
+        (), "Linear layers that --dtype fp8 leaves in BF16; those of the source's run if unset.", may_be_empty=True
+    )
     ckpt_step: int | None = flag(None, "Take this step instead of the latest.", at_least=0)
     max_shard_gb: float = flag(5.0, "Size of a file, unless one tensor is larger.", at_least=1e-9)
     no_tokenizer: bool = flag(False, "Write only the model.")
@@ -53,6 +56,7 @@ def main(argv: Sequence[str]) -> None:
     run = {name: given[name] for name in _names(MegatronRun) if name in given}
     cases = [
         (options.no_tokenizer, "with --no-tokenizer", " ".join(_names(TokenizerConfig))),
+        (options.dtype != "fp8", "without --dtype fp8", "bf16_layers"),
         (options.to == "hf", "with --to hf", " ".join(run)),
         (bool(run.get("no_load_optim")), "with --no-load-optim", " ".join(run.keys() - {"no_load_optim"})),
     ]
@@ -67,7 +71,10 @@ def main(argv: Sequence[str]) -> None:
     if options.to == "hf":
         from megafp8.formats.huggingface.export import export as to_hf
 
-        config = to_hf(checkpoint, tokenizer, dest, options.dtype, file_bytes)
+        bf16_layers = given.get("bf16_layers", (checkpoint.flags or {}).get("bf16_layers", ()))
+        config = to_hf(checkpoint, tokenizer, dest, options.dtype, file_bytes, bf16_layers)
+        if options.dtype == "fp8" and bf16_layers:
+            notes.append(f"the layers of --bf16-layers {' '.join(bf16_layers)} stay in BF16")
         dtype = "FP8" if options.dtype == "fp8" else config["dtype"]
         print(f"Wrote {config['architectures'][0]} in {dtype} to {dest}, from {checkpoint.path}.")
         has_tokenizer = bool(tokenizer and tokenizer.files())

@@ -94,7 +94,9 @@ def _precision(config: Config) -> Iterator[Case]:
     yield precision.dtype_name == "fp32", "without --bf16 or --fp16", "fp32_residual_connection"
     yield not precision.bf16, "without --bf16", "grad_reduce_in_bf16"
     yield precision.loss_scale, "--loss-scale is fixed", dynamic
-    yield not precision.fp8_format, "without --fp8-format", f"{fp8} fp8_weight_cache_layers"
+    yield not precision.fp8_format, "without --fp8-format", f"{fp8} fp8_weight_cache_layers fp8_audit_interval"
+    yield not (precision.fp8_format or precision.saves_fp8), "without --fp8-format", "bf16_layers"
+    yield config.eval.skip_train, "with --skip-train", "fp8_audit_interval"
     yield not precision.fp8_weight_cache, "without --fp8-weight-cache", "fp8_weight_cache_layers"
     yield precision.recipe != "delayed", "without --fp8-recipe delayed", delayed
     yield not precision.first_last_layers_bf16, "without --first-last-layers-bf16", outer

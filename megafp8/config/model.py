@@ -197,6 +197,7 @@ class PrecisionConfig:
     first_last_layers_bf16: bool = flag(False, "Keep the outermost blocks' GEMMs out of FP8.")
     num_layers_at_start_in_bf16: int = flag(1, "How many at the start.", at_least=0)
     num_layers_at_end_in_bf16: int = flag(1, "How many at the end.", at_least=0)
+    bf16_layers: tuple[str, ...] = flag((), "Regular expressions for the names of linear layers that stay out of FP8.")
     fp8_activations: bool | None = flag(
         None, "Save norm inputs and MLP activations in one byte; on with --fp8-format.", negatable=True
     )
@@ -208,6 +209,9 @@ class PrecisionConfig:
         None, "Cache this many layers on each pipeline rank instead, whether or not they fit.", at_least=0
     )
     fp8_stats_interval: int | None = flag(None, "As --layer-stats-interval, in a run with FP8.", at_least=1)
+    fp8_audit_interval: int | None = flag(
+        None, "Every N steps, take a microbatch again without FP8, and record each layer's gradient error.", at_least=1
+    )
 
     @property
     def dtype_name(self) -> str:
@@ -219,6 +223,10 @@ class PrecisionConfig:
             return None
         delayed = self.fp8_amax_history_len or self.fp8_amax_compute_algo or self.fp8_margin
         return self.fp8_recipe or ("delayed" if delayed else "tensorwise")
+
+    @property
+    def audit_interval(self) -> int | None:
+        return self.fp8_audit_interval if self.fp8_format else None
 
     @property
     def saves_fp8(self) -> bool:

@@ -67,7 +67,7 @@ class Engine:
             self.model.stages = [replace(stage, guide=g) for stage, g in zip(self.model.stages, guides, strict=True)]
         self.loss_names = loss_names(config)
         own_tokens = config.batch.micro_batch_size * config.data.seq_length // (self.grid.cp.size * self.grid.sp.size)
-        self._pipeline = Pipeline((own_tokens, config.model.hidden_size), self.model.stream_dtype, runtime)
+        self.pipeline = Pipeline((own_tokens, config.model.hidden_size), self.model.stream_dtype, runtime)
         self._observers: list[Observer] = []
 
     def compute_gradients(
@@ -193,7 +193,7 @@ class Engine:
         stages = self.model.stages
         for observer in self._observers:
             stages = [observer.stage(stage) for stage in stages]
-        return self._pipeline.execute(stages, microbatches, inputs, training, self._after_forward)
+        return self.pipeline.execute(stages, microbatches, inputs, training, self._after_forward)
 
     def _observed_update(self, update: SegmentUpdate) -> SegmentUpdate:
         for observer in self._observers:

@@ -16,6 +16,7 @@ from megafp8.model.dropout import Dropout
 from megafp8.model.freezing import Stack, stacked_unless_alike
 from megafp8.model.layer import Layer
 from megafp8.model.linear import Linear
+from megafp8.model.linear_names import LINEARS, kept_in_bf16, linear_weights, within_block
 from megafp8.model.norm import Norm
 from megafp8.model.parameter import Init, Kind, Parameter, split, vector
 from megafp8.model.runtime import Runtime
@@ -30,7 +31,6 @@ from megafp8.parallel import SOLO, Group
 HIDING_WIDTH = 3400
 Adapter = TokenBranch | SequenceBranch | UserActivation | UserAttention
 AnAdapter = TypeVar("AnAdapter", bound=Adapter)
-LINEARS = {"attention": ("qkv", "attention_out"), "mlp": ("mlp_in", "down")}  # The two of each kind of sublayer.
 
 
 def block_specs(layer: int, config: Config) -> list[LayerSpec]:
@@ -42,13 +42,8 @@ def block_specs(layer: int, config: Config) -> list[LayerSpec]:
     return layers_at(site, config.user_code.block or standard_block)
 
 
-def linear_names(specs: Sequence[LayerSpec]) -> list[str]:
-    """Of a block's linear layers, within the block."""
-    return [_within_block(spec, name) for spec in specs for name in LINEARS.get(spec.kind, ())]
-
-
 class BlockBuilder:
-    """Builds the layers of block number `layer`. The users' modules among them are left in `adapters`."""
+    """Builds the layers of block number `layer`. Their parts are left in `linears`, and the users' in `adapters`."""
 
     def __init__(
         self, layer: int, config: Config, runtime: Runtime, fp8: Fp8State, rope: Callable[[int], Tensor]
@@ -61,6 +56,7 @@ class BlockBuilder:
         self._rope = rope
         self._stream_type = StreamType.of(config.model, runtime)
         self.adapters: list[Adapter] = []
+        self.linears: dict[str, Linear] = {}
 
     def build(self, specs: Sequence[LayerSpec]) -> list[Layer]:
         layers: list[Layer] = []
@@ -86,7 +82,7 @@ class BlockBuilder:
         outputs = [_Output("q", q_width, SOLO), _Output("k", kv_width, grid.kv), _Output("v", kv_width, grid.kv)]
         first = self._column_linear(spec, outputs, has_bias=model.add_qkv_bias or not model.disable_bias_linear)
         replacement = self._adapter(UserAttention, self._name(spec, "attention_core"), spec.make) if spec.make else None
-        dropout_key = self._config.random.seed, _within_block(spec, "attention"), self._layer
+        dropout_key = self._config.random.seed, within_block(spec, "attention"), self._layer
         prefix = self._name(spec, "")
         core = AttentionCore(self._layer, prefix, dropout_key, self._config, self._runtime, self._rope, replacement)
         recomputes = "core_attn" in self._config.compute.recomputed
@@ -117,17 +113,19 @@ class BlockBuilder:
             bias = vector(self._name(spec, f"{name}.bias"), hidden, 0.0, grid, partial=own_tokens)
         if spec.after:
             after = self._adapter(TokenBranch, self._name(spec, f"{spec.kind}_after"), spec.after)
-        dropout_key = make_key(config.random.seed, "dropout", self._layer, _within_block(spec, name))
+        dropout_key = make_key(config.random.seed, "dropout", self._layer, within_block(spec, name))
+        # Both weight gradients are formed from what the sublayer saves, so one layer in BF16 keeps all of that so.
+        has_bf16_layer = bool(kept_in_bf16(linear_weights(self._layer, [spec], config), config))
         return Sublayer(
             norm=Norm(self._name(spec, f"{spec.kind}_norm"), hidden, model, self._runtime, partial=own_tokens),
             first=first,
             core=core,
-            second=self._linear(_within_block(spec, name), weight, bias=None, column=False),
+            second=self._linear(within_block(spec, name), weight, bias=None, column=False),
             bias=bias,
             after=after,
             dropout=Dropout(config.random.hidden_dropout, dropout_key, self._runtime.kernels),
             stream_type=self._stream_type,
-            saves_fp8=config.precision.saves_fp8,
+            saves_fp8=config.precision.saves_fp8 and not has_bf16_layer,
             recomputes=recomputes,
             postpones=postpones,
         )
@@ -147,15 +145,17 @@ class BlockBuilder:
         init = _init(self._config, sum(output.rows for output in outputs), hidden, branches=1)
         weight = stacked("weight", (hidden,), "matrix", init)
         bias = stacked("bias", (), "vector", Init()) if has_bias else None
-        return self._linear(_within_block(spec, name), weight, bias, column=True)
+        return self._linear(within_block(spec, name), weight, bias, column=True)
 
     def _linear(self, name: str, weight: Parameter | Stack, bias: Parameter | Stack | None, column: bool) -> Linear:
-        in_fp8 = self._layer in self._fp8.layers
+        full_name = f"layers.{self._layer}.{name}"
+        in_fp8 = full_name in self._fp8.linears
         if isinstance(weight, Parameter):
             weight.in_fp8_gemm = in_fp8
         fp8_wgrad = not (in_fp8 and self._config.precision.no_fp8_wgrad)
-        recipe = self._fp8.recipe(self._layer, name)
-        return Linear(weight, bias, column, recipe, self._runtime, fp8_wgrad, self._config.parallel.overlaps_tp)
+        recipe, overlaps = self._fp8.recipe(self._layer, name), self._config.parallel.overlaps_tp
+        self.linears[full_name] = Linear(weight, bias, column, recipe, self._runtime, fp8_wgrad, overlaps)
+        return self.linears[full_name]
 
     def _adapter(self, kind: Callable[[str, Make, Config, Runtime], AnAdapter], name: str, make: Make) -> AnAdapter:
         adapter = kind(name, make, self._config, self._runtime)
@@ -163,7 +163,7 @@ class BlockBuilder:
         return adapter
 
     def _name(self, spec: LayerSpec, name: str) -> str:
-        return f"layers.{self._layer}.{_within_block(spec, name)}"
+        return f"layers.{self._layer}.{within_block(spec, name)}"
 
 
 class _Output(NamedTuple):
@@ -172,10 +172,6 @@ class _Output(NamedTuple):
     name: str
     rows: int
     replicas: Group  # The tensor-parallel ranks that hold the same share of it.
-
-
-def _within_block(spec: LayerSpec, name: str) -> str:
-    return f"{spec.name}.{name}" if spec.name else name
 
 
 def _init(config: Config, rows: int, columns: int, branches: int) -> Init:

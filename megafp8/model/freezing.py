@@ -1,7 +1,6 @@
 """`--freeze`: which logical tensors do not train, and stacked parameters of which only some do."""
 
 import itertools
-import re
 from collections.abc import Collection, Sequence
 
 import torch
@@ -10,26 +9,17 @@ from torch import Tensor
 from megafp8.errors import UserError
 from megafp8.fp8 import WeightMemo
 from megafp8.model.parameter import Parameter
-
-SHOWN_NAMES = 24
+from megafp8.model.patterns import matches, require_matches
 
 
 def is_frozen(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern may match anywhere in the logical tensor's name."""
-    return any(re.search(pattern, name) for pattern in patterns)
+    """`name` is a logical tensor's."""
+    return matches(name, patterns)
 
 
 def require_sound_patterns(patterns: Sequence[str], names: Collection[str]) -> None:
     """`names` are those of the whole model's tensors that would train."""
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise UserError(f"--freeze {pattern} is no regular expression: {error}. For any text, write .*") from None
-        if not any(is_frozen(name, [pattern]) for name in names):
-            kinds = list(dict.fromkeys(re.sub(r"^layers\.\d+", "layers.N", name) for name in names))
-            shown = ", ".join(kinds if len(kinds) <= SHOWN_NAMES else [*kinds[:SHOWN_NAMES], "..."])
-            raise UserError(f"--freeze {pattern} matches no tensor that would train. They are called {shown}.")
+    require_matches("--freeze", patterns, names, "tensor that would train")
     if patterns and all(is_frozen(name, patterns) for name in names):
         raise UserError("--freeze leaves no tensor to train. Narrow it, or give --skip-train in its place.")
 

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from megafp8.config import ComputeConfig, Config
 from megafp8.fp8 import Amaxes, Fp8State
-from megafp8.model.block import Adapter, BlockBuilder, block_specs, linear_names
+from megafp8.model.block import Adapter, BlockBuilder, block_specs
 from megafp8.model.embedding import Embedding, vocabulary_matrix
 from megafp8.model.freezing import is_frozen
 from megafp8.model.guide import STAY, Guide, Stop
 from megafp8.model.inputs import Inputs
 from megafp8.model.layer import Layer, Residual
+from megafp8.model.linear import Linear
+from megafp8.model.linear_names import fp8_linears
 from megafp8.model.loss import Head
 from megafp8.model.parameter import Parameter
 from megafp8.model.rope import rope_table
@@ -138,7 +140,7 @@ class GPT:
         blocks_by_stage = config.parallel.stage_layers(model.num_layers)
         own_stages = range(grid.pp.rank, len(blocks_by_stage), grid.pp.size)
         specs = {block: block_specs(block, config) for stage in own_stages for block in blocks_by_stage[stage]}
-        linears = {block: linear_names(layers) for block, layers in specs.items()}
+        linears = {block: fp8_linears(block, layers, config) for block, layers in specs.items()}
         self.fp8 = Fp8State(config, linears, runtime.kernels, runtime.device)
 
         @functools.lru_cache(maxsize=1)
@@ -147,6 +149,7 @@ class GPT:
 
         self.stages: list[Stage] = []
         self.adapters: list[Adapter] = []  # Around the users' modules.
+        self.linears: dict[str, Linear] = {}  # The blocks', by name.
         for stage in own_stages:
             embedding = Embedding(config, runtime) if stage == 0 else None
             blocks = []
@@ -154,6 +157,7 @@ class GPT:
                 builder = BlockBuilder(block, config, runtime, self.fp8, rope)
                 blocks.append(Block(block, builder.build(specs[block])))
                 self.adapters += builder.adapters
+                self.linears |= builder.linears
             head = None
             if stage == len(blocks_by_stage) - 1:
                 if model.tied and embedding:

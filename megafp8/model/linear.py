@@ -223,4 +223,6 @@ def _add_product(weight: Parameter, left: Matrix, right: Matrix, kernels: Kernel
         multiply(kernels, left, right, out, bias=None, accumulate=accumulate)
 
     weight.add_product(product, kernels)
+    if weight.on_product:
+        weight.on_product(left, right)
     weight.grad_ready()

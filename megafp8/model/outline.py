@@ -20,6 +20,8 @@ from megafp8.model.block import block_specs
 from megafp8.model.freezing import is_frozen, require_sound_patterns
 from megafp8.model.gpt import GPT
 from megafp8.model.inputs import LM_LOSS, Inputs
+from megafp8.model.linear_names import kept_in_bf16, linear_weights
+from megafp8.model.patterns import require_matches
 from megafp8.model.runtime import DTYPES, Gradient, Runtime, Tape, unwind
 from megafp8.model.z_loss import Z_LOSS
 from megafp8.parallel import Totals
@@ -79,6 +81,22 @@ def frozen_names(config: Config) -> list[str]:
     names = [name for name in model.shapes if name not in model.frozen]
     require_sound_patterns(patterns, names)
     return [name for name in names if is_frozen(name, patterns)]
+
+
+def linear_layers(config: Config) -> dict[str, list[str]]:
+    """The names of all blocks' linear layers, in order, each with those of its logical matrices."""
+    blocks = (linear_weights(block, block_specs(block, config), config) for block in range(config.model.num_layers))
+    return {name: weights for block in blocks for name, weights in block.items()}
+
+
+def bf16_linears(config: Config) -> list[str]:
+    """The linear layers that `--bf16-layers` keeps out of FP8. It refuses patterns that cannot be meant."""
+    if not (patterns := config.precision.bf16_layers):
+        return []
+    linears = linear_layers(config)
+    names = [*linears, *(weight for weights in linears.values() for weight in weights)]
+    require_matches("--bf16-layers", patterns, names, "linear layer, nor any matrix of one")
+    return kept_in_bf16(linears, config)
 
 
 def logical_shapes(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> dict[str, tuple[int, ...]]:

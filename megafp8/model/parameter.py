@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megafp8.extension.definition import ParameterInfo
 from megafp8.fp8 import WeightMemo
+from megafp8.fp8.gemm import Matrix
 from megafp8.kernels import Kernels
 from megafp8.kernels.definitions.random import make_key
 from megafp8.parallel import SOLO, Box, Grid, Group, Piece
@@ -16,6 +17,7 @@ from megafp8.parallel import SOLO, Box, Grid, Group, Piece
 # A linear layer's matrix; a gain or a bias; the embedding or the output matrix; the table of learned positions;
 # or any parameter of a user's module.
 Kind = Literal["matrix", "vector", "words", "positions", "extension"]
+ProductHook = Callable[[Matrix, Matrix], None]  # Takes the columns of the output's gradient, and the input's.
 BoxReader = Callable[[str, Box], Tensor]  # Gives this box of this logical tensor.
 
 
@@ -69,6 +71,7 @@ class Parameter:
         self.memo = WeightMemo()
         self.wait: Callable[[], object] = lambda: None  # Returns once `data` has arrived.
         self.on_complete: Callable[[], None] = lambda: None  # Called once the step's gradient is whole.
+        self.on_product: ProductHook | None = None  # A linear layer calls it once `grad` has its product.
         self.completes_each_microbatch = False  # If so, `on_complete` is called for each microbatch's gradient.
         self.begin_step(1, rounding=None)
 

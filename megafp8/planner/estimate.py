@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,10 @@ from megafp8.config import Config, ParallelConfig
 from megafp8.engine.memory import MemoryUse
 from megafp8.fp8.state import cached_layers, fp8_layers
 from megafp8.hardware import Gpu
-from megafp8.model.outline import frozen_names, outline
+from megafp8.model.block import block_specs
+from megafp8.model.linear_names import fp8_linears
+from megafp8.model.outline import bf16_linears, frozen_names, outline
+from megafp8.model.twin import reference_config
 from megafp8.parallel.host import TO_CARD, TO_HOST
 from megafp8.pipeline.schedules import rank_order
 from megafp8.planner.dry_run.repeats import Effect
@@ -20,6 +23,8 @@ from megafp8.planner.dry_run.waits import Route, exposed_seconds
 from megafp8.planner.links import busiest_link_seconds, is_outward, is_streamed, wire_seconds
 from megafp8.planner.parts import NO_RECOMPUTATION, Part, Parts
 from megafp8.planner.plan import needed_bytes
+
+Patterns = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,17 @@ def estimate(config: Config, parts: Parts) -> Estimate:
     tokens = count * parallel.dp * config.batch.micro_batch_size * config.data.seq_length
     rough = max(_rough_bytes(config, rank, stages, by_stage, count) for rank in {0, 1 % parallel.pp, parallel.pp - 1})
     idle = bubble_seconds(turns, virtual, count)
-    return Estimate(count * busiest.compute, count * busiest.traffic, idle, update, tokens, rough)
+    compute = count * busiest.compute + _audit_seconds(config, parts)
+    return Estimate(compute, count * busiest.traffic, idle, update, tokens, rough)
+
+
+def _audit_seconds(config: Config, parts: Parts) -> float:
+    """A step's share of an audit, in which one microbatch passes through all stages in turn, without FP8."""
+    if not (interval := config.precision.audit_interval):
+        return 0.0
+    passed = [part for stage in _stages(reference_config(config), parts, microbatches=1) for part in stage]
+    whole = _sum(_cost(part, config.parallel, parts.gpu) for part in passed)
+    return (whole.compute + whole.traffic) / interval
 
 
 def bubble_seconds(turns: Sequence[float], virtual: int, microbatches: int) -> float:
@@ -89,12 +104,16 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
 
     by_stage, ranks = config.parallel.stage_layers(config.model.num_layers), config.parallel.pp
     by_rank = [[layer for layers in by_stage[rank::ranks] for layer in layers] for rank in range(ranks)]
-    cached = {layer for own in by_rank for layer in cached_layers(config, own)}
-    alike, freezes = _first_alike(config), _freezes_by_block(config)
+    casting = _blocks_that_cast(config)
+    cached = {layer for own in by_rank for layer in cached_layers(config, [each for each in own if each in casting])}
+    alike = _first_alike(config)
+    freezes, in_bf16 = (_patterns_by_block(names(config), config) for names in (frozen_names, bf16_linears))
 
     @functools.cache
-    def block(fp8: bool, caches: bool, spared: bool, offloads: bool, freeze: tuple[str, ...], like: int) -> Part:
-        changes: dict[str, Any] = dict(fp8_weight_cache=caches, freeze=freeze)
+    def block(
+        fp8: bool, caches: bool, spared: bool, offloads: bool, freeze: Patterns, bf16: Patterns, like: int
+    ) -> Part:
+        changes: dict[str, Any] = dict(fp8_weight_cache=caches, freeze=freeze, bf16_layers=bf16)
         if not fp8:
             changes.update(fp8_format=None, fp8_activations=config.precision.saves_fp8)
         if spared:
@@ -107,7 +126,15 @@ def _stages(config: Config, parts: Parts, microbatches: int) -> list[list[Part]]
     recomputed = compute.recompute_num_layers if spares_some else config.model.num_layers
     stages = [
         [
-            block(layer in in_fp8, layer in cached, at >= recomputed, layer in offloaded, freezes[layer], alike[layer])
+            block(
+                layer in in_fp8,
+                layer in cached,
+                at >= recomputed,
+                layer in offloaded,
+                freezes[layer],
+                in_bf16[layer],
+                alike[layer],
+            )
             for at, layer in enumerate(layers)
         ]
         for layers in by_stage
@@ -128,10 +155,17 @@ def _first_alike(config: Config) -> list[int]:
     return [kinds.index(kind) for kind in kinds]
 
 
-def _freezes_by_block(config: Config) -> list[tuple[str, ...]]:
-    """For each block, patterns that freeze the same tensors in a model of that block alone."""
-    found: list[tuple[str, ...]] = [()] * config.model.num_layers
-    for name in frozen_names(config):
+def _blocks_that_cast(config: Config) -> Collection[int]:
+    """Those with any product in FP8."""
+    if not (config.precision.bf16_layers or config.user_code.block):
+        return fp8_layers(config)
+    return {block for block in fp8_layers(config) if fp8_linears(block, block_specs(block, config), config)}
+
+
+def _patterns_by_block(names: Sequence[str], config: Config) -> list[Patterns]:
+    """For each block, patterns that match the same tensors or layers in a model of that block alone."""
+    found: list[Patterns] = [()] * config.model.num_layers
+    for name in names:
         if name.startswith("layers."):
             _, block, within = name.split(".", 2)
             found[int(block)] += (f"^{re.escape(f'layers.0.{within}')}$",)

@@ -40,12 +40,14 @@ _THREE_STAGES = EVEN_PIPELINE | dict(
     decoder_last_pipeline_num_layers=0,
     first_last_layers_bf16=False,
     fp8_weight_cache_layers=None,
+    fp8_audit_interval=None,
     global_batch_size=None,
     notes=(),
 )
 _BLOCKS_ONLY = NO_RECOMPUTATION | dict(
     fp8_format=None,
     fp8_activations=None,
+    bf16_layers=(),
     fp8_weight_cache=False,
     fp8_param_gather=False,
 )

@@ -11,7 +11,7 @@ from megafp8.config import Config, ParallelConfig
 from megafp8.engine.memory import MemoryUse
 from megafp8.hardware import Gpu
 from megafp8.kernels.backends.discovery import WORKSPACE_BYTES
-from megafp8.model.outline import frozen_names
+from megafp8.model.outline import bf16_linears, frozen_names
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel.grid import Grid, Uses
 from megafp8.parallel.rounds import MOST_AHEAD
@@ -61,6 +61,7 @@ class Plan:
 def make_plan(config: Config, gpu: Gpu, give_up: bool = False, only: Sequence[int] = ()) -> Plan:
     """Dry-run a settled configuration, on all pipeline ranks or `only` some. `give_up` stops at one that is over."""
     frozen_names(config)  # A mistake in --freeze is refused here as it is in a run.
+    bf16_linears(config)
     microbatches = microbatch_count(config)
     ranks = []
     for rank in only or range(config.parallel.pp):

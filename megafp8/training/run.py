@@ -23,7 +23,7 @@ from megafp8.engine import Engine
 from megafp8.engine.runtime import make_runtime
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.detect import open_folder
-from megafp8.model.outline import frozen_names, loss_names
+from megafp8.model.outline import bf16_linears, frozen_names, loss_names
 from megafp8.model.user.checks import check_user_code
 from megafp8.optim import Schedule
 from megafp8.optim.loss_scale import LossScale
@@ -203,6 +203,7 @@ class _Builder:
             loss_names(config)
             record_of(config)
             frozen_names(config)
+            bf16_linears(config)
         require_same_on_all_ranks(tokenizer, control)
         if config.user_code.dataset or conversations:
             self._require_same_datasets(streams, config)

@@ -20,6 +20,7 @@ from megafp8.training.guards.stopping import Requests
 from megafp8.training.guards.stragglers import Stragglers
 from megafp8.training.guards.weight_checks import require_equal_replicas, require_finite_weights
 from megafp8.training.lineage import Lineage
+from megafp8.training.logs.fp8_audit import Fp8AuditLog
 from megafp8.training.logs.layer_statistics import LayerStatisticsLog
 from megafp8.training.logs.profiling import Profiler
 from megafp8.training.logs.reporter import Reporter, StepFacts
@@ -56,6 +57,7 @@ class Trainer:
         self._profiler = Profiler(config, run.control.rank, device)
         own_callbacks = [LayerStatisticsLog(run, reporter.metrics), self._profiler]
         self._callbacks = Callbacks(own_callbacks, config.user_code.callbacks, run, requests, reporter.metrics)
+        self._audit = Fp8AuditLog(run, reporter)
         self._lineage = Lineage(run)
         self._rollbacks = Rollbacks(run, self._lineage)
         self._rolls_back = config.control.spike_action == "rollback"
@@ -82,6 +84,8 @@ class Trainer:
         )
         if callbacks := self._callbacks.state_dict():
             states["callbacks"] = callbacks
+        if self._audit.levels:
+            states["fp8_audit"] = dict(self._audit.levels)
         return states
 
     def load_state_dict(self, states: PartStates) -> None:
@@ -89,6 +93,7 @@ class Trainer:
         self._spikes = SpikeGuard.restored(states.get("spikes"), self._run.progress.iteration)
         self._owes_evaluation = states.get("owes_evaluation", False)
         self._callbacks.load_state_dict(states.get("callbacks", {}))
+        self._audit.levels = dict(states.get("fp8_audit", {}))
         self._non_finite_steps = 0  # In a row, apart from FP16's search for its loss scale.
         self._save_due: str | None = None  # The reason for a save that is waiting for a finite step.
         self._batches.forget()
@@ -163,7 +168,7 @@ class Trainer:
 
         loss_scale = run.loss_scale.value
         memory_watch = contextlib.nullcontext() if self._memory_measured else measured(engine)
-        with memory_watch as memory, self._stragglers.timed(progress.iteration):
+        with memory_watch as memory, self._audit.if_due(progress.iteration), self._stragglers.timed(progress.iteration):
             outcome = engine.compute_gradients(microbatches, progress.iteration, loss_scale, self._vote)
         self._memory_measured = True
         votes = Votes(**outcome.votes)

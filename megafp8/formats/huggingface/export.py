@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +18,9 @@ from megafp8.checkpoint.lazy import Lazy, concatenated, new_chunk, row_chunks, s
 from megafp8.checkpoint.new_folder import staged_folder
 from megafp8.checkpoint.restore import weight_reader
 from megafp8.checkpoint.tensor_file import write_tensors
-from megafp8.config import ModelConfig
+from megafp8.config import Config, ModelConfig
 from megafp8.errors import UserError
+from megafp8.extension.definition import NO_EXTENSION
 from megafp8.files import write_synced
 from megafp8.formats.exporting import finite, require_exportable, shared_dtype
 from megafp8.formats.huggingface import fp8
@@ -29,7 +30,7 @@ from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
 from megafp8.formats.huggingface.names import is_gpt2, tensor_map
 from megafp8.formats.huggingface.reader import CONFIG
 from megafp8.formats.tensor_map import split_name
-from megafp8.model.outline import logical_shapes
+from megafp8.model.outline import bf16_linears, linear_layers, logical_shapes
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer
@@ -46,11 +47,16 @@ class _Entry(NamedTuple):
 
 
 def export(
-    checkpoint: Checkpoint, tokenizer: Tokenizer | None, folder: Path, dtype: str | None, shard_bytes: int
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    folder: Path,
+    dtype: str | None,
+    shard_bytes: int,
+    bf16_layers: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Fill a new or empty folder, and return its configuration. Without `dtype`, no weight is rounded.
 
-    Under "fp8" the blocks' matrices are in FP8, and all else is in BF16.
+    Under "fp8" the blocks' matrices are in FP8, but for those of the `bf16_layers`, and all else is in BF16.
     """
     require_exportable(checkpoint, tokenizer, "Hugging Face")
     model, config = checkpoint.model, to_config(checkpoint.model)
@@ -63,9 +69,10 @@ def export(
     tensors = _tensors(checkpoint, plain_dtype)
     entries = {key: _Entry([(key, plain_dtype, tensor.shape)], _chunks(tensor)) for key, tensor in tensors.items()}
     if dtype == "fp8":
-        matrices = {key: tensors[key] for key in _linear_keys(model)}
+        cast, kept = _linear_keys(model, bf16_layers)
+        matrices = {key: tensors[key] for key in cast}
         form = fp8.form_for(matrices.values())
-        config["quantization_config"] = form.config
+        config["quantization_config"] = form.config_without([key.removesuffix(".weight") for key in kept])
         entries |= {key: _in_fp8(key, matrix, form) for key, matrix in matrices.items()}
     split = split_state_dict_into_shards_factory(
         entries,
@@ -132,15 +139,24 @@ def _chunks(tensor: Lazy) -> Iterator[Tensor]:
         yield new_chunk(box.size, tensor.dtype).copy_(tensor.read(box))
 
 
-def _linear_keys(model: ModelConfig) -> list[str]:
-    """Of the blocks' matrices."""
+def _linear_keys(model: ModelConfig, bf16_layers: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Of the blocks' matrices: those to be cast, and those of the linear layers that the patterns name."""
     if is_gpt2(model):
         raise UserError(
             "A GPT-2 model cannot be exported with --dtype fp8: transformers keeps its matrices in Conv1D layers, "
             "for which no FP8 form is loaded. Use --dtype bf16."
         )
-    table, shapes = tensor_map(model), logical_shapes(model)
-    return [table.key(name) for name, shape in shapes.items() if len(shape) == 2 and split_name(name).layer is not None]
+    config = Config.of_model(model, NO_EXTENSION).replace(bf16_layers=tuple(bf16_layers))
+    table, named = tensor_map(model), bf16_linears(config)
+    cast: list[str] = []
+    kept: list[str] = []
+    for linear, weights in linear_layers(config).items():
+        (kept if linear in named else cast).extend(map(table.key, weights))
+    if not cast:
+        raise UserError(
+            f"--bf16-layers {' '.join(bf16_layers)} leaves no layer in FP8. Narrow it, or use --dtype bf16."
+        )
+    return cast, kept
 
 
 def _in_fp8(key: str, matrix: Lazy, form: fp8.Form) -> _Entry:

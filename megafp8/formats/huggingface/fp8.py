@@ -53,7 +53,12 @@ class Form:
     block: Block
     scale_suffix: str
     scale_precision: torch.dtype  # Scales are rounded to this before they are used, and are stored in FP32.
-    config: dict[str, Any]  # The `quantization_config`.
+    config: dict[str, Any]  # The `quantization_config`, without the modules that are not in FP8.
+    lists_of_others: tuple[str, ...]  # Its keys that name those.
+
+    def config_without(self, modules: Collection[str]) -> dict[str, Any]:
+        """The output layer is never in FP8."""
+        return self.config | {key: [HEAD, *modules] for key in self.lists_of_others}
 
 
 _BY_BLOCK = Form(
@@ -65,9 +70,8 @@ _BY_BLOCK = Form(
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": list(_SQUARE),
-        "modules_to_not_convert": [HEAD],  # For transformers.
-        "ignored_layers": [HEAD],  # For vLLM.
     },
+    lists_of_others=("modules_to_not_convert", "ignored_layers"),  # For transformers, and for vLLM.
 )
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _BY_ROW = Form(
@@ -85,8 +89,8 @@ _BY_ROW = Form(
                 "input_activations": {**_FLOAT8, "strategy": "token", "dynamic": True},
             }
         },
-        "ignore": [HEAD],
     },
+    lists_of_others=("ignore",),
 )
 
 

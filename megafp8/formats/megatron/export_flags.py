@@ -24,9 +24,10 @@ _RUN_SECTIONS = ("random", "precision", "optimizer", "batch", "data", "fim")
 # Of those sections. The schedule gives the run's length, and the rest choose how it is stored or started.
 _LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embedding_init_method_std
     init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers
-    fp8_stats_interval use_precision_aware_optimizer main_grads_dtype exp_avg_dtype exp_avg_sq_dtype"""
+    fp8_stats_interval fp8_audit_interval use_precision_aware_optimizer main_grads_dtype exp_avg_dtype
+    exp_avg_sq_dtype"""
 # Megatron lacks these, or trains otherwise under them.
-NOT_CARRIED = ("freeze", "sft", "rampup_batch_size", "z_loss_coeff", "use_z_loss")
+NOT_CARRIED = ("freeze", "sft", "rampup_batch_size", "z_loss_coeff", "use_z_loss", "bf16_layers")
 
 
 def model_flags(model: ModelConfig) -> Flags:

@@ -1,6 +1,7 @@
 """Take one rank's real training step on `meta` tensors, which have shapes but no memory."""
 
 import functools
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import cast
 
@@ -12,6 +13,7 @@ from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
+from megafp8.engine.audit import StepAudit
 from megafp8.engine.memory import MemoryUse, Tracker, cache_bytes, measured, measured_too
 from megafp8.engine.observer import Observer
 from megafp8.engine.shelves import ACTIVATIONS
@@ -55,7 +57,8 @@ def has_fp8_gemm(config: Config, gpu: Gpu) -> bool:
 def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, primed: bool = False) -> DryRun:
     """A step of `microbatches`, on any of the ranks at this place in the pipeline: they all hold the same shapes.
 
-    It is a run's first step unless `primed`. Later ones are quicker under delayed scaling, and hold no more.
+    It is a run's first step unless `primed`. Later ones are quicker under delayed scaling, and hold no more. In a
+    run that audits FP8, it is a step that does.
     """
     engine, meter = dry_engine(config, gpu, pipeline_rank)
     if primed and engine.model.fp8.history:
@@ -63,7 +66,8 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     offloaded_state = engine.runtime.link.host_bytes
     taken, tracker = _enough(config, microbatches), MetaTracker()
     shortcut = _Shortcut(config, taken, microbatches, tracker, meter)
-    with engine.observed_by(shortcut), measured(engine, tracker) as memory:
+    audit = StepAudit(engine).taken() if config.precision.audit_interval else nullcontext()
+    with engine.observed_by(shortcut), measured(engine, tracker) as memory, audit:
         outcome = engine.compute_gradients([blank_microbatch(config)] * taken, iteration=1)
     cache = len(engine.model.fp8.cached_layers), cache_bytes(engine)
     with measured_too(engine, memory, MetaTracker()):

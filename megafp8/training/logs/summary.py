@@ -8,7 +8,7 @@ from megafp8.config import Config, ModelConfig, ParallelConfig
 from megafp8.config.flags import spelling
 from megafp8.config.parallel import OFFLOADABLE
 from megafp8.fp8.state import fp8_layers
-from megafp8.model.outline import frozen_names, outline
+from megafp8.model.outline import bf16_linears, frozen_names, outline
 from megafp8.model.z_loss import Z_LOSS
 from megafp8.optim.storage import fp8_gather_obstacle
 from megafp8.training.changes import Reach
@@ -118,6 +118,8 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
         format = "e4m3" if precision.recipe == "blockwise" else precision.fp8_format
         emulated = ", emulated" if config.compute.device == "cpu" else ""
         parts.append(f"FP8 GEMMs in {len(fp8_layers(config))} layers ({format}, {precision.recipe}{emulated})")
+        if kept := bf16_linears(config):
+            parts.append(f"{len(kept)} of the linear layers kept out of FP8 by name")
         if precision.fp8_weight_cache and not config.parallel.streams_weights:
             count = precision.fp8_weight_cache_layers
             parts.append(f"weight casts cached in {'all layers' if count is None else f'up to {count} layers a rank'}")

@@ -1,0 +1,100 @@
+"""Small summaries of the linear layers' weight gradients, so that two sets can be compared without keeping either.
+
+Each row and each column of a gradient gets a random sign, and the matrix is folded, by adding, into at most 256 x 256.
+That is linear, so the difference of two sketches is the sketch of the difference, and the ranks' sketches of their
+shards add up to that of the whole. The cross terms cancel on average, so a sketch has its matrix's norm: exactly if
+nothing was folded, and otherwise to a fraction of a percent, or a few percent if a few rows or columns hold all of it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from megafp8.arithmetic import round_up
+from megafp8.fp8.gemm import Matrix
+from megafp8.kernels.definitions.random import make_key, random_bits
+from megafp8.model.freezing import parts_of
+from megafp8.model.linear import Linear
+from megafp8.model.parameter import Parameter
+from megafp8.parallel import Piece
+
+SIDE = 256
+
+
+class Sketches:
+    """One for each linear layer that trains. They are views of `flat`, FP32."""
+
+    def __init__(self, linears: Mapping[str, Linear], device: torch.device) -> None:
+        self._linears = {name: linear for name, linear in linears.items() if linear.weight.trains}
+        shapes = [_sketch_shape(_pieces(linear)) for linear in self._linears.values()]
+        sizes = [math.prod(shape) for shape in shapes]
+        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+        views = (part.view(shape) for part, shape in zip(self.flat.split(sizes), shapes, strict=True))
+        self.by_name = dict(zip(self._linears, views, strict=True))
+        self._signs: dict[tuple[int, int, int], Tensor] = {}
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Within the block, each weight's first product is sketched. In a step, that is its first microbatch's."""
+        hooked = []
+        for name, linear in self._linears.items():
+            pieces = _pieces(linear)
+            starts = itertools.accumulate((piece.shape[0] for piece in pieces), initial=0)
+            first_rows = {piece.name: start for piece, start in zip(pieces, starts, strict=False)}
+            for weight in parts_of(linear.weight):
+                weight.on_product = functools.partial(self._add, weight, self.by_name[name], first_rows)
+                hooked.append(weight)
+        try:
+            yield
+        finally:
+            for weight in hooked:
+                weight.on_product = None
+
+    def squares_against(self, reference: "Sketches") -> Tensor:
+        """FP64 `[linears, 2]`: the squared norm of each one's difference from the reference's, and of that itself."""
+        squares = self.flat.new_zeros(len(self.by_name), 2, dtype=torch.float64)
+        for row, (name, ours) in zip(squares, self.by_name.items(), strict=True):
+            theirs = reference.by_name[name]
+            row.copy_(torch.stack([ours - theirs, theirs]).double().square_().sum(dim=(1, 2)))
+        return squares
+
+    def _add(self, weight: Parameter, sketch: Tensor, first_rows: Mapping[str, int], *operands: Matrix) -> None:
+        """`first_rows` says where each logical matrix starts in the whole layer's, which stacks them."""
+        weight.on_product = None
+        for piece in weight.pieces:
+            shard = weight.grad.view(-1)[piece.span].view(piece.box.size)
+            row, column = piece.box.start
+            by_rows = self._folded(shard, first_rows[piece.name] + row, sketch.shape[0], axis=0)
+            sketch += self._folded(by_rows.t(), column, sketch.shape[1], axis=1).t()
+
+    def _folded(self, x: Tensor, first: int, side: int, axis: int) -> Tensor:
+        """FP32 `[side, columns]`. The rows of `x` are those from `first` on, along this axis of the whole matrix."""
+        if (key := (axis, first, len(x))) not in self._signs:
+            places = torch.arange(first, first + len(x), device=x.device)
+            self._signs[key] = (random_bits(make_key("sketch", axis), places, 1) >> 31).float() * 2 - 1
+        start, stop = first % side, first % side + len(x)
+        padded = x.new_empty(round_up(stop, side), x.shape[1], dtype=torch.float32)
+        padded[:start].zero_()
+        padded[stop:].zero_()
+        torch.mul(x, self._signs[key], out=padded[start:stop])
+        return padded.view(-1, side, x.shape[1]).sum(dim=0)
+
+
+def relative_error(difference: float, reference: float) -> float:
+    """From two squared norms. A gradient that is zero in both passes has no error."""
+    if not reference:
+        return math.inf if difference else 0.0
+    return math.sqrt(difference / reference)
+
+
+def _pieces(linear: Linear) -> list[Piece]:
+    return [piece for weight in parts_of(linear.weight) for piece in weight.pieces]
+
+
+def _sketch_shape(pieces: list[Piece]) -> tuple[int, int]:
+    return min(SIDE, sum(piece.shape[0] for piece in pieces)), min(SIDE, pieces[0].shape[1])
