@@ -78,9 +78,13 @@ def notes_on_resuming(checkpoint: Checkpoint, config: Config, with_state: bool) 
 
 def changed_rule(checkpoint: Checkpoint, config: Config) -> str | None:
     """The first parameter whose rule is not the saved one. Two rules may give one name to different state."""
+    if checkpoint.uses_muon != config.optimizer.uses_muon:
+        then = "muon" if checkpoint.uses_muon else "adam"
+        return f"this run has --optimizer {config.optimizer.optimizer}, and the checkpoint's had --optimizer {then}"
     ours, theirs = (record.rules if record else {} for record in (record_of(config), checkpoint.extension))
+    built_in = "--optimizer muon" if checkpoint.uses_muon else AdamW.name
     for name in {**ours, **theirs}:
-        now, then = ours.get(name, AdamW.name), theirs.get(name, AdamW.name)
+        now, then = ours.get(name, built_in), theirs.get(name, built_in)
         if now != then:
             return f"{name} is updated by {now}, and was by {then}"
     if patterns := (checkpoint.flags or {}).get("freeze"):

@@ -13,7 +13,7 @@ from megafp8.checkpoint.lazy import row_chunks
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.kernels.definitions.state import Moment
 from megafp8.model.outline import logical_shapes
-from megafp8.optim.adamw import MOMENTS
+from megafp8.optim.slots import weights_by_slot
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer
 
@@ -60,7 +60,7 @@ class ExtensionRecord:
     doors: list[str]
     blocks: list[list[str]] | None  # Each block's layers, in words. None if all are standard.
     shapes: dict[str, list[int]] | None  # Of all the weights, if there are `blocks`.
-    rules: dict[str, str]  # By parameter, for those that AdamW does not update.
+    rules: dict[str, str]  # By parameter, for those that `--optimizer` does not update.
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class Checkpoint(ABC):
     extension: ExtensionRecord | None = None  # Of the run that saved it.
     has_state: bool = False  # The optimizer's: for each slot of a weight's rule, the logical tensor `SLOT/NAME`.
     has_masters: bool = False
+    uses_muon: bool = False  # Its run did.
     why_no_state: str = "the checkpoint was saved without it"  # Of the optimizer state, unless `has_state`.
     notes: tuple[str, ...] = ()  # What its reader had to assume.
 
@@ -119,7 +120,8 @@ class Checkpoint(ABC):
 
     def state_names(self) -> dict[str, list[str]]:
         """The logical tensors of the optimizer's state, by slot."""
-        return {slot: [f"{slot}/{name}" for name in self.shapes()] for slot in MOMENTS} if self.has_state else {}
+        by_slot = weights_by_slot(self.shapes(), self.uses_muon) if self.has_state else {}
+        return {slot: [f"{slot}/{name}" for name in names] for slot, names in by_slot.items()}
 
     def copy_codes(self, name: str, tp: tuple[int, int], offset: int, out: Moment) -> bool:
         """Copy an FP8 moment as it is, if it was stored so at this (TP rank, TP size).

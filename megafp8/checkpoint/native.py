@@ -105,6 +105,7 @@ class NativeCheckpoint(Checkpoint):
             self.extension = record(ExtensionRecord, content["extension"], path)
         if content["flags"] is not None:
             self.flags = dict(content["flags"])
+            self.uses_muon = self.flags.get("optimizer") == "muon"
             self.dropouts = record(Dropouts, {name: self.flags[name] for name in _DROPOUT_FLAGS}, path)
         if self.history.stretch.startswith(manifest.AVERAGE):  # Only weights, as in a published model.
             command = self.history.command or {}

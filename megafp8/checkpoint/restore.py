@@ -18,7 +18,7 @@ from megafp8.kernels.definitions.state import Moment, encode_first_moment, encod
 from megafp8.model.init import initial_weights
 from megafp8.model.parameter import BoxReader
 from megafp8.optim import Optimizer
-from megafp8.optim.adamw import FIRST
+from megafp8.optim.adamw import SECOND
 from megafp8.optim.rule import Segment
 from megafp8.parallel import Box, Group, HostLink
 
@@ -135,10 +135,10 @@ def _restore_moment(
         values, key = _gathered(segment, read, link.device), make_key("restore", name)
         with _written(*moment, link) as written:
             for at in cached_spans(values):
-                if slot == FIRST:
-                    encode_first_moment(values[at], Moment(*written).part(at))
-                else:
+                if slot == SECOND:
                     encode_second_moment(values[at], Moment(*written).part(at), key, segment.offset + at.start)
+                else:
+                    encode_first_moment(values[at], Moment(*written).part(at))
 
 
 @contextmanager

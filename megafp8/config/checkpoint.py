@@ -21,11 +21,11 @@ class CheckpointConfig:
         None, "Keep multiples of this step for good, and of the others only the newest.", at_least=1
     )
     async_save: bool = flag(False, "Write checkpoints in the background, from a copy in host memory.")
-    no_save_optim: bool = flag(False, "Leave Adam's moments out of checkpoints.")
+    no_save_optim: bool = flag(False, "Leave the optimizer's state out of checkpoints.")
     load: str | None = flag(None, "Checkpoint to resume from. Equal to --save, it may be empty at first.", path=True)
     pretrained_checkpoint: str | None = flag(None, "Weights to start from while --load holds nothing.", path=True)
     finetune: bool = flag(False, "Take only the weights from --load, and start at step 0.")
-    no_load_optim: bool = flag(False, "Resume with fresh Adam moments.")
+    no_load_optim: bool = flag(False, "Resume with fresh optimizer state.")
     ckpt_step: int | None = flag(None, "Load this step instead of the latest.", at_least=0)
     use_checkpoint_args: bool = flag(False, "Take the architecture from the checkpoint.")
     exit_on_missing_checkpoint: bool = flag(False, "Stop if --load holds nothing, even when it equals --save.")

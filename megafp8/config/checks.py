@@ -11,6 +11,7 @@ from megafp8.config.idle import with_idle_note
 from megafp8.config.layers import LENGTHS
 from megafp8.config.layout_checks import layout_problems
 from megafp8.config.limits import MAX_PASSES, MAX_POSITIONS, MAX_TOKENS
+from megafp8.config.muon_checks import muon_problems
 from megafp8.config.sft_checks import sft_problems
 from megafp8.errors import UserError
 
@@ -21,7 +22,8 @@ def checked(config: Config) -> Config:
         config = config.replace(max_position_embeddings=config.data.seq_length)
     require_within_limits(config.model)  # It may be a checkpoint's.
     _refuse([*_missing(config), *sft_problems(config), *data_problems(config)])
-    _refuse([*_model(config), *_precision(config), *_schedule(config), *_run(config), *layout_problems(config)])
+    parts = _model, _precision, muon_problems, _schedule, _run, layout_problems
+    _refuse([problem for part in parts for problem in part(config)])
     _refuse([*_step_size(config, BatchSchedule.of(config))])
     return with_idle_note(config)
 

@@ -15,6 +15,7 @@ from megafp8.config.flags import IDLE, Parser, build, flag_fields
 from megafp8.config.layers import UNSET, NamedModel, over_model, require_model
 from megafp8.config.length import LengthConfig
 from megafp8.config.model import ComputeConfig, ModelConfig, PrecisionConfig, RandomConfig
+from megafp8.config.muon import MuonConfig
 from megafp8.config.optimizer import BatchConfig, OptimizerConfig, RateConfig
 from megafp8.config.parallel import ParallelConfig
 from megafp8.config.parser import TrainingParser
@@ -37,6 +38,7 @@ class Config:
     length: LengthConfig
     rate: RateConfig
     optimizer: OptimizerConfig
+    muon: MuonConfig
     tokenizer: TokenizerConfig
     data: DataConfig
     fim: FimConfig
@@ -78,6 +80,8 @@ class Config:
                 values = over_model(cls.parser().read(preset), own)
             else:
                 unread_model = NamedModel(model, tuple(values.get(UNSET, ())))
+        if values.get("optimizer") == "dist_muon":
+            values = values | {"optimizer": "muon", "use_distributed_optimizer": True}
         idle = dict(values.get(IDLE, ()))
         if "nproc" in values:
             idle["--nproc"] = "only `megafp8 train` starts ranks"

@@ -10,6 +10,7 @@ from megafp8.config.fim import FimConfig
 from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.config.megatron import idle_line
 from megafp8.config.model import REPLACED_BY_YARN, ROPE_SCALING, ROTARY_TYPES, YARN, ModelConfig
+from megafp8.config.muon_checks import muon_cases
 from megafp8.config.parallel import NOTHING, STRATEGIES
 from megafp8.config.sft_checks import sft_cases
 from megafp8.console import remark
@@ -63,7 +64,7 @@ def name_idle_flags(idle: Mapping[str, str]) -> None:
 
 
 def cases(config: Config) -> Iterator[Case]:
-    for part in (_model, _precision, _layout, _sharding, _optimizer, _data, sft_cases, _run, _log):
+    for part in (_model, _precision, _layout, _sharding, _optimizer, muon_cases, _data, sft_cases, _run, _log):
         yield from part(config)
     yield from tokenizer_cases(config.tokenizer.tokenizer_type)
 

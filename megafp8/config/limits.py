@@ -9,6 +9,7 @@ MAX_VOCABULARY = 2**31 - 1  # Token files hold ids in 32 bits.
 MAX_TOKENS = 2**25  # Of a sample, or a microbatch.
 MAX_POSITIONS = 2**31 - 1  # Learned ones, or those of a window. Attention's libraries take 32 bits.
 MAX_AMAX_HISTORY = 2**20
+MAX_NEWTON_SCHULZ_STEPS = 1000
 
 MAX_RANKS = 2**18
 MAX_LOCAL_RANKS = 256  # That `megafp8 train` starts.

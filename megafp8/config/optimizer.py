@@ -10,8 +10,13 @@ STATE_TYPES = ["fp32", "bf16", "fp8"]
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """AdamW."""
+    """The optimizer."""
 
+    optimizer: str = flag(
+        "adam",
+        "AdamW, or Muon for the matrices; dist_muon is muon with --use-distributed-optimizer.",
+        choices=["adam", "muon", "dist_muon"],
+    )
     adam_beta1: float = flag(0.9, "Decay of the first moment.", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "Decay of the second moment.", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "Added to the root of the second moment.", at_least=1e-30)
@@ -23,7 +28,7 @@ class OptimizerConfig:
     use_z_loss: bool = flag(False, "The same with 1e-4, unless that is given.")
     use_precision_aware_optimizer: bool = flag(False, "Allow the three narrower types below.")
     main_grads_dtype: str = flag("fp32", "Type of the blocks' gradients.", choices=["fp32", "bf16"])
-    exp_avg_dtype: str = flag("fp32", "Type of the first moment.", choices=STATE_TYPES)
+    exp_avg_dtype: str = flag("fp32", "Type of the first moment, and of Muon's momentum.", choices=STATE_TYPES)
     exp_avg_sq_dtype: str = flag("fp32", "Type of the second moment.", choices=STATE_TYPES)
 
     @property
@@ -32,6 +37,10 @@ class OptimizerConfig:
         if self.z_loss_coeff is not None:
             return self.z_loss_coeff
         return 1e-4 if self.use_z_loss else 0.0
+
+    @property
+    def uses_muon(self) -> bool:
+        return self.optimizer == "muon"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from torch import Tensor
 from megafp8.config import Config
 from megafp8.model import GPT, Parameter, Runtime
 from megafp8.optim.adamw import AdamW
+from megafp8.optim.bucket import Flat
 from megafp8.optim.layout import make_buckets
+from megafp8.optim.muon import Directions, Muon
 from megafp8.optim.offsets import cut
 from megafp8.optim.portions import portions_of, update_each
 from megafp8.optim.rule import Segment, SegmentUpdate, Update, UpdateRule
@@ -29,9 +31,11 @@ class Optimizer:
         self._kernels = runtime.kernels
         self.link = runtime.link
         self.device = runtime.device
-        adamw = AdamW(config, runtime.kernels)
+        adamw, muon = AdamW(config, runtime.kernels), Muon(config, runtime.kernels)
+        by_kind: dict[str, UpdateRule] = dict.fromkeys(Muon.kinds if config.optimizer.uses_muon else (), muon)
         self.rules: dict[Parameter, UpdateRule] = {
-            parameter: users_rule(config.user_code, parameter.info, runtime.around_user_code) or adamw
+            parameter: users_rule(config.user_code, parameter.info, runtime.around_user_code)
+            or by_kind.get(parameter.kind, adamw)
             for parameter in model.parameters
             if parameter.trains
         }
@@ -39,7 +43,15 @@ class Optimizer:
         self.bucket_of = {parameter: bucket for bucket in self.buckets for parameter in bucket.parameters}
         self.sync = GradientSync([bucket.gradients for bucket in self.buckets if bucket.gradients], runtime.device)
         self._trained = [bucket for bucket in self.buckets if bucket.gradients]
-        self._portions = [portion for bucket in self._trained for portion in portions_of(bucket, runtime.link)]
+        of_muon = [bucket for bucket in self._trained if bucket.storage.rule is Muon]
+        self.directions = Directions(muon, of_muon, config.muon, runtime)
+        self._portions = []
+        for bucket in self._trained:
+            taken = bucket.held._replace(state={}) if bucket.storage.rule is Muon else bucket.held
+            self._portions += portions_of(bucket, taken, runtime.link)
+        # Muon overwrites the gradients, so for the log they are counted before its update.
+        self._counts_early = bool(of_muon) and config.log.log_num_zeros_in_grad
+        self._non_zero: Tensor | None = None
 
     def begin_step(self, microbatches: int, iteration: int, already_done: int = 0) -> None:
         """A dry run counts some microbatches as `already_done`, since a long step sums in another way."""
@@ -48,6 +60,7 @@ class Optimizer:
             rounding = (self._seed, "gradient", iteration, parameter.data_parallel.rank) if stochastic else None
             parameter.begin_step(microbatches, rounding)
         self.sync.begin()
+        self._non_zero = None
 
     def finish_gradients(self, squares: Tensor) -> None:
         """Add to `squares`, FP64 `[1]`, a share of the squared gradient norm. All ranks' shares count each once."""
@@ -67,6 +80,9 @@ class Optimizer:
         """
         if self._clip:
             grad_scale *= min(1.0, self._clip / (grad_norm + 1e-6))
+        if self._counts_early:
+            self._non_zero = self._count_non_zero()
+        self.directions.replace_gradients(grad_scale)
 
         def update(segment: Segment) -> None:
             parameter = segment.parameter
@@ -99,9 +115,21 @@ class Optimizer:
         self.drain()
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         squares, non_zero = totals.split(1)
-        for bucket in self.buckets:
-            for span in (part for counted in bucket.offsets.counted() for part in cut(counted, MEASURED_AT_ONCE)):
-                self._kernels.sum_squares(self.link.borrow(bucket.held.weights[span], "checks").wait(), squares)
-                if gradients:
-                    non_zero += self.link.borrow(bucket.held.grads[span], "checks").wait().count_nonzero()
+        for held, span in self._counted():
+            self._kernels.sum_squares(self.link.borrow(held.weights[span], "checks").wait(), squares)
+        if gradients:
+            non_zero += self._count_non_zero() if self._non_zero is None else self._non_zero
         return totals
+
+    def _count_non_zero(self) -> Tensor:
+        count = torch.zeros((), dtype=torch.int64, device=self.device)
+        for held, span in self._counted():
+            count += self.link.borrow(held.grads[span], "checks").wait().count_nonzero()
+        return count
+
+    def _counted(self) -> Iterator[tuple[Flat, slice]]:
+        """The held elements that no other rank also counts, a few at a time."""
+        for bucket in self.buckets:
+            for counted in bucket.offsets.counted():
+                for span in cut(counted, MEASURED_AT_ONCE):
+                    yield bucket.held, span

@@ -19,6 +19,7 @@ class Storage(NamedTuple):
     grads: torch.dtype | None  # In which the backward pass sums them. None if the parameters do not train.
     kept_grads: torch.dtype | None  # In which this rank keeps their sums.
     slots: tuple[Slot, ...]
+    rule: type[UpdateRule] | None  # Its class, since Muon's buckets take passes of their own.
     fp8_weights: bool  # The layers read FP8 data, and only the held weights have more bits.
     streams_weights: bool  # They are whole on the device only while they are used.
     shards_grads: bool
@@ -42,6 +43,7 @@ class Storage(NamedTuple):
             grads=grads if rule else None,
             kept_grads=kept_grads if rule else None,
             slots=rule.slots(parameter) if rule else (),
+            rule=type(rule) if rule else None,
             fp8_weights=parameter.in_fp8_gemm and fp8_gather_obstacle(config) is None,
             streams_weights=is_large and parallel.streams_weights,
             shards_grads=shards_grads,

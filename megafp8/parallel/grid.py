@@ -23,6 +23,7 @@ class Uses(NamedTuple):
     tied_embedding: bool  # The pipeline's ends sum its gradient.
     gradients_in_pairs: bool
     tp_in_pairs: bool
+    muon: bool  # Matrices go to their owners in pairs, and from those to the replicas.
 
     @classmethod
     def of(cls, config: Config) -> "Uses":
@@ -31,6 +32,7 @@ class Uses(NamedTuple):
             tied_embedding=config.model.tied,
             gradients_in_pairs=config.bf16_gradients and config.parallel.grad_reduce_method == "all-to-all",
             tp_in_pairs=config.parallel.overlaps_tp,
+            muon=config.optimizer.uses_muon,
         )
 
 
@@ -130,6 +132,7 @@ class Grid:
         for group in self.in_use(uses):
             sums_gradients = group in (self.shards, self.replicas)
             in_pairs = (sums_gradients and uses.gradients_in_pairs) or (group is self.tp and uses.tp_in_pairs)
+            in_pairs |= uses.muon and group in (self.shards, self.tp)
             # NCCL picks its algorithm by the size, and a step has both tiny sums and large ones.
             for width in (1, LARGE_ELEMENTS // group.size) if device.type == "cuda" else (1,):
                 x = torch.zeros(group.size * width, device=device)
@@ -138,6 +141,8 @@ class Grid:
                 group.all_gather(shard).wait()
                 if group is self.cp or in_pairs:
                     group.all_to_all(x).wait()
+                if uses.muon and group is self.replicas:
+                    group.broadcast(x, 0).wait()
         if self.pp.size > 1:
             for step in 1, -1:
                 sent, received = torch.zeros(2, LARGE_ELEMENTS if device.type == "cuda" else 1, device=device)

@@ -17,6 +17,7 @@ from megafp8.parallel.trail import Trail
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 SEND, RECEIVE = True, False  # The direction of a transfer in `exchange`.
+UNEVEN, BROADCAST = "all_to_all_uneven", "broadcast"  # Their names in the counts.
 
 
 @dataclass
@@ -113,6 +114,22 @@ class Group:
         if self.size == 1:
             return Pending(x)
         return self._start("all_to_all", self._sent_bytes(x), torch.empty_like(x), x, dist.all_to_all_single)
+
+    def all_to_all_uneven(self, x: Tensor, sent: list[int], out: Tensor, received: list[int]) -> Pending:
+        """As `all_to_all`, with so many elements to and from each rank, at the starts of two flat buffers."""
+        x, out = x[: sum(sent)], out[: sum(received)]
+        if self.size == 1:
+            return Pending(out.copy_(x))
+        collective = partial(dist.all_to_all_single, output_split_sizes=received, input_split_sizes=sent)
+        return self._start(UNEVEN, (len(x) - sent[self.rank]) * x.itemsize, out, x, collective)
+
+    def broadcast(self, x: Tensor, source: int) -> Pending:
+        """Overwrite `x` with that rank's."""
+        if self.size == 1:
+            return Pending(x)
+        return self._start(
+            BROADCAST, self._sent_bytes(x), x, x, lambda _, x, **to: dist.broadcast(x, self.ranks[source], **to)
+        )
 
     def exchange(self, transfers: Sequence[tuple[bool, int, Tensor]]) -> Pending:
         """Start (is_send, peer, tensor) transfers as one batch. Peers match them in order, without tags."""

@@ -21,6 +21,8 @@ from megafp8.planner.dry_run.repeats import Effect
 from megafp8.planner.dry_run.step import ROUNDS, boundary_like, microbatch_count
 from megafp8.planner.dry_run.waits import Route, exposed_seconds
 from megafp8.planner.links import busiest_link_seconds, is_outward, is_streamed, wire_seconds
+from megafp8.planner.muon import KINDS as OF_MUON
+from megafp8.planner.muon import muon_seconds
 from megafp8.planner.parts import NO_RECOMPUTATION, Part, Parts
 from megafp8.planner.plan import needed_bytes
 
@@ -34,7 +36,7 @@ class Estimate:
     compute: float
     traffic: float  # Of activations and of whatever is streamed, as far as it is not hidden.
     bubble: float
-    update: float  # Adam with its copies, and as much of the gradients' and weights' traffic as is not hidden.
+    update: float  # The optimizer with its copies, and as much of the gradients' and weights' traffic as is not hidden.
     tokens: int  # In the step.
     rough_bytes: int  # Only to choose what is worth a dry run. It is never shown, and decides no verdict.
 
@@ -71,6 +73,9 @@ def estimate(config: Config, parts: Parts) -> Estimate:
     ranks = [_sum(by_stage[rank :: parallel.pp]) for rank in range(parallel.pp)]
     busiest, virtual = max(ranks, key=lambda rank: rank.compute + rank.traffic), len(stages) // parallel.pp
     turns = [rank.compute + rank.traffic for rank in ranks]
+    for rank, cost in enumerate(ranks):
+        matrices = [each for stage in stages[rank :: parallel.pp] for part in stage for each in part.muon_matrices]
+        ranks[rank] = cost._replace(update=cost.update + muon_seconds(matrices, config, parts.gpu))
     # Gradients leave during a rank's last backward pass, and weights arrive during its first forward pass.
     update = max(rank.update + max(0.0, rank.exchange - turn) for rank, turn in zip(ranks, turns, strict=True))
     tokens = count * parallel.dp * config.batch.micro_batch_size * config.data.seq_length
@@ -211,6 +216,7 @@ def _cost(part: Part, parallel: ParallelConfig, gpu: Gpu) -> _Cost:
     copies = [route for route in once.collectives if route[0] in (TO_CARD, TO_HOST)]
     # The part's own pipeline and the step's one small sum are not the layout's.
     exchanges = [route for route in once.collectives if route[0] not in ("pp", "world") and route not in copies]
+    exchanges = [route for route in exchanges if route[1] not in OF_MUON]
     return _Cost(
         compute=part.forward.work.seconds + part.backward.work.seconds,
         traffic=exposed_traffic(part, parallel, gpu),

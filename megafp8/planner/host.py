@@ -82,5 +82,5 @@ def _bytes_of_a_parameter(config: Config) -> float:
     if config.eval.skip_train or config.user_code.optimizer or config.optimizer.freeze:
         return weight
     gradient = (2 if config.bf16_gradients else 4) / (parallel.shard_ranks if parallel.shards_gradients else 1)
-    moments = _BYTES[optimizer.exp_avg_dtype] + _BYTES[optimizer.exp_avg_sq_dtype]
+    moments = _BYTES[optimizer.exp_avg_dtype] + (0 if optimizer.uses_muon else _BYTES[optimizer.exp_avg_sq_dtype])
     return weight + gradient + moments / parallel.shard_ranks

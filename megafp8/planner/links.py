@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from megafp8.config import ParallelConfig
 from megafp8.hardware import Gpu
+from megafp8.parallel.group import UNEVEN
 from megafp8.parallel.host import TO_CARD, TO_HOST
 from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, Work
 from megafp8.planner.dry_run.waits import Route
@@ -27,7 +28,7 @@ def wire_seconds(group: str, kind: str, sent_bytes: int, calls: int, parallel: P
     rate = gpu.link_gb_per_second
     if world > gpu.per_node and gpu.per_node % span:
         # A ring leaves each node once, so it may use the network shares of all its ranks there.
-        sharers = 1 if kind in ("all_to_all", "send") else max(1, gpu.per_node // stride)
+        sharers = 1 if kind in ("all_to_all", UNEVEN, "send") else max(1, gpu.per_node // stride)
         rate = min(rate, sharers * gpu.network_gb_per_second)
     return calls * COLLECTIVE_SECONDS + sent_bytes / (rate * 1e9 * BANDWIDTH_SHARE)
 

@@ -26,7 +26,7 @@ class Reach(enum.IntEnum):
 _BY_SECTION = {
     "log": Reach.OPERATION,
     **dict.fromkeys(("compute", "parallel", "eval", "checkpoint", "control", "extension"), Reach.EXECUTION),
-    **dict.fromkeys(("precision", "batch", "length", "rate", "optimizer"), Reach.UPDATES),
+    **dict.fromkeys(("precision", "batch", "length", "rate", "optimizer", "muon"), Reach.UPDATES),
     **dict.fromkeys(("model", "random", "tokenizer", "data", "fim", "sft"), Reach.OBJECTIVE),
 }
 _BY_FLAG = {

@@ -104,7 +104,7 @@ class Run:
         self.progress = progress = copy.deepcopy(checkpoint.progress)
         if not with_state:
             why_not = why_not or checkpoint.why_no_state
-            warn(self.control, f"Step {progress.iteration} gives no optimizer state ({why_not}). Adam starts afresh.")
+            warn(self.control, f"Step {progress.iteration} gives no optimizer state ({why_not}). It starts afresh.")
         if saved := progress.extras.get("loss_scale"):
             self.loss_scale = LossScale.restored(self.config.precision, saved)
         self.streams.close()
@@ -212,7 +212,7 @@ class _Builder:
             with_state = restore(engine, checkpoint, resumes=resumed is not None, with_state=wants_state)
         if resumed and not with_state and not config.eval.skip_train:
             why = resumed.why_no_state if wants_state else "--no-load-optim"
-            notes.append(f"the optimizer state was not restored ({why}); Adam starts afresh, the schedule goes on")
+            notes.append(f"the optimizer state was not restored ({why}); it starts afresh, and the schedule goes on")
         batches = BatchSchedule.of(config, progress.iteration, progress.consumed_samples)
         phase = phase_at(config, progress.consumed_samples)
         run = Run(

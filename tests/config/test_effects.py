@@ -57,6 +57,9 @@ CHANGES = {
         --rope-scaling-original-context 64; --rope-scaling-low-freq-factor 2; --rope-scaling-high-freq-factor 16""",
     f"{STEPS} --fp16": "--loss-scale 8; --initial-loss-scale 8; --hysteresis 1; --min-loss-scale 3e9",
     f"{STEPS} --fp16 --initial-loss-scale 8": "--loss-scale-window 1",
+    f"{STEPS} --optimizer muon": """--optimizer adam; --muon-momentum 0.5; --muon-nesterov; --muon-no-split-qkv;
+        --muon-scale-mode shape_scaling; --muon-extra-scale-factor 0.2; --muon-coefficient-type simple;
+        --muon-num-ns-steps 3; --muon-fp32-matmul-prec high""",
     FP8: "--fp8-recipe blockwise; --no-fp8-wgrad",
     f"{FP8} --fp8-recipe delayed": "--fp8-margin 12",
     f"{FP8} --train-iters 4 --fp8-amax-history-len 4": "--fp8-amax-compute-algo max",

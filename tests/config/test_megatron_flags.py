@@ -19,6 +19,7 @@ BUILT_AFTER_ALL = (
     "--fim-",
     "--rotary-scaling-factor",
     "--mscale",
+    "--muon-",
 )  # The reference would allow refusing them.
 # What turns on a feature that is not built, and the names of the settings that Megatron reads only under it.
 FEATURES = {
@@ -31,7 +32,7 @@ FEATURES = {
     "--mtp-num-layers 1": r"mtp-(?!num-layers|hybrid)",
     "--logits-load-dir a": r"logits-(save|load)-(?!dir)",
     "--perform-rl-step": r"(no-)?(rl|grpo|langrl|refit)-",
-    "--optimizer muon": r"(sgd|muon|lion)-",
+    "--optimizer lion": r"(sgd|lion)-|muon-use-syrk",
     "--fp4-format e2m1": r"fp4-(?!format)|fp8-quantizer|kitchen-attention",
     "--data-path s3://a/b": r"object-storage|.*-msc",
     "--error-injection-rate 1": r"error-injection-type|fault-injector-(?!.*ranks)",
@@ -46,13 +47,13 @@ OTHER_USES = r"""(no-)?inference-|.*prefill|flash-decode|max-tokens-to-oom|use-l
     |swin-|dino-"""
 # Flags of releases 0.4 to 0.19 that 0.20 no longer has, and ModelOpt's.
 OLDER = {
-    "honoured": "--use-custom-fsdp",
+    "honoured": "--muon-use-nesterov; --use-custom-fsdp",
     "idle": """--legacy-tokenizer; --tokenizer-hf-use-fast; --tokenizer-hf-include-special-tokens; --delay-param-gather;
         --enable-one-logger; --one-logger-entity team; --standalone-embedding-stage; --s3-cache-path a;
         --keep-fp8-transpose-cache-when-using-custom-fsdp; --no-stream-ckpt-dequant; --disable-stream-ckpt-dequant;
         --encoder-pipeline-model-parallel-size 0; --encoder-tensor-model-parallel-size 0; --hybrid-mlp-ratio 0.0;
         --hybrid-attention-ratio 0; --disable-chunked-prefill; --retro-num-neighbors 2; --retro-return-doc-ids;
-        --langrl-external-server; --no-langrl-external-server; --moe-extended-tp; --muon-use-nesterov;
+        --langrl-external-server; --no-langrl-external-server; --moe-extended-tp;
         --export-te-mcore-model; --export-legacy-megatron; --export-model-type GPTModel; --export-quant-cfg None;
         --export-kv-cache-quant none; --export-force-local-attention; --modelopt-enabled; --finetune-data-split a""",
     "refused": """--renormalize-blend-weights; --tiktoken-special-tokens <unk> <s>; --retro-add-retriever;
@@ -79,12 +80,16 @@ def examples(name, row):
 def fate(parser, name, values):
     """The flag stands before another, which a wrong count of words would swallow or strand."""
     wakes_it = {"--fp8-recipe": ["--fp8-format=hybrid"], "--sft-tokenizer-prompt-format": ["--sft"]}.get(name, [])
+    if name.startswith("--muon-"):
+        wakes_it = ["--optimizer=muon", "--tensor-model-parallel-size=2"]
     try:
         read = parser.read([*wakes_it, name, *values, "--max-non-finite-steps", "7"])
     except UserError as error:
         assert re.match(f"Cannot honour {name}[ :].+|argument {name}: .+ is not built into", str(error)), error
         return "refused"
     assert read.pop("max_non_finite_steps") == 7
+    if name.startswith("--muon-"):
+        del read["optimizer"], read["tensor_model_parallel_size"]
     idle = dict(read.pop("idle"))
     assert list(idle) == ([] if read else [name])
     return "idle" if idle else "honoured"
@@ -205,7 +210,7 @@ def test_a_value_that_asks_for_what_runs_anyway_is_accepted(flags):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--optimizer adam --optimizer sgd", "Cannot honour --optimizer sgd: the optimizer is AdamW"),
+        ("--optimizer adam --optimizer sgd", "--optimizer: sgd is not built into megafp8, which has adam, muon"),
         ("--num-experts 8 --moe-router-topk 2 --moe-use-upcycling", "--num-experts 8, --moe-use-upcycling: only"),
         ("--batch-size 4", "it is now --micro-batch-size"),
         ("--position-embedding-type mrope", "mrope is not built into megafp8, which has learned_absolute, rope, yarn"),

@@ -25,6 +25,7 @@ RUNS = [
     f"{LLAMA} {layout(tp=2, pp=2)} {DELAYED}",
     f"{LLAMA} {layout(sharded=True)} --num-distributed-optimizer-instances 2 --bf16 --grad-reduce-in-bf16 {FOUR}",
     f"{LLAMA} --use-megatron-fsdp {FOUR}",
+    f"{LLAMA} {layout(tp=2, sharded=True)} --optimizer muon",
 ]
 
 
@@ -34,7 +35,7 @@ def routes_of_start_up_and_of_a_step():
     count = Group._count
 
     def recording(group, kind, sent_bytes):
-        routes.add((id(group.handle), kind in ("all_to_all", "send")))
+        routes.add((id(group.handle), kind in ("all_to_all", "all_to_all_uneven", "send")))
         count(group, kind, sent_bytes)
 
     with patch.object(Group, "_count", recording):

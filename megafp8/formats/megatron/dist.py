@@ -54,7 +54,10 @@ def open_torch_dist(path: Path, flags: Config | None = None) -> MegatronCheckpoi
             if match := _BESIDE_BUCKETS.fullmatch(key):
                 common["optimizer"] = {**common.get("optimizer", {}), match[1]: _load(path, blob)}
         args = saved_args(path, common, flags)
-        return MegatronCheckpoint(path, "Megatron torch_dist", args, common, state, buckets)
+        checkpoint = MegatronCheckpoint(path, "Megatron torch_dist", args, common, state, buckets)
+    if flags and checkpoint.uses_muon and not flags.optimizer.uses_muon:  # Such a run goes on, without that state.
+        checkpoint.has_state, checkpoint.why_no_state = False, "it is Muon's, which --optimizer muon would take"
+    return checkpoint
 
 
 def _stored_tensors(path: Path, entries: dict[str, Any], blobs: dict[tuple[str, Any], Any]) -> tuple[State, Buckets]:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from megafp8.formats.megatron.names import LAYERS, tensor_map
 from megafp8.formats.megatron.progress import RELEASE
 from megafp8.formats.megatron.tokenizer import exported_tokenizer
 from megafp8.model.runtime import DTYPES
-from megafp8.optim.adamw import MOMENTS
+from megafp8.optim.slots import weights_by_slot
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 # The arguments of a checkpoint that one process saved, without the state of its random generators.
@@ -78,21 +79,24 @@ def export(
 def _tensors(checkpoint: Checkpoint, dtype: torch.dtype, form: Form | None) -> dict[str, Stacked]:
     """Beside the optimizer's state, the weights are its masters once rounded, as they are after any step."""
     masters = f"{MASTER}/" if form and checkpoint.has_masters else ""
-    tensors = _stacked(checkpoint, masters, dtype)
-    kinds = {moment: f"{moment}/" for moment in MOMENTS} if form else {}
+    shapes = checkpoint.shapes()
+    tensors = _stacked(checkpoint, masters, shapes, dtype)
+    slots = weights_by_slot(shapes, checkpoint.uses_muon) if form else {}
+    kinds = {slot: (f"{slot}/", names) for slot, names in slots.items()}
     if form and form.value:
-        kinds[form.value] = masters
-    for kind, prefix in kinds.items():
-        state = _stacked(checkpoint, prefix, torch.float32)
+        kinds[form.value] = masters, list(shapes)
+    for kind, (prefix, names) in kinds.items():
+        state = _stacked(checkpoint, prefix, names, torch.float32)
         tensors |= {f"optimizer.state.{kind}.{key}": tensor for key, tensor in state.items()}
     return tensors
 
 
-def _stacked(checkpoint: Checkpoint, prefix: str, dtype: torch.dtype) -> dict[str, Stacked]:
-    """The logical tensors with this prefix, under keys without the layers' numbers."""
+def _stacked(checkpoint: Checkpoint, prefix: str, names: Iterable[str], dtype: torch.dtype) -> dict[str, Stacked]:
+    """These logical tensors with this prefix, under keys without the layers' numbers."""
+    shapes = checkpoint.shapes()
     logical = {
-        name: finite(prefix + name, Lazy(shape, dtype, functools.partial(checkpoint.read, prefix + name)))
-        for name, shape in checkpoint.shapes().items()
+        name: finite(prefix + name, Lazy(shapes[name], dtype, functools.partial(checkpoint.read, prefix + name)))
+        for name in names
     }
     single: dict[str, Stacked] = {}
     layers = defaultdict(list)

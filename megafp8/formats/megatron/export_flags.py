@@ -20,7 +20,7 @@ Flags = dict[str, Any]  # By field name.
 # Megatron holds these at their defaults.
 _FIXED = ("rope_scaling_original_context", "rope_scaling_low_freq_factor", "rope_scaling_high_freq_factor")
 _WHOLE_NUMBERS = ("rotary_base", "rotary_seq_len_interpolation_factor")
-_RUN_SECTIONS = ("random", "precision", "optimizer", "batch", "data", "fim")
+_RUN_SECTIONS = ("random", "precision", "optimizer", "muon", "batch", "data", "fim")
 # Of those sections. The schedule gives the run's length, and the rest choose how it is stored or started.
 _LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embedding_init_method_std
     init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers
@@ -68,6 +68,10 @@ def recorded_flags(checkpoint: Checkpoint) -> Flags:
     if isinstance(args.get("fp8"), str):
         flags = {"fp8_recipe": "delayed", "no_fp8_wgrad": args.get("fp8_wgrad") is False} | flags
         flags["fp8_format"] = args["fp8"]
+    if checkpoint.uses_muon:
+        flags["optimizer"] = "muon"
+        flags.setdefault("muon_no_split_qkv", args.get("muon_split_qkv") is False)
+        flags.setdefault("muon_nesterov", bool(args.get("muon_use_nesterov")))
     if args.get("data_sharding") is False:
         flags["no_data_sharding"] = True
     if isinstance(steps := flags.get("phase_transition_iterations"), list):  # Megatron saves it parsed.
@@ -84,6 +88,8 @@ def run_flags(recorded: Flags) -> Flags:
         recorded = recorded | {"fp8_recipe": recipe}  # The two have other defaults.
     else:
         names = [name for name in names if "fp8" not in name]
+    if recorded.get("optimizer") != "muon":
+        names = [name for name in names if not name.startswith("muon_")]
     flags = {name: recorded[name] for name in names if recorded.get(name, defaults[name]) not in (defaults[name], [])}
     if steps := flags.get("step_batch_size_schedule"):  # Megatron takes it as one word, and in place of the batch size.
         flags["step_batch_size_schedule"] = steps if isinstance(steps, str) else " ".join(steps)

@@ -11,12 +11,15 @@ from megafp8.checkpoint.interface import Checkpoint, Progress
 from megafp8.config import BatchConfig, Config, OptimizerConfig, PrecisionConfig
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag_fields, spelling
+from megafp8.config.muon import MuonConfig
+from megafp8.errors import UserError
 from megafp8.formats.megatron.export_flags import NOT_CARRIED, Flags, recorded_flags, run_flags, schedule_flags
 from megafp8.optim import Schedule
-from megafp8.optim.adamw import MOMENTS
 from megafp8.optim.loss_scale import LossScale
+from megafp8.optim.slots import weights_by_slot
 
 _SHARDING = "fully_reshardable"  # The distributed optimizer's one form that loads at any layout.
+_ONLY_ADAMS = "betas", "eps", "step", "bias_correction", "decoupled_weight_decay"  # Of the fields of a group.
 
 
 class Form(enum.Enum):
@@ -69,10 +72,14 @@ def exported_run(checkpoint: Checkpoint, given: Flags) -> ExportedRun:
         run.flags["no_load_optim"] = run.args["no_save_optim"] = True
         run.notes.append(
             f"there is no optimizer state ({why_not or 'it has no schedule'}), "
-            "so Megatron starts Adam and the rate's schedule afresh"
+            "so Megatron starts its optimizer and the rate's schedule afresh"
         )
         return run
-    run.contents = f"step {progress.iteration}, with Adam's state, the schedule and the place in the data"
+    whose = "Muon's and Adam's" if checkpoint.uses_muon else "Adam's"
+    run.contents = f"step {progress.iteration}, with {whose} state, the schedule and the place in the data"
+    if checkpoint.uses_muon:
+        run.notes += _notes_on_muon(recorded, given)
+        flags["use_distributed_optimizer"] = False
     run.form = Form.of(flags)
     run.flags["use_distributed_optimizer"] = run.form is Form.DISTRIBUTED
     run.common["optimizer"] = _optimizer_state(run.form, schedule, progress, flags)
@@ -92,9 +99,19 @@ def _why_no_state(checkpoint: Checkpoint) -> str | None:
     if checkpoint.extension and checkpoint.extension.rules:
         return "the extension has optimizers of its own"
     stored = {name for names in checkpoint.state_names().values() for name in names}
-    if any(f"{moment}/{name}" not in stored for moment in MOMENTS for name in checkpoint.shapes()):
+    slots = weights_by_slot(checkpoint.shapes(), checkpoint.uses_muon)
+    if any(f"{slot}/{name}" not in stored for slot, names in slots.items() for name in names):
         return "frozen tensors have none, and Megatron trains them all"
     return None
+
+
+def _notes_on_muon(recorded: Flags, given: Flags) -> list[str]:
+    """Its state is written only in the form of Megatron's plain optimizers."""
+    if given.get("use_distributed_optimizer"):
+        raise UserError("Muon's state cannot be written for --use-distributed-optimizer. Drop that flag.")
+    if recorded.get("use_distributed_optimizer") and "use_distributed_optimizer" not in given:
+        return ["the run had --use-distributed-optimizer, but Muon's state is written for a run without it"]
+    return []
 
 
 def _differences(checkpoint: Checkpoint, recorded: Flags) -> list[str]:
@@ -120,6 +137,8 @@ def _differences(checkpoint: Checkpoint, recorded: Flags) -> list[str]:
             "the cyclic loader goes on with the same samples only at the data-parallel size and the "
             "--micro-batch-size that the run began with"
         )
+    if checkpoint.uses_muon and recorded.get("fp16"):
+        notes.append("Megatron refuses --optimizer muon with --fp16; give it --bf16 in its place")
     if recorded.get("reset_attention_mask"):
         notes.append("Megatron's fused attention ignores --reset-attention-mask, and so attends across documents")
     return notes
@@ -164,8 +183,19 @@ def _scheduler_state(schedule: Schedule, progress: Progress) -> dict[str, Any]:
     }
 
 
-def _optimizer_state(form: Form, schedule: Schedule, progress: Progress, flags: Flags) -> dict[str, Any]:
-    groups = _groups(schedule, progress, build(OptimizerConfig, flags))
+def _optimizer_state(form: Form, schedule: Schedule, progress: Progress, flags: Flags) -> dict[Any, Any]:
+    """Under Muon it is a chain of two. Muon's has one group, with only those of Adam's fields that all groups have."""
+    optimizer = build(OptimizerConfig, flags)
+    groups = _groups(schedule, progress, optimizer)
+    if not optimizer.uses_muon:
+        return _adam_state(form, groups, progress, flags)
+    group = {key: value for key, value in groups[0].items() if key not in _ONLY_ADAMS}
+    muon = {"param_groups": [group | {"momentum": build(MuonConfig, flags).muon_momentum}]}
+    adam = _adam_state(form, [group | {"optimizer": "adam"} for group in groups], progress, flags)
+    return {0: muon if form is Form.FP32 else {"optimizer": muon}, 1: adam}
+
+
+def _adam_state(form: Form, groups: list[dict[str, Any]], progress: Progress, flags: Flags) -> dict[str, Any]:
     inner = {"state": {"common_step": torch.tensor(float(progress.adam_steps))}, "param_groups": groups}
     if form is Form.FP32:
         return inner

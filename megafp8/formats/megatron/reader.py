@@ -44,6 +44,7 @@ class MegatronCheckpoint(ForeignCheckpoint):
         copy = state[WEIGHTS].get(OUTPUT) if self.model.tied else None
         if copy and (difference := largest_difference(copy, self.tensors["embedding.weight"])):
             self.notes += (f"{OUTPUT} is not used, though up to {difference:.3g} from the tied embedding",)
+        self.uses_muon = args.values.get("optimizer") in ("muon", "dist_muon")
         self.progress = saved_progress(path, args, common)
         if self.progress and common.get("optimizer"):
             reader = StateReader(path, args, self.model, state, shards, weights)
@@ -55,12 +56,18 @@ class MegatronCheckpoint(ForeignCheckpoint):
     def _add_state(self, reader: StateReader, optimizer: Any, buckets: Buckets | None) -> None:
         sharding = optimizer.get("param_state_sharding_type") if isinstance(optimizer, dict) else None
         is_distributed = bool(sharding or buckets) or self.args.switch("use_distributed_optimizer")
-        if self.args.values.get("optimizer", "adam") == "adam":
-            state = reader.from_buckets(buckets) if buckets else reader.named(is_distributed)
-            self.tensors |= state
-            self.has_state = bool(state)
-            self.has_masters = f"{MASTER}/embedding.weight" in state
-        if is_distributed and sharding not in ("dp_reshardable", "fully_reshardable"):
+        state = {}
+        if self.args.values.get("muon_scalar_optimizer" if self.uses_muon else "optimizer", "adam") == "adam":
+            if not buckets:
+                state = reader.named(is_distributed, self.uses_muon)
+            elif not self.uses_muon:
+                state = reader.from_buckets(buckets)
+        self.tensors |= state
+        self.has_state = bool(state)
+        self.has_masters = f"{MASTER}/embedding.weight" in state
+        if self.uses_muon:
+            self.why_no_state = "Muon's is read only from torch_dist, beside Adam's moments in the weights' shapes"
+        elif is_distributed and sharding not in ("dp_reshardable", "fully_reshardable"):
             self.why_no_state = (
                 "of the distributed optimizer's forms, only dp_reshardable and fully_reshardable are read"
             )

@@ -1,4 +1,4 @@
-"""Adam's state in a Megatron checkpoint. The distributed optimizer's is held to the saved weights as it is read.
+"""The optimizer's state in a Megatron checkpoint. The distributed one's is held to the saved weights as it is read.
 
 An FP32 master, once rounded, is its weight. Whatever takes the moments takes the masters too, and they lie in the same
 places. So a wrong decoding stops a run before its first step, and costs no pass of its own over the files.
@@ -17,9 +17,10 @@ from megafp8.checkpoint.lazy import Lazy
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
 from megafp8.formats.megatron.buckets import ORDERS, Buckets, Mismatch, count_ranks, unpack
-from megafp8.formats.megatron.names import WEIGHTS, State, logical_tensors, tensor_map
+from megafp8.formats.megatron.names import OUTPUT, WEIGHTS, State, logical_tensors, tensor_map
 from megafp8.formats.settings import Settings
 from megafp8.optim.adamw import MOMENTS
+from megafp8.optim.slots import weights_by_slot
 from megafp8.parallel import Box
 
 _KINDS = (*MOMENTS, MASTER)
@@ -41,13 +42,13 @@ class StateReader:
         self._weights = weights
         self._fp8 = _fp8_parameters(args, model)
 
-    def named(self, is_distributed: bool) -> dict[str, Lazy]:
+    def named(self, is_distributed: bool, uses_muon: bool) -> dict[str, Lazy]:
         """From tensors that are shaped like the weights."""
-        shapes = {kind: {key: each.shape for key, each in tensors.items()} for kind, tensors in self._state.items()}
-        whole = {kind: self._state[kind] for kind in _KINDS if shapes.get(kind) == shapes[WEIGHTS]}
-        if not whole.keys() >= set(MOMENTS) or self._args.switch("use_precision_aware_optimizer"):
+        slots = weights_by_slot({name: each.shape for name, each in self._weights.items()}, uses_muon)
+        found = {kind: self._of_kind(kind, names) for kind, names in (slots | {MASTER: list(self._weights)}).items()}
+        if not all(found[slot] for slot in slots) or self._args.switch("use_precision_aware_optimizer"):
             return {}
-        tensors = self._logical(whole, self._shards)
+        tensors = {name: each for of_kind in found.values() for name, each in of_kind.items()}
         if not is_distributed:
             return tensors
         return {
@@ -66,6 +67,18 @@ class StateReader:
             for kind, dtype in types
             for name, weight in self._weights.items()
         }
+
+    def _of_kind(self, kind: str, names: list[str]) -> dict[str, Lazy]:
+        """Nothing, unless the kind has just those logical weights, in their shapes."""
+        weights, stored, table = self._state[WEIGHTS], self._state.get(kind, {}), tensor_map(self._model)
+        keys = {table.key(name) for name in names}
+        if stored.keys() - {OUTPUT} != keys - {OUTPUT} or (OUTPUT in keys and OUTPUT not in stored):
+            return {}  # A tied embedding may have a copy under that key.
+        if any(stored[key].shape != weights[key].shape for key in keys):
+            return {}
+        # The weights stand in for the tensors that this kind lacks, since only a whole model can be taken apart.
+        logical = logical_tensors(self._path, self._model, weights | stored, self._shards)
+        return {f"{kind}/{name}": logical[name] for name in names}
 
     def _logical(self, state: State, shards: int) -> dict[str, Lazy]:
         return {

@@ -22,6 +22,7 @@ from megafp8.model import Runtime, Stage
 from megafp8.model.runtime import DTYPES
 from megafp8.model.stream import stream_dtype
 from megafp8.optim import Rates
+from megafp8.optim.muon.newton_schulz import Shape
 from megafp8.parallel import Grid
 from megafp8.parallel.host import TO_HOST
 from megafp8.planner.dry_run.meter import Meter, Work
@@ -43,6 +44,7 @@ class DryRun:
     saved_bytes: int  # Its share of a checkpoint.
     streamed_bytes: int  # Of the whole weights and gradients that only pass through the device.
     total: Work  # Of the passes that were run, the gradient exchange and the update.
+    muon_matrices: tuple[tuple[Shape, int], ...]  # As `muon_seconds` takes them. `total` has none of those seconds.
 
 
 def microbatch_count(config: Config) -> int:
@@ -75,7 +77,9 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     memory.host_bytes = offloaded_state + sum(map(_shelved_bytes, shortcut.stages))
     parameters = sum(parameter.numel for parameter in engine.model.parameters)
     passes = shortcut.stages[0].forward_effect, shortcut.stages[0].backward_effect
-    return DryRun(memory, parameters, *cache, *passes, _saved_bytes(engine), _streamed_bytes(engine), meter.reading())
+    sizes = _saved_bytes(engine), _streamed_bytes(engine)
+    matrices = tuple((matrix.shape, matrix.tp.size) for matrix in engine.optimizer.directions.matrices)
+    return DryRun(memory, parameters, *cache, *passes, *sizes, meter.reading(), matrices)
 
 
 def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:

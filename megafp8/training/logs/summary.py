@@ -128,6 +128,8 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
     if has_fp8_gemm and fp8_gather_obstacle(config) is None:
         parts.append("weights held in FP8")
     parts.append(f"gradients {'BF16' if config.bf16_gradients else 'FP32'}")
+    if optimizer.uses_muon:
+        parts.append("Muon for the matrices")
     parts.append(f"moments {optimizer.exp_avg_dtype.upper()} and {optimizer.exp_avg_sq_dtype.upper()}")
     return "; ".join(parts)
 

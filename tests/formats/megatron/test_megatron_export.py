@@ -53,6 +53,7 @@ def common_state(folder):
     [
         ("gpt/torch_dist", "gpt/torch_dist"),
         ("llama/torch_dist", "llama/torch_dist"),
+        ("llama_muon/torch_dist", "llama_muon/torch_dist"),
         ("llama_distopt/torch_dist_fully_reshardable", "llama_distopt/torch_dist_fully_reshardable"),
         *((f"{model}/{form}", f"{model}/torch_dist") for model in ("gpt", "llama") for form in ("legacy", "hf")),
     ],
@@ -101,6 +102,8 @@ RUNS = {
     "yarn, by layer": f"{LLAMA} --position-embedding-type yarn --rotary-scaling-factor 4 --mscale 0.5 --no-rope-freq 2 "
     "--no-yarn-correction-range-round-to-int --num-layers 3 --window-size 3,0 --window-attn-skip-freq [0,1,1] --bf16 "
     "--fp32-residual-connection",
+    "muon": f"{GPT} --optimizer muon --muon-nesterov --muon-no-split-qkv --muon-momentum 0.8 --decoupled-lr 1e-2",
+    "muon in bf16": f"{LLAMA} --bf16 --optimizer dist_muon",
     "skipped steps": f"{LLAMA} --iterations-to-skip 1 3",
 }
 

@@ -54,6 +54,9 @@ RUNS = {
         f"--bf16 --fp32-residual-connection {layout(pp=2)} --no-rope-freq 2 --window-size 7,0",
     ),
     "dp2-fsdp": (2, LLAMA, f"{FP8} {NARROW} --use-megatron-fsdp"),
+    # With so few tokens the peak is that of Muon's buffers.
+    "muon": (1, LLAMA, "--bf16 --optimizer muon --seq-length 4"),
+    "muon-tp2-dp2": (4, LLAMA, f"--bf16 --optimizer dist_muon --seq-length 4 {layout(tp=2)} --offload optimizer"),
 }
 
 
