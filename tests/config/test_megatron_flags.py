@@ -155,13 +155,15 @@ def test_defaults_are_megatrons(megatron):
 def test_the_table_has_no_entry_twice_and_none_that_a_section_defines():
     text = (ROOT / "megafp8/config/megatron.toml").read_text()
     train, preprocess = table("train"), table("preprocess")
-    assert [name for name in Config.parser().defined if train.rule(name) or name in train.renamed] == []
+    others_of_muon = train.rules["--muon-*"]  # That family stands for the forks' flags beside ours.
+    ruled = [name for name in Config.parser().defined if train.rule(name) not in (None, others_of_muon)]
+    assert ruled + [name for name in Config.parser().defined if name in train.renamed] == []
     listed = [entry.partition("=")[0] for flags in re.findall(r'flags = "+([^"]+)', text) for entry in flags.split()]
     assert sorted(listed) == sorted(train.rules | preprocess.rules)
 
 
 def test_every_defined_flag_is_read():
-    always_on = {"exit_signal_handler", "check_for_spiky_loss"}
+    always_on = {"muon_scalar_optimizer", "exit_signal_handler", "check_for_spiky_loss"}
     checks = ("idle.py", "checks.py", "layout_checks.py")
     source = "".join(path.read_text() for path in (ROOT / "megafp8").rglob("*.py") if path.name not in checks)
     read = set(re.findall(r'\.(\w+)|", "(\w+)"\)', source))
@@ -195,7 +197,7 @@ def test_an_old_spelling_means_the_new_one(old, new):
         "--num-experts 0",
         "--expert-model-parallel-size=1",
         "--glu-linear-offset 0.0",
-        "--optimizer sgd --optimizer adam",
+        "--main-params-dtype fp16 --main-params-dtype fp32",
         "--data-impl mmap",
         "--transformer-impl local",
         "--local-rank=1",
