@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from megafp8.engine.observer import Observer
 from megafp8.engine.step import Engine
 from megafp8.fp8 import Amaxes
 from megafp8.fp8.statistics import CastFigures
-from megafp8.kernels import Fp8Tensor
+from megafp8.kernels import GROUP, Fp8Tensor
 from megafp8.kernels.definitions.state import join_master
 from megafp8.model import Gradient, Inputs, Parameter, Stage, Tape
 from megafp8.model.gpt import Block
@@ -53,7 +54,8 @@ class LayerStatistics(Observer):
         self._grad_scale = math.nan
         self._casts = engine.model.fp8.statistics
         parameters = outline(engine.config.model, engine.config.user_code).trained
-        self._casts.begin([each.name.removesuffix(".weight") for each in parameters if each.kind == "matrix"], device)
+        linears = [each.name.removesuffix(".weight") for each in parameters if each.kind == "matrix"]
+        self._casts.begin(linears, self._kernels, device)
 
     def collect(self) -> StepFigures:
         """This reads the device."""
@@ -73,8 +75,8 @@ class LayerStatistics(Observer):
         casts = self._casts.collect(world)
         for cast in casts:
             fields = layers[layer_of(cast.layer)]
-            fields["underflow"] = max(cast.underflow, fields.get("underflow", 0.0))
-            fields["saturated"] = max(cast.saturated, fields.get("saturated", 0.0))
+            for name, share in ("underflow", cast.underflow), ("saturated", cast.saturated):
+                fields[name] = float(np.maximum(share, fields.get(name, 0.0)))  # Python's would drop a NaN.
         return StepFigures(layers, casts)
 
     # The residual stream.
@@ -116,8 +118,9 @@ class LayerStatistics(Observer):
         for parameter, offset, span in bucket.offsets.runs(bucket.offsets.own, MEASURED_AT_ONCE):
             at, unpadded = bucket.offsets.in_held(span), parameter.numel - offset
             assert parameter.scale is not None
-            original = self._on_device(bucket.weights.held[at][:unpadded])
-            cast = Fp8Tensor(self._on_device(bucket.weights.shard[at][:unpadded]), parameter.scale)
+            width = math.gcd(unpadded, GROUP)  # With one scale, any shape will do.
+            original = self._on_device(bucket.weights.held[at][:unpadded]).view(-1, width)
+            cast = Fp8Tensor(self._on_device(bucket.weights.shard[at][:unpadded]).view(-1, width), parameter.scale)
             self._casts.record(parameter.name.removesuffix(".weight"), "weight", original, cast)
 
     def update(self, update: SegmentUpdate) -> SegmentUpdate:

@@ -25,7 +25,7 @@ class Axis:
             self.caption = f"The charts are drawn against steps, since {uncounted[0]} does not count tokens."
 
     def points(self, run: int, by_step: Sequence[Point]) -> list[Point]:
-        places = self._places(run, [step for step, _ in by_step])
+        places = self.places(run, [step for step, _ in by_step])
         return [(place, value) for place, (_, value) in zip(places, by_step, strict=True)]
 
     def marks(self) -> list[Mark]:
@@ -33,12 +33,12 @@ class Axis:
         marks: list[Mark] = []
         for index, run in enumerate(self._runs):
             events = run.events.marks
-            starts = self._places(index, [event.first for event in events])
-            ends = self._places(index, [event.last for event in events])
+            starts = self.places(index, [event.first for event in events])
+            ends = self.places(index, [event.last for event in events])
             marks += map(Mark, events, starts, ends)
         return marks
 
-    def _places(self, run: int, steps: list[float]) -> list[float]:
+    def places(self, run: int, steps: list[float]) -> list[float]:
         """A step that was undone lies where its second taking does. Past the last row, its rate goes on."""
         if self.unit == "steps":
             return steps

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
@@ -80,6 +81,7 @@ class Chart(NamedTuple):
     title: str
     svg: str  # Markup, in which users' text is escaped.
     wide: bool
+    note: str = ""  # After the title.
 
 
 class _Note(NamedTuple):
@@ -103,15 +105,19 @@ def chart(title: str, lines: list[Line], marks: list[Mark], wide: bool = False, 
     # The margin keeps the two ends apart where a float cannot tell a step from the next.
     right = max(places) + 1e-9 * abs(max(places))
 
-    # The salt makes the ids differ between charts, and stay the same from one call to the next.
-    with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": title}]):
-        figure, axes = _empty_figure(wide)
+    with styled(title):
+        figure, axes = empty_figure(wide)
         axes.set_xlim(left, right)
         units_per_pixel = (right - left) / axes.bbox.width
         notes = [_draw_line(axes, line, units_per_pixel) for line in lines if line.points]
         _scale_values(axes, min(values), max(values), log=log)
         rectangles = _rectangles(axes, marks, units_per_pixel)
-        return Chart(title, svg=_svg(figure, title, notes, rectangles), wide=wide)
+        return Chart(title, svg=as_svg(figure, title, notes, rectangles), wide=wide)
+
+
+def styled(title: str) -> AbstractContextManager[None]:
+    """The salt makes the ids differ between charts, and stay the same from one call to the next."""
+    return matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": title}])
 
 
 def run_colour(run: int) -> str:
@@ -122,13 +128,13 @@ def _positive(points: Sequence[Point]) -> list[Point]:
     return [(step, value if value is not None and value > 0 else None) for step, value in points]
 
 
-def _empty_figure(wide: bool) -> tuple[Figure, Axes]:
+def empty_figure(wide: bool, right_margin: int = _RIGHT_MARGIN) -> tuple[Figure, Axes]:
     width = 1120 if wide else 540
     height = 300 if wide else 200
     figure = Figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH), dpi=_PIXELS_PER_INCH)
     figure.subplots_adjust(
         left=_LEFT_MARGIN / width,
-        right=1 - _RIGHT_MARGIN / width,
+        right=1 - right_margin / width,
         bottom=_BOTTOM_MARGIN / height,
         top=1 - _TOP_MARGIN / height,
     )
@@ -141,13 +147,18 @@ def _empty_figure(wide: bool) -> tuple[Figure, Axes]:
 def _scale_values(axes: Axes, low: float, high: float, log: bool) -> None:
     if log:
         axes.set_yscale("log")
+    elif axes.get_ylim()[0] < 0 <= low:  # The margin should not suggest negative values.
+        axes.set_ylim(bottom=0)
+    value_ticks(axes, low, high, log)
+
+
+def value_ticks(axes: Axes, low: float, high: float, log: bool) -> None:
+    if log:
         multiples = (1, 2, 5) if high < 100 * low else (1,)
         axes.yaxis.set_major_locator(LogLocator(subs=multiples, numticks=8))
         axes.yaxis.set_minor_locator(NullLocator())
     else:
         axes.yaxis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10]))
-        if axes.get_ylim()[0] < 0 <= low:  # The margin should not suggest negative values.
-            axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(_tick_label)
 
 
@@ -217,7 +228,7 @@ def _thinned(points: Sequence[Point], units_per_pixel: float) -> list[Point]:
     return kept
 
 
-def _svg(figure: Figure, title: str, notes: list[_Note], marks: list[ElementTree.Element]) -> str:
+def as_svg(figure: Figure, title: str, notes: Sequence[_Note] = (), marks: Sequence[ElementTree.Element] = ()) -> str:
     """matplotlib has no tooltips, so each noted artist gets an id, by which it is found in the SVG's tree."""
     for artist in figure.findobj():
         artist.set_clip_on(False)  # Everything is within the axes' limits.

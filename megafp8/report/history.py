@@ -11,6 +11,7 @@ from typing import IO, Any
 from megafp8.errors import UserError
 from megafp8.report.curves import Curves
 from megafp8.report.events import Events
+from megafp8.report.layers import Layers
 from megafp8.report.series import LARGEST, Record, Series
 
 MetricsRow = dict[str, Any]
@@ -20,7 +21,7 @@ MOST_TENSORS = 6
 _TRAIN_FIELDS = ("lm_loss", "grad_norm", "learning_rate", "tokens_per_second", "consumed_tokens")
 # Any other field of a row of losses is taken for a loss that the run adds.
 _STANDARD_FIELDS = {"kind", "iteration", *_TRAIN_FIELDS, "consumed_samples", "step_seconds", "sources"}
-_KNOWN_KINDS = {"train", "valid", "test", "fp8", "memory", "config", "event", "warning"}
+_KNOWN_KINDS = {"train", "valid", "test", "fp8", "layer_stats", "fp8_audit", "memory", "config", "event", "warning"}
 _parse_start = json.JSONDecoder().raw_decode
 
 
@@ -37,6 +38,7 @@ class History:
         self.valid_sources, self.test_sources = Curves(), Curves()  # The language loss on each dataset.
         self.fp8 = Series("underflow", "saturated")  # In percent, each of the tensor where it is largest.
         self.worst_tensors: list[MetricsRow] = []  # Those that lost most, when last measured.
+        self.layers = Layers()
         self.memory: MetricsRow | None = None
         self.flags: dict[str, Any] = {}  # Of the latest launch.
         self.events = Events()
@@ -60,6 +62,10 @@ class History:
             self.test_sources.add(step, _sources(row))
         elif kind == "fp8":
             self._add_tensor(row)
+        elif kind == "layer_stats":
+            self.layers.add_statistics(row)
+        elif kind == "fp8_audit":
+            self.layers.add_audit(row)
         elif kind == "memory":
             self.memory = row
         elif kind == "config":
@@ -79,6 +85,7 @@ class History:
         for series in self.valid, self.test, self.fp8, *(each.series for each in curves):
             while series.last_step >= step:
                 series.pop()
+        self.layers.undo_from(step)
 
     def _add_tensor(self, row: MetricsRow) -> None:
         step = row["iteration"]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from megafp8.report import tables
+from megafp8.report import maps, tables
 from megafp8.report.axis import Axis
 from megafp8.report.charts import EVENT_COLOURS, Chart, Line, Style, chart, run_colour
 from megafp8.report.curves import MOST_NAMES
@@ -42,6 +42,8 @@ def page(runs: Sequence[History], x_axis: str | None = None) -> str:
         key=_key(runs),
         remarks=_remarks(runs, axis, added),
         charts=charts.of_training(added[:MOST_CHARTS_OF_A_KIND]),
+        layer_charts=maps.layer_charts(runs, axis),
+        layer_key=[KeyEntry(*entry) for entry in maps.COLOURS.items()],
         flags=tables.differing_flags(runs),
         source_count=len(sources),
         source_charts=charts.of_sources(list(sources)[:MOST_CHARTS_OF_A_KIND]),
@@ -74,6 +76,8 @@ def _remarks(runs: Sequence[History], axis: Axis, added: list[str]) -> list[str]
         remarks.append(f"Of {len(added):,} added losses, the first {MOST_CHARTS_OF_A_KIND} are drawn.")
     if any(run.valid_sources.is_cut or run.test_sources.is_cut for run in runs):
         remarks.append(f"Only a run's first {MOST_NAMES:,} sources are read.")
+    if sum(bool(run.layers) for run in runs) > maps.MOST_RUNS:
+        remarks.append(f"Only the first {maps.MOST_RUNS} runs that measured their layers are drawn by layer.")
     return remarks
 
 
@@ -89,6 +93,7 @@ class _Charts:
         marks = self._marks
         losses = self._taken_and_undone("lm_loss")
         losses += self._lines("valid", lambda run: run.valid.points("lm_loss"), style="dots")
+        gaps = self._lines("audit", lambda run: run.layers.loss_gap.points("loss_gap"), style="joined")
         unit = "step" if self._axis.unit == "steps" else "tokens"
         charts = [
             chart(f"Loss by {unit}; dots are validation", losses, marks, wide=True),
@@ -98,6 +103,7 @@ class _Charts:
             chart("Tokens per second", self._taken("tokens_per_second"), marks),
             chart("FP8: % of values that underflow, in the worst tensor", self._worst("underflow"), marks),
             chart("FP8: % of values that saturate, in the worst tensor", self._worst("saturated"), marks),
+            chart("FP8 audit: the loss in FP8, less that in BF16", gaps, marks),
         ]
         return [each for each in charts if each is not None]
 

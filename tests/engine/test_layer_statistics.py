@@ -103,8 +103,9 @@ SGD = megafp8.Extension(optimizer=lambda parameter: megafp8.Rule(torch.optim.SGD
         (f"--bf16 --lr 1e-5 {LEAN}", None),  # Far less than a step of BF16, so only the masters show it.
         (f"{FP8} {EVERYTHING} --freeze layers.0 layers.1.k", None),
         ("--bf16", SGD),
+        (f"--bf16 --optimizer muon {EVERYTHING}", None),
     ],
-    ids=["fp32", "fp16", "lean", "offloaded and frozen", "a user's rule"],
+    ids=["fp32", "fp16", "lean", "offloaded and frozen", "a user's rule", "muon"],
 )
 def test_an_update_in_parts_is_the_change_of_the_masters_and_has_the_same_bits(flags, extension, corpus, monkeypatch):
     monkeypatch.setattr(layer_statistics, "MEASURED_AT_ONCE", 384)
@@ -115,6 +116,22 @@ def test_an_update_in_parts_is_the_change_of_the_masters_and_has_the_same_bits(f
         assert column(figures, "update_norm") == pytest.approx(changes, rel=1e-6) and changes["layers.1"] > 0
         engines.step(plain)
     assert_identical(after, engines.masters(plain))
+
+
+def muon_step(*flags):
+    run = engines.build(*flags, "--optimizer muon")
+    gradients, before = engines.gradients(run, engines.step(run, apply=False)), engines.masters(run)
+    with strict_transfers():
+        figures = engines.measured_step(run)
+    changes = {name: after - before[name] for name, after in engines.masters(run).items()}
+    return figures, norms_by_layer(gradients), norms_by_layer(changes)
+
+
+@pytest.mark.slow
+def test_muon_is_measured_across_ranks_though_it_overwrites_the_gradients(corpus):
+    figures, gradients, changes = run_ranks(4, muon_step, LLAMA, corpus, layout(tp=2), "--use-megatron-fsdp")[0]
+    assert column(figures, "grad_norm") == pytest.approx(gradients, rel=1e-6)
+    assert column(figures, "update_norm") == pytest.approx(changes, rel=1e-6)
 
 
 def first_figures(flags, *options):
@@ -138,6 +155,19 @@ def test_no_layout_changes_the_figures(model, corpus):
     assert all(each == by_rank[0] for each in by_rank)
     for figures in by_rank[0]:
         assert figures == pytest.approx(alone, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_under_fp8_a_split_of_the_tensors_moves_the_sizes_only_by_its_rounding(corpus):
+    """A value's cast is off by up to 6%, and a maximum is one value. A norm averages many."""
+    flags = f"{LLAMA} {corpus} {FP8} --hidden-size 128 --ffn-hidden-size 128 --seq-length 32 --init-method-std 0.03"
+    layouts = f"{layout(tp=2, sp=True)} --tp-comm-overlap", layout(cp=2)
+    (alone,) = first_figures(flags, "")
+    for figures in run_ranks(2, first_figures, flags, *layouts)[0]:
+        assert figures.keys() == alone.keys()
+        for suffixes, tolerance in (("_rms", "_norm"), 0.02), ("_amax", 0.06):
+            sizes = {key: value for key, value in alone.items() if key[-1].endswith(suffixes)}
+            assert {key: figures[key] for key in sizes} == pytest.approx(sizes, rel=tolerance)
 
 
 def lossy_figures(flags, *options):

@@ -114,7 +114,7 @@ def test_so_does_a_step_on_the_definitions_that_a_gpu_falls_back_to(recipe):
     assert reads_in_two_steps_and_an_evaluation(engine, microbatches=1) == 3
 
 
-@pytest.mark.parametrize("flags", ["--no-fp8-wgrad", f"--fp8-recipe delayed {EVERYTHING}"])
+@pytest.mark.parametrize("flags", ["--no-fp8-wgrad", "--fp8-recipe blockwise", f"--fp8-recipe delayed {EVERYTHING}"])
 def test_so_does_a_step_with_padded_gemms_and_statistics(flags):
     engine = engine_on_meta(f"{GPT} --num-layers 1 --seq-length 17 --bf16 --fp8-format e4m3 {flags}")
     with engine.observed_by(LayerStatistics(engine)):

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 def figures(x, cast, may_saturate=True):
     sums = statistics.Statistics()
-    sums.begin(["layer", "another"], CPU)
+    sums.begin(["layer", "another"], Kernels.select(CPU, "auto"), CPU)
     sums.record("layer", "input", x, cast, may_saturate)
     (row,) = sums.collect(SOLO)
     assert not sums.active
@@ -39,12 +39,12 @@ def test_the_ceiling_is_not_rounded_to_the_tensors_type():
 
 
 def test_a_tensor_in_parts_and_blocks_has_the_share_that_decoding_it_gives(monkeypatch):
-    monkeypatch.setattr(statistics, "COUNTED_AT_ONCE", 1000)
+    monkeypatch.setattr(statistics, "COMPARED_AT_ONCE", 1000)
     random = torch.Generator().manual_seed(0)
-    x = (torch.randn(40, 200, generator=random) ** 5 * (torch.rand(40, 200, generator=random) > 0.1)).bfloat16()
-    cast = Fp8Tensor.empty(40, 200, 1, CPU)
+    x = (torch.randn(300, 200, generator=random) ** 5 * (torch.rand(300, 200, generator=random) > 0.1)).bfloat16()
+    cast = Fp8Tensor.empty(300, 200, 1, CPU)
     Kernels.select(CPU, "reference").quantize_blocks(x, cast, None)
-    lost = (x != 0) & (decoded(cast, slice(0, 40), slice(0, 200)) == 0)
+    lost = (x != 0) & (decoded(cast, slice(0, 300), slice(0, 200)) == 0)
     row = figures(x, cast, may_saturate=False)
     assert row.underflow == int(lost.sum()) / x.numel() > 0.05 and row.amax == x.abs().max()
 
@@ -53,4 +53,4 @@ def test_a_tensor_that_is_not_finite_shows_as_that():
     row = figures(
         torch.tensor([[1, math.nan, 0]]), Fp8Tensor(torch.full((1, 3), math.nan).to(E4M3), torch.tensor([math.nan]))
     )
-    assert math.isnan(row.amax) and math.isnan(row.scale) and row.underflow == 0
+    assert all(map(math.isnan, (row.amax, row.scale, row.underflow, row.saturated)))

@@ -81,12 +81,13 @@ def test_real_runs_give_every_chart_and_fetch_nothing(corpus, tmp_path):
     page = Page(*files)
     titles = " ".join(title for title in page.titles() if not title.startswith("Validation on"))
     assert re.fullmatch("Loss by tokens[^G]*Gradient norm Learning rate Tokens per second FP8.*under.*satur.*", titles)
+    assert "Update: norm, over that of the weights, in fp8" in titles and "in plain" not in titles
     assert {"fp8", "plain", "Memory of the rank that uses most", "--iterations-to-skip"} <= set(page.texts)
     assert f"{rows(files[0], 'valid')[-1]['lm_loss']:.4f}" in page.texts and len(page.of_class("line c1")) >= 4
     ((source, loss),) = rows(files[0], "valid")[-1]["sources"].items()
     assert f"Validation on {source}" in page.titles() and f"{loss:.4f}" in page.texts[page.texts.index(source) :]
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.elements)
-    assert all(attributes.get("xlink:href", "#").startswith("#") for _, attributes in page.elements)
+    assert all(attributes.get("xlink:href", "#").startswith(("#", "data:")) for _, attributes in page.elements)
     assert "url(" not in page.source and "<script" not in page.source
 
 
@@ -161,6 +162,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
     def peak_bytes(steps):
         others = [{"kind": kind, "reason": "why"} for kind in ("valid", "fp8", "memory", "warning")]
         others += [{"kind": "test", "sources": {"a": 1.0, "b": 2.0}}, {"kind": "valid", "z_loss": 1.0}]
+        others += [{"kind": "layer_stats", "layer": "layers.0"}, {"kind": "fp8_audit", "errors": {"layers.0.a": 1}}]
         lines = [row for at in range(0, 2 * steps, 2) for row in ({**step(at), **row} for row in [{}, *others])]
         path = written(tmp_path / "m", *lines, step(1))
         tracemalloc.start()
