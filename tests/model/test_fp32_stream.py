@@ -15,7 +15,7 @@ from tests.extension import zoo
 from tests.planner.plans import planned
 from tests.ranks import run_ranks
 from tests.reference import Variant, reference_step
-from tests.runs import EVERYTHING, GPT, LLAMA, assert_identical, layout, relative_error, stored_state, train
+from tests.runs import EVERYTHING, GPT, LLAMA, assert_identical, layout, relative_error, rows, stored_state, train
 
 WIDE = "--fp32-residual-connection"
 FP8 = "--bf16 --fp8-format hybrid"
@@ -165,6 +165,14 @@ def test_a_restart_keeps_it_unless_told_not_to(corpus, tmp_path):
     train(*flags, *resumed, "--no-fp32-residual-connection --save", tmp_path / "dropped")
     assert_identical(stored_state(tmp_path / "kept"), stored_state(tmp_path / "whole"))
     assert relative_error(stored_state(tmp_path / "dropped"), stored_state(tmp_path / "whole")) > 0
+
+
+def test_it_trains_with_frozen_tensors_a_z_loss_and_statistics(corpus, tmp_path):
+    flags = GPT, corpus, "--bf16 --freeze norm embedding --z-loss-coeff 1e-2 --layer-stats-interval 2"
+    for name, flag in ("narrow", ""), ("wide", WIDE):
+        train(*flags, flag, "--metrics-file", tmp_path / name)
+    narrow, wide = ([row["lm_loss"] for row in rows(tmp_path / name)] for name in ("narrow", "wide"))
+    assert narrow != wide == pytest.approx(narrow, rel=2**-8)
 
 
 def test_inference_has_the_logits_of_training(corpus, tmp_path):

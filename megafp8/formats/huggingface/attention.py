@@ -6,7 +6,7 @@ import math
 from megafp8.config import ModelConfig
 from megafp8.config.attention_checks import require_sound_yarn
 from megafp8.config.layer_patterns import pattern_of
-from megafp8.formats.settings import Settings
+from megafp8.formats.settings import MAX_STORED_SIZE, Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
@@ -70,9 +70,11 @@ def with_rope(model: ModelConfig, settings: Settings, family: str, notes: list[s
         model = dataclasses.replace(model, rotary_seq_len_interpolation_factor=rope.number("factor"))
     elif kind != "default":
         original = _holder(_ORIGINAL, settings, rope).count(_ORIGINAL, model.max_position_embeddings)
-        model = _with_yarn(model, rope, original) if kind == "yarn" else _with_llama_3(model, rope, original)
-        if "truncate" in settings.section(section) and "truncate" not in rope.values:  # A null is false there.
-            model = dataclasses.replace(model, yarn_correction_range_round_to_int=False)
+        if kind == "llama3":
+            model = _with_llama_3(model, rope, original)
+        else:
+            rounds = rope.switch("truncate", default="truncate" not in settings.section(section))  # A null is false.
+            model = _with_yarn(model, rope, original, rounds)
     notes += rope.notes_on_unread({"type": kind, "factor": 1})
     return model
 
@@ -99,7 +101,7 @@ def _with_llama_3(model: ModelConfig, rope: Settings, original: int) -> ModelCon
     )
 
 
-def _with_yarn(model: ModelConfig, rope: Settings, original: int) -> ModelConfig:
+def _with_yarn(model: ModelConfig, rope: Settings, original: int, rounds: bool) -> ModelConfig:
     def unless_zero(key: str, default: float) -> float:
         return rope.number(key) if rope.get(key) else default
 
@@ -112,11 +114,13 @@ def _with_yarn(model: ModelConfig, rope: Settings, original: int) -> ModelConfig
     model = dataclasses.replace(
         model,
         position_embedding_type="yarn",
+        # Qwen's users are told to add YaRN to the file, and to leave its length as it was.
+        max_position_embeddings=max(model.max_position_embeddings, round(min(factor * original, MAX_STORED_SIZE))),
         rotary_scaling_factor=factor,
         yarn_original_max_position_embeddings=original,
         yarn_beta_fast=unless_zero("beta_fast", 32.0),
         yarn_beta_slow=unless_zero("beta_slow", 1.0),
-        yarn_correction_range_round_to_int=rope.switch("truncate", default=True),
+        yarn_correction_range_round_to_int=rounds,
         mscale=mscale,
         mscale_all_dim=mscale_all_dim,
     )

@@ -117,6 +117,12 @@ def test_dropout_reaches_the_export(family, rates, tmp_path):
     assert rates.items() <= json.loads((tmp_path / "out/config.json").read_text()).items()
 
 
+@pytest.mark.parametrize(("stated", "positions"), [(8, 32), (40, 40)])
+def test_yarn_gives_the_model_its_longer_context(stated, positions, tmp_path):
+    saved(tmp_path, "Qwen2", rope_parameters=YARN, max_position_embeddings=stated)
+    assert open_checkpoint(str(tmp_path)).model.max_position_embeddings == positions
+
+
 def test_every_way_in_shows_the_note(corpus, tmp_path, capsys):
     source = tmp_path / "in"
     saved(source, "Llama", scale_emb=12)
