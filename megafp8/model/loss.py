@@ -150,6 +150,6 @@ def _write_owned(logits: Tensor, targets: Tensor, values: Tensor) -> None:
     """Put each row's value in its target's column, where that lies in this rank's slice of the vocabulary."""
     if not logits.shape[1]:
         return
-    columns = targets.clamp(0, logits.shape[1] - 1).unsqueeze(1)
-    owned = columns == targets.unsqueeze(1)
-    logits.scatter_(1, columns, torch.where(owned, values.unsqueeze(1).to(logits.dtype), logits.gather(1, columns)))
+    # By indexing, since on a CPU `gather` and `scatter_` would each copy all the 16-bit logits to FP32.
+    rows, columns = torch.arange(len(logits), device=logits.device), targets.clamp(0, logits.shape[1] - 1)
+    logits[rows, columns] = torch.where(columns == targets, values.to(logits.dtype), logits[rows, columns])

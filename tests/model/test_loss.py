@@ -79,6 +79,16 @@ def test_bf16_error_does_not_grow_with_the_number_of_chunks():
     assert single[2] < 1.5 * whole[2]
 
 
+def test_a_z_loss_makes_no_copy_of_a_chunk_even_inside_an_operation():
+    def largest_allocation(flags):
+        run = engines.build(LLAMA, "--mock-data --vocab-size 8192 --seq-length 128 --kernels native --bf16", flags)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            engines.step(run, apply=False)
+        return max(event.self_cpu_memory_usage for event in profile.events())
+
+    assert largest_allocation(Z_LOSS) == largest_allocation("") == 2 * 128 * 8192 * 2
+
+
 class Outputs(TorchDispatchMode):
     def __init__(self):
         super().__init__()
