@@ -21,7 +21,7 @@ import megafp8
 from benchmarks.turns import spread
 from megafp8.extension.callback import RunView
 
-WATCHERS = ["--layer-stats-interval"]
+WATCHERS = ["--layer-stats-interval", "--fp8-audit-interval"]
 GOAL, GOAL_INTERVAL = 0.02, 100
 FLAGS = """--num-layers 4 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
     --hidden-dropout 0 --attention-dropout 0 --bf16 --fp8-format hybrid --micro-batch-size 1 --global-batch-size 4

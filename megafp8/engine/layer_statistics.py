@@ -22,7 +22,7 @@ from megafp8.kernels.definitions.state import join_master
 from megafp8.model import Gradient, Inputs, Parameter, Stage, Tape
 from megafp8.model.gpt import Block
 from megafp8.model.layer import Layer, Residual
-from megafp8.model.outline import outline
+from megafp8.model.outline import linear_layers
 from megafp8.optim.bucket import Bucket, Flat
 from megafp8.optim.offsets import cut, owns
 from megafp8.optim.rule import Segment, SegmentUpdate
@@ -53,9 +53,7 @@ class LayerStatistics(Observer):
         self._activations = dict.fromkeys(self._layers, 0)  # Their count. Copies on several ranks move no mean.
         self._grad_scale = math.nan
         self._casts = engine.model.fp8.statistics
-        parameters = outline(engine.config.model, engine.config.user_code).trained
-        linears = [each.name.removesuffix(".weight") for each in parameters if each.kind == "matrix"]
-        self._casts.begin(linears, self._kernels, device)
+        self._casts.begin(linear_layers(engine.config), self._kernels, device)
 
     def collect(self) -> StepFigures:
         """This reads the device."""

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import megafp8
+from benchmarks import watching
 from megafp8.engine import layer_statistics
 from tests import engines, reference
 from tests.extension import zoo
 from tests.ranks import run_ranks
-from tests.runs import EVERYTHING, GPT, LLAMA, assert_identical, config, layout, rows, stored_state, train
+from tests.runs import EVERYTHING, GPT, LLAMA, assert_identical, config, layout, rows, stored_state, train, words
 from tests.strict import strict_transfers
 
 FP8 = "--bf16 --fp8-format e4m3"
@@ -232,6 +233,20 @@ def test_the_rows_of_a_run_add_up_to_its_gradient_norm(corpus, tmp_path):
     assert board.Scalars("fp8-underflow/layers.1.down.input")
 
 
+def test_an_audit_in_the_same_step_and_the_statistics_leave_each_other_alone(corpus):
+    def recorded(flags, kinds):
+        settings = config(
+            LLAMA, corpus, RECIPES[1], "--fp32-residual-connection --bf16-layers down --train-iters 2", flags
+        )
+        return [row for row in megafp8.train(settings).metrics if row["kind"] in kinds]
+
+    alone = recorded("--fp8-audit-interval 2", ["fp8_audit"]) + recorded(
+        "--layer-stats-interval 2", ["layer_stats", "fp8"]
+    )
+    both = recorded("--fp8-audit-interval 2 --layer-stats-interval 2", ["fp8_audit", "layer_stats", "fp8"])
+    assert both == alone and len(both) == 1 + 4 + 2 * 3 * 3
+
+
 def test_a_skipped_step_has_its_figures_and_no_update(corpus):
     result = megafp8.train(
         config(LLAMA, corpus, "--fp16 --initial-loss-scale 1e12 --train-iters 1 --layer-stats-interval 1")
@@ -247,3 +262,9 @@ def test_other_steps_are_not_observed(corpus, monkeypatch):
     assert not made
     train(LLAMA, corpus, "--layer-stats-interval 3 --eval-iters 1 --eval-interval 3")
     assert len(made) == 1
+
+
+@pytest.mark.parametrize("flag", watching.WATCHERS)
+def test_the_benchmark_times_each_round_after_the_first(flag, corpus):
+    seconds = watching.round_seconds(words(LLAMA, corpus, FP8, flag, 2), interval=2, rounds=3)
+    assert len(seconds) == 3 and min(seconds) > 0

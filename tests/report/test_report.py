@@ -75,13 +75,16 @@ def evaluation(iteration, sources, kind="valid"):
 @pytest.mark.slow
 def test_real_runs_give_every_chart_and_fetch_nothing(corpus, tmp_path):
     files = tmp_path / "fp8.jsonl", tmp_path / "plain.jsonl"
-    fp8 = "--bf16 --fp8-format hybrid --fp8-stats-interval 2 --iterations-to-skip 3 --eval-iters 1"
+    fp8 = (
+        "--bf16 --fp8-format hybrid --fp8-stats-interval 2 --fp8-audit-interval 2 --iterations-to-skip 3 --eval-iters 1"
+    )
     for path, flags in zip(files, (fp8, ""), strict=True):
         train(TINY, corpus, flags, "--metrics-file", path)
     page = Page(*files)
     titles = " ".join(title for title in page.titles() if not title.startswith("Validation on"))
     assert re.fullmatch("Loss by tokens[^G]*Gradient norm Learning rate Tokens per second FP8.*under.*satur.*", titles)
     assert "Update: norm, over that of the weights, in fp8" in titles and "in plain" not in titles
+    assert "FP8 audit: the loss in FP8" in titles and "FP8 audit: error in the gradient of down, in fp8" in titles
     assert {"fp8", "plain", "Memory of the rank that uses most", "--iterations-to-skip"} <= set(page.texts)
     assert f"{rows(files[0], 'valid')[-1]['lm_loss']:.4f}" in page.texts and len(page.of_class("line c1")) >= 4
     ((source, loss),) = rows(files[0], "valid")[-1]["sources"].items()
