@@ -1,6 +1,7 @@
 """Lines for people, from one rank, and the sizes and tables in them."""
 
 import io
+import json
 import sys
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -71,6 +72,11 @@ def print_command(words: str) -> None:
         sys.stdout.write_unescaped(line)
     else:
         sys.stdout.write(line)
+
+
+def print_json(results: object) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    print(json.dumps(json.loads(json.dumps(results), parse_constant=lambda name: None), indent=2))
 
 
 def size_text(count: float) -> str:

@@ -23,6 +23,7 @@ COMMANDS = {
     "convert": "export a checkpoint to Hugging Face",
     "average": "take the mean of checkpoints",
     "eval": "score a checkpoint on text, tokens or tasks",
+    "audit": "measure what FP8 does to a checkpoint, and say which flags would help",
     "generate": "continue a prompt from a checkpoint",
     "report": "turn metrics files into one HTML page",
     "doctor": "check the installation, the kernels and the network",

@@ -1,6 +1,5 @@
 """`megafp8 eval`: score a checkpoint on text, on token files or on lm-eval's tasks."""
 
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from megafp8.config import TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
 from megafp8.config.flags import Parser, build, flag_fields, spelling
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
-from megafp8.console import table_lines, warn_alone
+from megafp8.console import print_json, table_lines, warn_alone
 from megafp8.errors import UserError
 from megafp8.inference.flags import LoadingConfig, ScoringConfig, TaskConfig
 from megafp8.preprocess.documents import InputConfig
@@ -46,8 +45,7 @@ def main(argv: Sequence[str]) -> None:
     if not math.isfinite(results.get("lm_loss", 0)):
         warn_alone("The loss is not finite. The weights have diverged, or --dtype fp16 is too narrow for them.")
     if scoring.json:
-        finite = json.loads(json.dumps(results), parse_constant=lambda name: None)  # JSON has no NaN or infinity.
-        print(json.dumps(finite, indent=2))
+        print_json(results)
     else:
         print("\n".join(_task_lines(results) if "tasks" in results else _loss_lines(results)))
 

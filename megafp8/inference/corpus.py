@@ -41,14 +41,13 @@ class Cutter:
     vocabulary: int  # The model's.
     limit: int | None  # Of documents.
     control: Control
+    enough: float = math.inf  # Of text, no document is read once there are this many tokens.
 
     def text(self, config: InputConfig, tokenizer: Tokenizer) -> Corpus:
         """Each text is scored by itself. Every rank reads all of them, so that they can share one long document."""
         reader, corpus, skipped = DocumentReader(config), Corpus(), Skipped()
-        if self.control.size > 1 and (pipes := [str(path) for path in reader.files if not path.is_file()]):
-            raise UserError(
-                f"Every rank reads the input, so it cannot be a pipe, as {listed(pipes)} is. Save it first."
-            )
+        if self.control.size > 1:
+            require_files(reader)
         turns = itertools.cycle(range(self.control.size))
         for record in reader:
             try:
@@ -65,7 +64,7 @@ class Cutter:
                 corpus.tokens += len(tokens) - 1
                 corpus.text_bytes += text_bytes
             corpus.documents += bool(document)
-            if corpus.documents == self.limit:
+            if corpus.documents == self.limit or corpus.tokens >= self.enough:
                 break
         corpus.notes = [*reader.notes(), *skipped.notes()]
         if not corpus.tokens:
@@ -119,6 +118,11 @@ class Cutter:
             return 0
         marks = (tokenizer.bos, tokenizer.eos)
         return len(tokenizer.decode([token for token in ids.tolist() if token not in marks]).encode())
+
+
+def require_files(reader: DocumentReader) -> None:
+    if pipes := [str(path) for path in reader.files if not path.is_file()]:
+        raise UserError(f"Every rank reads the input, so it cannot be a pipe, as {listed(pipes)} is. Save it first.")
 
 
 def measure(network: Network, corpus: Corpus, batch_size: int | None, control: Control) -> dict[str, float | None]:

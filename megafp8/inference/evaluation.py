@@ -6,24 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from megafp8.checkpoint.interface import Checkpoint
-from megafp8.config import ParallelConfig, TokenizerConfig
-from megafp8.console import remark, remark_notes, warn
+from megafp8.config import TokenizerConfig
+from megafp8.console import remark
 from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
-from megafp8.formats.detect import chosen_tokenizer, no_tokenizer, open_checkpoint
+from megafp8.formats.detect import no_tokenizer
 from megafp8.inference.corpus import Cutter, measure
-from megafp8.inference.flags import DEFAULT_SEQ_LENGTH, LoadingConfig, ScoringConfig, TaskConfig
+from megafp8.inference.flags import LoadingConfig, ScoringConfig, TaskConfig
 from megafp8.inference.model import LanguageModel
 from megafp8.inference.network import Network
+from megafp8.inference.opening import checked_length, opened, usual_length
 from megafp8.inference.team import Team
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel.control import Control
-from megafp8.parallel.launch import connected, pick_device
+from megafp8.parallel.launch import pick_device
 from megafp8.preprocess.documents import InputConfig
 from megafp8.tokenizer.tokenizers import Tokenizer
-
-# Each rank has the whole model, so only small messages travel. The others wait while rank 0 downloads a task's data.
-_CONNECTION = ParallelConfig(distributed_backend="gloo", distributed_timeout_minutes=24 * 60)
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,10 @@ class Evaluation:
         """The results on rank 0, and None elsewhere."""
         if self.tasks.tasks and not importlib.util.find_spec("lm_eval"):
             raise UserError("--tasks needs lm-eval, which is megafp8's eval extra: pip install 'megafp8[eval]'")
-        with connected(_CONNECTION, pick_device(self.loading.device)) as control:
-            with control.agreed():
-                checkpoint = open_checkpoint(self.source, self.loading.ckpt_step)
-                chosen = chosen_tokenizer(self.tokenizer, self.given, checkpoint)
-            if control.rank == 0:
-                remark_notes(checkpoint.notes)
-            tokenizer, seq_length = chosen[1] if chosen else None, self._seq_length(checkpoint, control)
+        device = pick_device(self.loading.device)
+        with opened(self.source, self.loading.ckpt_step, device, self.tokenizer, self.given) as found:
+            checkpoint, tokenizer, control = found
+            seq_length = self._seq_length(checkpoint, control)
             if self.tasks.tasks:
                 results = self._on_tasks(checkpoint, tokenizer, seq_length, control)
             else:
@@ -95,14 +90,6 @@ class Evaluation:
         return LanguageModel(checkpoint, dtype, self.extension).to(device).network()
 
     def _seq_length(self, checkpoint: Checkpoint, control: Control) -> int:
-        asked, positions = self.scoring.seq_length, checkpoint.model.max_position_embeddings
-        if asked is None:
-            if self.tasks.tasks:
-                return positions
-            return min(positions, (checkpoint.flags or {}).get("seq_length") or DEFAULT_SEQ_LENGTH)
-        if asked > positions:
-            cause = f"--seq-length {asked} is more than the model's {positions:,} positions"
-            if checkpoint.model.position_embedding_type == "learned_absolute":
-                raise UserError(f"{cause}. Lower it.")
-            warn(control, f"{cause}, so it will meet distances that it was not trained on.")
-        return asked
+        if self.scoring.seq_length:
+            return checked_length(self.scoring.seq_length, checkpoint, control)
+        return checkpoint.model.max_position_embeddings if self.tasks.tasks else usual_length(checkpoint)

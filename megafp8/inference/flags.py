@@ -1,4 +1,4 @@
-"""The flags of `eval`, and those that `generate` shares with it. Reading them needs no torch."""
+"""The flags of `eval` and `audit`, and those that `generate` shares. Reading them needs no torch."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from megafp8.config import limits
 from megafp8.config.flags import flag
 
 DEFAULT_SEQ_LENGTH = 4096  # For a loss, where a checkpoint does not say what it was trained with.
+RECIPES = "tensorwise", "delayed", "blockwise"
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,40 @@ class TaskConfig:
     seed: int = flag(1234, "Seeds the choice of examples, and tasks that sample.", at_least=0, below=2**32)
     log_samples: bool = flag(False, "Add each document's requests and answers to --json.")
     confirm_run_unsafe_code: bool = flag(False, "Allow tasks that run the code which the model writes.")
+
+
+@dataclass(frozen=True)
+class AuditConfig:
+    """The audit."""
+
+    data_path: str | None = flag(None, "Take the token files PREFIX.bin and PREFIX.idx.", path=True)
+    seq_length: int | None = flag(
+        None,
+        f"Tokens in a sample. If unset, those of its training or else its positions, up to {DEFAULT_SEQ_LENGTH:,}.",
+        at_least=1,
+        at_most=limits.MAX_TOKENS,
+    )
+    micro_batch_size: int = flag(1, "Samples in a microbatch.", at_least=1, at_most=limits.MAX_BATCH)
+    microbatches: int = flag(4, "How many to take, from the start of the input.", at_least=1, at_most=limits.MAX_BATCH)
+    ckpt_step: int | None = flag(None, "Take this step instead of the latest.", at_least=0)
+    device: str = flag("auto", "Where to run.", choices=["auto", "cpu", "cuda"])
+    json: bool = flag(False, "Print the results as one JSON object, with every layer's figures.")
+
+
+@dataclass(frozen=True)
+class Casting:
+    """The FP8 to audit. What is unset is as in the checkpoint's run, if that had FP8."""
+
+    fp8_format: str = flag("hybrid", "As in training.", choices=["e4m3", "hybrid"])
+    fp8_recipe: str = flag("tensorwise", "The others are tried too.", choices=RECIPES)
+    bf16_layers: tuple[str, ...] = flag((), "Linear layers that are already kept out of FP8.", may_be_empty=True)
+    fp8_activations: bool | None = flag(None, "Whether activations are saved in FP8, as is usual.", negatable=True)
+
+    def words(self) -> list[str]:
+        """As a run's command line has them."""
+        words = ["--fp8-format", self.fp8_format, "--fp8-recipe", self.fp8_recipe]
+        if self.fp8_activations is False:
+            words.append("--no-fp8-activations")
+        if self.bf16_layers:
+            words += ["--bf16-layers", *self.bf16_layers]
+        return words

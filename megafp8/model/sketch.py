@@ -24,6 +24,7 @@ from megafp8.model.parameter import Parameter
 from megafp8.parallel import Piece
 
 SIDE = 256
+HARMLESS_ERROR = 0.2  # Of a gradient in FP8 against BF16. In a sound model it is about 0.05 to 0.15.
 
 
 class Sketches:

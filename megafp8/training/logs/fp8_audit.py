@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from megafp8.engine.audit import Findings, StepAudit
+from megafp8.model.sketch import HARMLESS_ERROR
 from megafp8.training.logs.reporter import Reporter
 from megafp8.training.run import Run
 
-GROWTH = 2.0  # A layer's error is named when it is this many times its level,
-HARMLESS = 0.2  # unless it is still under this. A sound layer's is about 0.05 to 0.15.
+GROWTH = 2.0  # A layer's error is named when it is this many times its level, unless it is still harmless.
 FIRST_LEVEL = 0.25  # Of a layer that has not been audited yet, so that an error that is large from the start is named.
 
 
@@ -41,7 +41,7 @@ class Fp8AuditLog:
         """A gradient that is not finite is the trainer's to report, and one that is zero says nothing of FP8."""
         measured = {name: error for name, error in errors.items() if error and math.isfinite(error)}
         levels = {name: self.levels.get(name, FIRST_LEVEL) for name in measured}
-        grown = [name for name, error in measured.items() if error > max(HARMLESS, GROWTH * levels[name])]
+        grown = [name for name, error in measured.items() if error > max(HARMLESS_ERROR, GROWTH * levels[name])]
         if grown:
             worst = max(grown, key=measured.__getitem__)
             before = f", up from {levels[worst]:.2f}" if worst in self.levels else ""
