@@ -15,6 +15,7 @@ from megafp8.fp8 import Fp8State
 from megafp8.inference.audit.blame import blames, own_squares
 from megafp8.kernels import Kernels
 from megafp8.model.outline import linear_layers
+from megafp8.optim import Rates
 from tests import engines
 from tests.checkpoint.models import NULL, command, random_model, refusal, save
 from tests.extension import zoo
@@ -70,6 +71,8 @@ def errors_of_a_run(checkpoint, corpus, flags, tokens):
     batch = Microbatch(ids[:, :-1], ids[:, 1:], np.arange(shape[1])[None], np.ones(shape, bool), np.arange(1), None)
     start = LLAMA, corpus, "--num-layers 3 --bf16 --micro-batch-size 1 --pretrained-checkpoint", checkpoint
     runs = [engines.build(*start, more) for more in (flags, "")]
+    if runs[0].engine.model.fp8.history:  # With one microbatch, that is also the one before.
+        runs[0].engine.apply(runs[0].engine.compute_gradients([batch], 1), 1, Rates(0.0, 0.0, 0.0))
     outcomes = [run.engine.compute_gradients([batch], 1) for run in runs]
     ours, theirs = map(engines.gradients, runs, outcomes)
     layers = linear_layers(runs[0].config)
@@ -81,7 +84,7 @@ def first_tokens(corpus, count=17):
     return IndexedDataset(corpus.split()[1]).tokens[:count]
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "delayed", "blockwise"])
 def test_the_figures_are_those_of_a_run_with_the_same_flags(recipe, healthy, corpus, data, tmp_path):
     def round_to_bf16(weights):  # A run breaks a tie in that rounding in another way.
         weights.update({name: weight.bfloat16().float() for name, weight in weights.items()})

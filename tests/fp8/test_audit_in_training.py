@@ -13,6 +13,7 @@ from tests.extension.zoo import RANDOM
 from tests.planner.plans import NARROW, SMALL, planned
 from tests.ranks import run_ranks
 from tests.runs import EVERYTHING, GPT, LLAMA, assert_identical, layout, relative_error, rows, stored_state, train
+from tests.sft.test_training import flags as sft_flags
 from tests.strict import strict_transfers
 
 FP8 = "--bf16 --fp8-format hybrid"
@@ -56,11 +57,12 @@ def by_two_runs(fp8, *flags):
         (f"{GPT} --bf16 --eod-mask-loss", "--fp8-format e4m3 --fp8-recipe blockwise --bf16-layers 0.down", 1e-6),
         (f"{LLAMA} --bf16 --freeze 0.k.weight 1.down", "--fp8-format hybrid --fp8-weight-cache", 1e-6),
         (f"{LLAMA} --bf16 {EVERYTHING}", "--fp8-format hybrid", 1e-6),
+        (f"{LLAMA} --bf16 --fp32-residual-connection --z-loss-coeff 0.01", "--fp8-format hybrid", 1e-6),
         (f"{LLAMA} --bf16 {RANDOM}", "--fp8-format hybrid", 1e-6),
         # These are folded. Their gradients have few tokens, and so a low rank, which is a sketch's worst case.
         (f"{LLAMA} --bf16 --hidden-size 320 --ffn-hidden-size 600 --init-method-std 0.02", "--fp8-format hybrid", 0.04),
     ],
-    ids=["dropout", "blockwise", "frozen", "offloaded", "extension", "wide"],
+    ids=["dropout", "blockwise", "frozen", "offloaded", "z-loss", "extension", "wide"],
 )
 def test_the_figures_are_those_of_two_runs(flags, fp8, tolerance, corpus):
     found, expected = audited(flags, corpus, fp8), by_two_runs(fp8, flags, corpus)
@@ -183,6 +185,19 @@ def test_a_resumed_run_writes_the_same_rows(corpus, tmp_path):
     assert 0 < abs(found[0]["loss_gap"]) < 0.05 and not rows(tmp_path / "whole.jsonl", "warning")
     whole, cut = (open_checkpoint(str(tmp_path / name)).progress.extras["fp8_audit"] for name in ("whole", "cut"))
     assert whole == cut == {name: min(row["errors"][name] for row in found) for name in found[0]["errors"]}
+
+
+def test_in_fine_tuning_the_loss_is_that_of_the_answers(tmp_path):
+    flags = *sft_flags(tmp_path), "--bf16 --train-iters 1"
+    found, expected = audited(*flags, "--fp8-format hybrid"), by_two_runs("--fp8-format hybrid", *flags)
+    assert (found.fp8_loss, found.bf16_loss) == pytest.approx((expected.fp8_loss, expected.bf16_loss), rel=1e-12)
+    assert found.errors == pytest.approx(expected.errors, rel=1e-6)
+
+
+def test_a_step_that_overflows_has_no_figures_and_no_warning(corpus, tmp_path):
+    train(GPT, corpus, "--fp16 --fp8-format hybrid --train-iters 1", AUDIT, 1, "--metrics-file", tmp_path / "metrics")
+    (row,) = rows(tmp_path / "metrics", "fp8_audit")
+    assert set(row["errors"].values()) == {None} and not rows(tmp_path / "metrics", "warning")
 
 
 def test_it_warns_once_when_the_error_grows(corpus, tmp_path):
