@@ -41,7 +41,10 @@ class Update(NamedTuple):
 
 
 class UpdateRule(Protocol):
-    """It sees any run of a parameter's elements, and must give the same result however they are cut."""
+    """It sees any run of a parameter's elements, and must give the same result however they are cut.
+
+    What needs whole matrices is done before, in the gradients' buffers, as `optim/muon` does.
+    """
 
     name: str
 

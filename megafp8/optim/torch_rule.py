@@ -36,7 +36,7 @@ def users_rule(
     if not isinstance(rule, Rule):
         raise UserError(
             f"For {parameter.name}, the extension's optimizer returned {rule!r}. "
-            "Return megafp8.Rule(OptimizerClass, ...), or None for AdamW."
+            "Return megafp8.Rule(OptimizerClass, ...), or None for that of --optimizer."
         )
     return TorchRule(_tried(rule), around)
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import megafp8
+from benchmarks.optimizers import steps_for
 from megafp8.config.muon import MuonConfig
 from megafp8.errors import UserError
 from megafp8.optim import portions
@@ -300,3 +301,19 @@ def test_what_is_not_built_is_refused_by_name_and_passed_over_beside_adam(flags,
     with pytest.raises(UserError, match=name):
         engines.build(LLAMA, corpus, MUON, flags)
     assert any(f"{name} (with --optimizer adam)" in note for note in engines.build(LLAMA, corpus, flags).config.notes)
+
+
+def test_the_benchmark_interpolates_only_between_lengths_that_it_ran():
+    losses = {100: 5.0, 400: 4.0, 800: 3.8}
+    assert [steps_for(target, losses) for target in (5.1, 4.5, 3.7)] == [None, 200, None]
+
+
+def test_statistics_by_layer_see_the_gradients_and_muons_update(corpus, tmp_path):
+    flags = LLAMA, corpus, "--train-iters 1 --layer-stats-interval 1 --metrics-file"
+    train(*flags, tmp_path / "adam")
+    train(*flags, tmp_path / "muon", MUON, "--save", tmp_path / "saved")
+    ours, theirs = (rows(tmp_path / name, "layer_stats") for name in ("muon", "adam"))
+    assert [row["grad_norm"] for row in ours] == pytest.approx([row["grad_norm"] for row in theirs])
+    before, after = engines.masters(engines.build(LLAMA, corpus)), stored_state(tmp_path / "saved")
+    change = torch.cat([(after[name] - before[name]).flatten() for name in before if name.startswith("layers.0.")])
+    assert (ours[1]["layer"], ours[1]["update_norm"]) == ("layers.0", pytest.approx(float(change.norm()), rel=1e-5))
