@@ -149,7 +149,7 @@ def end_of(folder):
     [
         (1, f"{DELAYED} --fp8-weight-cache {NARROW}"),
         (1, f"--fp8-recipe blockwise {RANDOM} {EVERYTHING}"),
-        pytest.param(2, f"{DELAYED} {FSDP}", marks=pytest.mark.slow),
+        pytest.param(2, f"{DELAYED} {FSDP} --optimizer muon", marks=pytest.mark.slow),
         pytest.param(4, f"{DELAYED} {layout(tp=2, pp=2, sp=True)} --tp-comm-overlap", marks=pytest.mark.slow),
     ],
     ids=["delayed", "extension", "sharded", "tp-pp"],
