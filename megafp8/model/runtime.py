@@ -36,6 +36,8 @@ class Runtime:
     attention: Attention
     grid: Grid = field(default_factory=Grid)
     around_user_code: Callable[[], AbstractContextManager[object]] = nullcontext  # A dry run counts its work there.
+    # On `meta` there are no counts of tokens. A rank's experts are taken to receive this many times their even share.
+    imbalance: float = 1.0
     link: HostLink = field(init=False)
 
     def __post_init__(self) -> None:
