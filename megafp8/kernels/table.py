@@ -16,11 +16,11 @@ from megafp8.errors import UserError
 from megafp8.kernels.arguments import Arguments, Kernel, signature
 from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Backend, Offer
-from megafp8.kernels.checks import rules
+from megafp8.kernels.checks import dispatch_rules, rules
 from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.checks.validator import Checker, python_checker, validated
-from megafp8.kernels.definitions import adam, casts, gemm, gradients, loss, pointwise, prologues
+from megafp8.kernels.definitions import adam, casts, dispatch, gemm, gradients, loss, pointwise, prologues
 from megafp8.kernels.fp8_tensor import Fp8Tensor
 
 Operation = TypeVar("Operation", bound=Callable[..., None])
@@ -28,6 +28,7 @@ Agree = Callable[[Any], list[Any]]  # Gathers a value from every rank.
 Dtypes = tuple[torch.dtype, ...]
 # Two blocks wide, with a ragged edge for every tile. Both sides are whole packs, so a GPU runs a real step's variants.
 CHECKED_SHAPE = (24, 144)
+RULES = [rules, dispatch_rules]  # Each operation's rule has its name, in one of these.
 
 
 class Check(NamedTuple):
@@ -74,6 +75,11 @@ class Kernels:
         self.qkv_gradient = kernel(pointwise.qkv_gradient)
         self.dropout = kernel(pointwise.dropout)
         self.column_sums = kernel(pointwise.column_sums)
+        self.sort_pairs = kernel(dispatch.sort_pairs)
+        self.permute = kernel(dispatch.permute)
+        self.gather_rows = kernel(dispatch.gather_rows)
+        self.combine = kernel(dispatch.combine)
+        self.combine_backward = kernel(dispatch.combine_backward)
         self.loss_statistics = kernel(loss.loss_statistics)
         self.loss_gradient = kernel(loss.loss_gradient)
         self.sum_squares = kernel(gradients.sum_squares)
@@ -114,7 +120,8 @@ class Kernels:
         device = torch.empty(0, device=device).device  # With its index.
 
         def guarded(definition: Kernel) -> Kernel:
-            rule = getattr(rules, definition.__name__)
+            name = definition.__name__
+            rule = next(getattr(module, name) for module in RULES if hasattr(module, name))
             return validated(pick(definition), rule, definition, device, checker)
 
         return cls(guarded, summary, discovery.has_fp8_gemm(device))

@@ -110,13 +110,13 @@ def norm_forward(
     saved: Fp8Tensor | None,
 ) -> None:
     call.reads(gain, FLOATS, (...,))
-    shape = _input(call, x, gain.dtype, (..., len(gain)))
+    shape = reads_input(call, x, gain.dtype, (..., len(gain)))
     call.require(isinstance(x, Tensor) or (branch is None and saved is None), "a saved `x` is only normalised")
     call.may_write(branch, gain.dtype, shape)
     call.may_read(bias, gain.dtype, shape[1:])
-    _sink(call, sink, gain.dtype, shape)
+    writes_sink(call, sink, gain.dtype, shape)
     call.require(not sink.transposed or shape[0] <= MAX_TRANSPOSED_ROWS, "there are too many rows to transpose")
-    _sink(call, Sink(cast=saved), gain.dtype, shape)
+    writes_sink(call, Sink(cast=saved), gain.dtype, shape)
 
 
 def norm_backward(
@@ -133,7 +133,7 @@ def norm_backward(
     amax_out: Tensor | None,
 ) -> None:
     column_sums(call, grad, gain_grad)
-    _input(call, x, grad.dtype, grad.shape)
+    reads_input(call, x, grad.dtype, grad.shape)
     call.reads(gain, grad.dtype, grad.shape[1:])
     call.may_read(residual_grad, grad.dtype, grad.shape)
     call.writes(x_grad, grad.dtype, grad.shape)
@@ -145,16 +145,16 @@ def activation_forward(call: Call, x: Tensor, kind: str, sink: Sink, saved: Fp8T
     rows, columns = call.reads(x, FLOATS, MATRIX)
     halves = _halves(call, kind)
     call.require_of(x, columns % halves == 0, "must hold a gate and an up half")
-    _sink(call, sink, x.dtype, (rows, columns // halves))
+    writes_sink(call, sink, x.dtype, (rows, columns // halves))
     _sink_in_halves(call, Sink(cast=saved), x.dtype, (rows, columns), halves)
 
 
 def activation_backward(call: Call, grad: Tensor, x: Input, kind: str, sink: Sink, activated: Sink) -> None:
     rows, columns = call.reads(grad, FLOATS, MATRIX)
     halves = _halves(call, kind)
-    shape = _input(call, x, grad.dtype, (rows, halves * columns))
+    shape = reads_input(call, x, grad.dtype, (rows, halves * columns))
     _sink_in_halves(call, sink, grad.dtype, shape, halves)
-    _sink(call, activated, grad.dtype, (rows, columns))
+    writes_sink(call, activated, grad.dtype, (rows, columns))
 
 
 def rope(call: Call, x: Tensor, table: Tensor, head_size: int, interleaved: bool) -> None:
@@ -178,7 +178,7 @@ def qkv_gradient(
         columns += call.reads(part, q_grad.dtype, (rows, ...))[1]
         _heads(call, part, table, head_size)
     call.require(max(rows, columns) < 2**31 - GROUP, "the result must have under 2^31 rows and columns")
-    _sink(call, sink, q_grad.dtype, (rows, columns))
+    writes_sink(call, sink, q_grad.dtype, (rows, columns))
 
 
 def dropout(
@@ -271,7 +271,7 @@ def _product(
     call.may_read(bias, out.dtype, (len(b),))
 
 
-def _input(call: Call, x: Input, dtype: torch.dtype, shape: Shape) -> tuple[int, ...]:
+def reads_input(call: Call, x: Input, dtype: torch.dtype, shape: Shape) -> tuple[int, ...]:
     if not isinstance(x, Fp8Tensor):
         return call.reads(x, dtype, shape)
     call.require(x.block_rows == 1, "a saved input must have blocks of one row")
@@ -280,7 +280,7 @@ def _input(call: Call, x: Input, dtype: torch.dtype, shape: Shape) -> tuple[int,
     return found
 
 
-def _sink(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+def writes_sink(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     call.may_write(sink.out, dtype, shape)
     call.may_write(sink.amax_out, FP32, (1,))
     call.may_read(sink.amax, FP32, (1,))
@@ -298,7 +298,7 @@ def _sink(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...]) ->
 
 def _sink_in_halves(call: Call, sink: Sink, dtype: torch.dtype, shape: tuple[int, ...], halves: int) -> None:
     """SwiGLU's kernels write the gate's columns and the up half's apart, so no group may span both."""
-    _sink(call, sink, dtype, shape)
+    writes_sink(call, sink, dtype, shape)
     grouped = sink.cast is not None and sink.cast.block_rows
     call.require(not grouped or halves == 1 or shape[1] % (2 * GROUP) == 0, "each half must be whole groups")
 

@@ -221,6 +221,46 @@ class SampleCalls:
     def column_sums(self) -> Calls:
         yield self.matrix(), self.normal(self.columns, dtype=FP32)
 
+    def indices(self, *shape: int, count: int) -> Tensor:
+        """Into so many things. About one in five stands for nothing, from either side."""
+        margin = 1 + count // 8
+        return torch.randint(-margin, count + margin, shape, generator=self.generator, dtype=torch.int32)
+
+    def sort_pairs(self) -> Calls:
+        """With and without padding; with more experts than pairs; and with one expert that gets all."""
+        for k, experts, alignment, favoured in (3, 5, 16, False), (2, 300, 0, False), (1, 4, GROUP, True):
+            chosen = self.indices(self.rows, k, count=experts)
+            if favoured:
+                chosen.fill_(2)
+            rows = round_up(chosen.numel() + experts * alignment + 3, max(1, alignment))
+            outputs = [self.indices(*shape, count=9) for shape in ([experts], [experts], [self.rows, k], [rows])]
+            if self.rows:
+                yield chosen, alignment, *outputs
+
+    def permute(self) -> Calls:
+        tokens = self.rows // 2 + 1
+        for sink, k in zip(self.sinks(self.columns), (3, 1, 2, 8, 3), strict=True):
+            weights = self.normal(tokens * k, dtype=FP32) if sink.transposed else None
+            yield self.uneven(tokens, self.columns), self.indices(self.rows, count=tokens * k), k, weights, sink
+
+    def gather_rows(self) -> Calls:
+        for dtype in self.dtype, E4M3:
+            x = self.normal(self.rows + 2, self.columns, dtype=dtype)
+            yield x, self.indices(self.rows, count=len(x)), self.matrix(dtype)
+
+    def combine(self) -> Calls:
+        x, base = self.normal(self.rows + 2, self.columns), self.matrix()
+        weights = self.normal(self.rows, 3, dtype=FP32)
+        yield x, self.indices(self.rows, 3, count=len(x)), weights, None, self.matrix()
+        yield x, self.indices(self.rows, 10, count=len(x)), None, base, base
+        yield x, self.indices(self.rows, 3, count=len(x)), weights, self.matrix(), self.matrix()
+
+    def combine_backward(self) -> Calls:
+        x = self.uneven(self.rows, self.columns)
+        for source, k in (x, 3), (self.saved(x), 10):
+            places = self.indices(self.rows, k, count=len(x))
+            yield self.matrix(), source, places, self.normal(self.rows, k, dtype=FP32)
+
     def targets(self) -> Tensor:
         return torch.randint(-3, self.columns + 3, (self.rows,), generator=self.generator)
 
