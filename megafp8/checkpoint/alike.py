@@ -7,8 +7,8 @@ from typing import Any
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.config.flags import spelling
-from megafp8.config.layer_patterns import pattern_of
-from megafp8.config.model import REPLACED_BY_YARN, ROPE_SCALING, YARN
+from megafp8.config.layer_patterns import expert_pattern, pattern_of
+from megafp8.config.model import EXPERTS, REPLACED_BY_YARN, ROPE_SCALING, YARN
 from megafp8.errors import UserError
 from megafp8.tokenizer import carried
 from megafp8.tokenizer.templates import own_template
@@ -85,6 +85,7 @@ def _settings(model: ModelConfig) -> dict[str, Any]:
         "window_size": model.window,
         "window_attn_skip_freq": pattern_of([window == model.window for window in model.windows], nth=False),
         "fp32_residual_connection": None,
+        **(_expert_settings(model) if model.num_experts else dict.fromkeys(EXPERTS)),
     }
     if model.position_embedding_type != "learned_absolute":
         settings["max_position_embeddings"] = None
@@ -94,6 +95,19 @@ def _settings(model: ModelConfig) -> dict[str, Any]:
     if not settings["use_rope_scaling"]:
         settings |= dict.fromkeys(ROPE_SCALING)
     return settings
+
+
+def _expert_settings(model: ModelConfig) -> dict[str, Any]:
+    has_groups = model.moe_router_group_topk not in (None, model.moe_router_num_groups)
+    return {
+        "moe_layer_freq": expert_pattern(model.expert_layers),
+        "moe_ffn_hidden_size": model.expert_ffn_size,
+        "moe_router_pre_softmax": model.moe_router_pre_softmax and model.moe_router_score_function == "softmax",
+        "moe_router_topk_scaling_factor": model.moe_router_topk_scaling_factor or 1.0,
+        "moe_shared_expert_gate": model.moe_shared_expert_gate and bool(model.moe_shared_expert_intermediate_size),
+        **({} if has_groups else dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk"))),
+        **({"ffn_hidden_size": None} if all(model.expert_layers) else {}),
+    }
 
 
 def _blocks(checkpoint: Checkpoint) -> list[list[str]] | None:

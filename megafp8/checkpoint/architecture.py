@@ -6,7 +6,8 @@ from megafp8.checkpoint.extensions import require_extension
 from megafp8.checkpoint.interface import Checkpoint, Dropouts
 from megafp8.config import Config, ModelConfig
 from megafp8.config.flags import spelling
-from megafp8.config.model import ROPE_SCALING, ROTARY_TYPES, YARN
+from megafp8.config.layer_patterns import expert_pattern
+from megafp8.config.model import EXPERTS, ROPE_SCALING, ROTARY_TYPES, ROUTING, YARN
 from megafp8.errors import UserError
 
 # These change what the model computes but not which tensors it has, so a run may mean to change them.
@@ -25,6 +26,7 @@ ADJUSTABLE = (
     "window_size",
     "window_attn_skip_freq",
     "fp32_residual_connection",
+    *ROUTING,
 )
 
 
@@ -32,6 +34,8 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
     """Shapes must agree, or `--use-checkpoint-args` must be given. An adjustable setting follows its flag if given."""
     require_extension(checkpoint, config.user_code)
     stored, flags, given = checkpoint.model, config.model, config.given
+    if not stored.num_experts:
+        flags, given = flags.without_idle_experts(), given.difference(EXPERTS)
     complete = flags.num_layers and flags.hidden_size and flags.num_attention_heads
     if not config.checkpoint.use_checkpoint_args and not complete:
         raise UserError("Give --num-layers, --hidden-size and --num-attention-heads, or --use-checkpoint-args.")
@@ -48,7 +52,7 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
                 notes.append(f"{spelling(field.name)} {ours} gives way to the checkpoint's {theirs}")
     elif clashes := [
         f"{what} is {ours} in the flags but {theirs} in the checkpoint"
-        for (what, ours), theirs in zip(_shape(flags).items(), _shape(stored).values(), strict=True)
+        for (what, ours), theirs in zip(_shape(flags).items(), _shape(stored).values(), strict=False)
         if ours != theirs
     ]:
         problems = "\n  - ".join([f"{checkpoint.path} holds another model than the flags describe:", *clashes])
@@ -106,13 +110,14 @@ def _free(model: ModelConfig) -> tuple[str, ...]:
 
 
 def _shape(model: ModelConfig) -> dict[str, object]:
+    """A dense model's ends early."""
     return {
         "--num-layers": model.num_layers,
         "--hidden-size": model.hidden_size,
         "--num-attention-heads": model.num_attention_heads,
         "--num-query-groups": model.kv_heads,
         "--kv-channels": model.head_size,
-        "--ffn-hidden-size": model.ffn_size,
+        "--ffn-hidden-size": "unused" if all(model.expert_layers) else model.ffn_size,
         "--normalization": model.normalization,
         "--qk-layernorm": model.qk_layernorm,
         "--swiglu": model.swiglu,
@@ -122,4 +127,18 @@ def _shape(model: ModelConfig) -> dict[str, object]:
         "--untie-embeddings-and-output-weights": not model.tied,
         "--position-embedding-type": model.position_embedding_type,
         "--max-position-embeddings": "unused" if _free(model) else model.max_position_embeddings,
+        "--num-experts": model.num_experts or 0,
+        **(_expert_shape(model) if model.num_experts else {}),
+    }
+
+
+def _expert_shape(model: ModelConfig) -> dict[str, object]:
+    """What decides which tensors the layers of experts have."""
+    shared = model.moe_shared_expert_intermediate_size or 0
+    return {
+        "--moe-layer-freq": expert_pattern(model.expert_layers),
+        "--moe-ffn-hidden-size": model.expert_ffn_size,
+        "--moe-router-enable-expert-bias": model.moe_router_enable_expert_bias,
+        "--moe-shared-expert-intermediate-size": shared,
+        "--moe-shared-expert-gate": bool(shared) and model.moe_shared_expert_gate,
     }

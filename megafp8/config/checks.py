@@ -6,6 +6,7 @@ from megafp8.config.attention_checks import attention_problems
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.config import Config
 from megafp8.config.data_checks import data_problems
+from megafp8.config.expert_checks import expert_problems, with_routing_settled
 from megafp8.config.flags import require_within_limits, spelling
 from megafp8.config.idle import with_idle_note
 from megafp8.config.layers import LENGTHS
@@ -20,9 +21,10 @@ def checked(config: Config) -> Config:
     """`config` with its defaults filled in and its idle flags noted. The world size must be known."""
     if not config.model.max_position_embeddings:
         config = config.replace(max_position_embeddings=config.data.seq_length)
+    config = with_routing_settled(config)
     require_within_limits(config.model)  # It may be a checkpoint's.
     _refuse([*_missing(config), *sft_problems(config), *data_problems(config)])
-    parts = _model, _precision, muon_problems, _schedule, _run, layout_problems
+    parts = _model, expert_problems, _precision, muon_problems, _schedule, _run, layout_problems
     _refuse([problem for part in parts for problem in part(config)])
     _refuse([*_step_size(config, BatchSchedule.of(config))])
     return with_idle_note(config)

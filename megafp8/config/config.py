@@ -7,14 +7,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from megafp8.config.balancing import WITHOUT_EXPERTS, BalancingConfig
 from megafp8.config.checkpoint import CheckpointConfig
 from megafp8.config.data import DataConfig, TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
 from megafp8.config.fim import FimConfig
-from megafp8.config.flags import IDLE, Parser, build, flag_fields
+from megafp8.config.flags import IDLE, Parser, build, flag_fields, spelling
 from megafp8.config.layers import UNSET, NamedModel, over_model, require_model
 from megafp8.config.length import LengthConfig
-from megafp8.config.model import ComputeConfig, ModelConfig, PrecisionConfig, RandomConfig
+from megafp8.config.model import EXPERTS, ComputeConfig, ModelConfig, PrecisionConfig, RandomConfig
 from megafp8.config.muon import MuonConfig
 from megafp8.config.optimizer import BatchConfig, OptimizerConfig, RateConfig
 from megafp8.config.parallel import ParallelConfig
@@ -23,6 +24,9 @@ from megafp8.config.presets import preset_flags
 from megafp8.config.run import ControlConfig, EvalConfig, LogConfig
 from megafp8.config.sft import SftConfig
 from megafp8.extension.definition import NO_EXTENSION, Extension
+
+# The fields that have no work in a dense model.
+EXPERT_FLAGS = ("num_experts", *EXPERTS, *(field.name for field in flag_fields(BalancingConfig)), "moe_layer_recompute")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Config:
     rate: RateConfig
     optimizer: OptimizerConfig
     muon: MuonConfig
+    balancing: BalancingConfig
     tokenizer: TokenizerConfig
     data: DataConfig
     fim: FimConfig
@@ -86,12 +91,26 @@ class Config:
         if "nproc" in values:
             idle["--nproc"] = "only `megafp8 train` starts ranks"
         built: dict[str, Any] = {name: build(section, values) for name, section in sections().items()}
-        return cls(
+        config = cls(
             **built,
             user_code=built["extension"].loaded(),
             given=frozenset(values) - {IDLE, UNSET, "model", "nproc"},
             idle=tuple(idle.items()),
             unread_model=unread_model,
+        )
+        may_have_experts = config.model.num_experts or unread_model or config.checkpoint.use_checkpoint_args
+        return config if may_have_experts else config.without_expert_flags()
+
+    def without_expert_flags(self) -> "Config":
+        """For a dense model. They are named as idle, and neither a checkpoint nor a later launch meets their values."""
+        idle = dict(self.idle) | {spelling(name): WITHOUT_EXPERTS for name in EXPERT_FLAGS if name in self.given}
+        return dataclasses.replace(
+            self,
+            model=self.model.without_idle_experts(),
+            balancing=BalancingConfig(),
+            compute=dataclasses.replace(self.compute, moe_layer_recompute=False),
+            given=self.given.difference(EXPERT_FLAGS),
+            idle=tuple(idle.items()),
         )
 
     def flags(self) -> dict[str, Any]:

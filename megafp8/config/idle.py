@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
+from megafp8.config.balancing import WITHOUT_EXPERTS
 from megafp8.config.config import Config
 from megafp8.config.data import TokenizerConfig
+from megafp8.config.expert_checks import expert_cases
 from megafp8.config.fim import FimConfig
 from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.config.megatron import idle_line
-from megafp8.config.model import REPLACED_BY_YARN, ROPE_SCALING, ROTARY_TYPES, YARN, ModelConfig
+from megafp8.config.model import EXPERTS, REPLACED_BY_YARN, ROPE_SCALING, ROTARY_TYPES, YARN, ModelConfig
 from megafp8.config.muon_checks import muon_cases
 from megafp8.config.parallel import NOTHING, STRATEGIES
 from megafp8.config.sft_checks import sft_cases
@@ -27,6 +29,8 @@ def with_idle_note(config: Config) -> Config:
     idle = dict(config.idle) | idle_among(config.given, cases(config))
     if "layernorm" in config.compute.recomputed:
         idle["--recompute-modules layernorm"] = "norms are always rebuilt"
+    if "moe" in config.compute.recomputed and not config.model.num_experts:
+        idle["--recompute-modules moe"] = WITHOUT_EXPERTS
     notes = [note for note in config.notes if not note.startswith((_IDLE, _MASK))]
     if config.data.reset_attention_mask and "--no-create-attention-mask-in-dataloader" in idle:
         notes.append(_MASK)
@@ -49,7 +53,7 @@ def idle_in_any_job(config: Config, fields: Collection[str]) -> dict[str, str]:
     """As `idle_among`, while the number of ranks, the device, a checkpoint and a Hub model are not yet known."""
     checkpoint = config.checkpoint
     if config.unread_model or checkpoint.use_checkpoint_args:
-        fields = set(fields) - {field.name for field in flag_fields(ModelConfig)}
+        fields = set(fields) - {field.name for field in flag_fields(ModelConfig) if field.name not in EXPERTS}
     elif (checkpoint.load or checkpoint.pretrained_checkpoint) and config.model.position_embedding_type == "rope":
         fields = set(fields) - {*ROPE_SCALING, *YARN}  # The checkpoint may turn them on.
     parallel = config.parallel
@@ -66,6 +70,7 @@ def name_idle_flags(idle: Mapping[str, str]) -> None:
 def cases(config: Config) -> Iterator[Case]:
     for part in (_model, _precision, _layout, _sharding, _optimizer, muon_cases, _data, sft_cases, _run, _log):
         yield from part(config)
+    yield from expert_cases(config)
     yield from tokenizer_cases(config.tokenizer.tokenizer_type)
 
 

@@ -37,14 +37,35 @@ def marks_of(flag: str, text: str, layers: int, nth: bool) -> Marks:
     return value
 
 
+def expert_marks(text: str, layers: int) -> Marks:
+    """`--moe-layer-freq` counts from 0: a number N marks the first layer, and every Nth after it."""
+    marks = marks_of("--moe-layer-freq", text, layers, nth=True)
+    if "[" in text:
+        return marks
+    return (int(text.strip("() \t\n")) > 0, *marks[:-1])[:layers]
+
+
+def expert_pattern(marks: Sequence[bool]) -> str:
+    """The reverse of `expert_marks`. It is 1 or a list, since Megatron names its tensors by which of the two it is."""
+    return "1" if all(marks) else _as_list(tuple(marks))
+
+
 def pattern_of(marks: Sequence[bool], nth: bool) -> str | None:
     """The reverse of `marks_of`, in a form that Megatron takes too. None if no layer has the mark `nth`."""
     marks, layers = tuple(marks), len(marks)
     if nth not in marks:
         return None
-    period = next(n for n in range(1, layers + 1) if layers % n == 0 and marks == marks[:n] * (layers // n))
-    if marks == _every(period, layers, nth):
-        return str(period)
+    period = _period(marks)
+    return str(period) if marks == _every(period, layers, nth) else _as_list(marks)
+
+
+def _period(marks: Marks) -> int:
+    layers = len(marks)
+    return next(n for n in range(1, layers + 1) if layers % n == 0 and marks == marks[:n] * (layers // n))
+
+
+def _as_list(marks: Marks) -> str:
+    period, layers = _period(marks), len(marks)
     runs = ((int(mark), len(list(run))) for mark, run in itertools.groupby(marks[:period]))
     unit = "+".join(f"[{mark}]*{length}" if length > 1 else f"[{mark}]" for mark, length in runs)
     return unit if period == layers else f"({unit})*{layers // period}"

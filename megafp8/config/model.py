@@ -1,11 +1,12 @@
 """What the model is, and the numbers it computes in."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
 from megafp8.config import limits
 from megafp8.config.flags import flag
-from megafp8.config.layer_patterns import Marks, marks_of
+from megafp8.config.layer_patterns import Marks, expert_marks, marks_of
 
 # The fields that count only under `use_rope_scaling`.
 ROPE_SCALING = (
@@ -26,6 +27,23 @@ YARN = (
 )
 REPLACED_BY_YARN = ("rotary_seq_len_interpolation_factor", "use_rope_scaling", *ROPE_SCALING)
 ROTARY_TYPES = ("rope", "yarn")
+# Those that count only with experts: how tokens are routed, and then also what decides which tensors there are.
+ROUTING = (
+    "moe_router_topk",
+    "moe_router_score_function",
+    "moe_router_pre_softmax",
+    "moe_router_topk_scaling_factor",
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+)
+EXPERTS = (
+    *ROUTING,
+    "moe_layer_freq",
+    "moe_ffn_hidden_size",
+    "moe_router_enable_expert_bias",
+    "moe_shared_expert_intermediate_size",
+    "moe_shared_expert_gate",
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +110,30 @@ class ModelConfig:
     fp32_residual_connection: bool = flag(
         False, "Keep the residual stream and its gradient in FP32 under --bf16 or --fp16.", negatable=True
     )
+    num_experts: int | None = flag(
+        None, "Make each MLP a mixture of N experts; dense if unset or 0.", zero_is_off=True, at_most=limits.MAX_EXPERTS
+    )
+    moe_layer_freq: str = flag(
+        "1", "Experts in every Nth layer from the first, or where a list such as [0]+[1]*23 has 1.", may_be_empty=True
+    )
+    moe_ffn_hidden_size: int | None = flag(
+        None, "An expert's width; the MLP's if unset.", at_least=1, at_most=limits.MAX_WIDTH
+    )
+    moe_router_topk: int = flag(2, "Experts that each token goes to.", at_least=1, at_most=limits.MAX_TOPK)
+    moe_router_score_function: str = flag(
+        "softmax", "What turns the router's logits into scores.", choices=["softmax", "sigmoid", "sqrtsoftplus"]
+    )
+    moe_router_pre_softmax: bool = flag(False, "Weight by the softmax over all experts, not over the chosen ones.")
+    moe_router_topk_scaling_factor: float | None = flag(
+        None, "Multiplies the chosen experts' weights.", zero_is_off=True
+    )
+    moe_router_num_groups: int | None = flag(None, "Cut the experts into N consecutive groups.", zero_is_off=True)
+    moe_router_group_topk: int | None = flag(None, "Choose only within a token's N best groups.", zero_is_off=True)
+    moe_router_enable_expert_bias: bool = flag(False, "Choose by score plus a bias, which evens out the loads.")
+    moe_shared_expert_intermediate_size: int | None = flag(
+        None, "Width of one more MLP, which takes every token.", zero_is_off=True, at_most=limits.MAX_WIDTH
+    )
+    moe_shared_expert_gate: bool = flag(False, "Weight that MLP's output by a learned sigmoid.")
     vocabulary: int = 0  # Rows that take part in the softmax; from the tokenizer or the checkpoint.
 
     @property
@@ -151,6 +193,34 @@ class ModelConfig:
     @property
     def tied(self) -> bool:
         return not self.untie_embeddings_and_output_weights
+
+    @property
+    def expert_layers(self) -> Marks:
+        """Whether each layer has experts in place of its MLP."""
+        if not self.num_experts:
+            return (False,) * self.num_layers
+        return expert_marks(self.moe_layer_freq.strip() or "1", self.num_layers)
+
+    @property
+    def expert_ffn_size(self) -> int:
+        return self.moe_ffn_hidden_size or self.ffn_size
+
+    def without_idle_experts(self) -> "ModelConfig":
+        """A dense model is the same whatever the settings of experts say, so there they get their defaults."""
+        if self.num_experts:
+            return self
+        return dataclasses.replace(self, num_experts=None, **{name: getattr(ModelConfig, name) for name in EXPERTS})
+
+    def routed_after_sinkhorn(self) -> "ModelConfig":
+        """The settings that give Sinkhorn's weights, and its choices outside training."""
+        return dataclasses.replace(
+            self,
+            moe_router_score_function="sigmoid" if self.moe_router_topk == 1 else "softmax",
+            moe_router_pre_softmax=self.moe_router_topk > 1,
+            moe_router_topk_scaling_factor=None,
+            moe_router_num_groups=None,
+            moe_router_group_topk=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -264,11 +334,14 @@ class ComputeConfig:
     recompute_modules: tuple[str, ...] = flag(
         (),
         "Under selective: what to rebuild; core_attn if unset.",
-        choices=["core_attn", "mlp", "layernorm"],
+        choices=["core_attn", "mlp", "moe", "layernorm"],
         may_be_empty=True,
     )
+    moe_layer_recompute: bool = flag(False, "Rebuild the layers of experts, as --recompute-modules moe does.")
 
     @property
     def recomputed(self) -> tuple[str, ...]:
         """The parts of a block that selective recomputation rebuilds."""
-        return (self.recompute_modules or ("core_attn",)) if self.recompute_granularity == "selective" else ()
+        parts = (self.recompute_modules or ("core_attn",)) if self.recompute_granularity == "selective" else ()
+        adds_experts = self.moe_layer_recompute and self.recompute_granularity != "full" and "moe" not in parts
+        return (*parts, "moe") if adds_experts else parts

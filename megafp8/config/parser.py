@@ -36,7 +36,7 @@ _ON = ("true", "yes", "y", "on", "1")
 _OFF = ("false", "no", "n", "off", "0")
 # One word each, which a file may give as a list.
 _WITH_COMMAS = ("--split", "--window-size", "--phase-transition-iterations")
-_IN_BRACKETS = ("--no-rope-freq", "--window-attn-skip-freq")
+_IN_BRACKETS = ("--no-rope-freq", "--window-attn-skip-freq", "--moe-layer-freq")
 
 # Given a run's values and some more fields: the flags of those that would have no work in it, each with the reason.
 WithoutWork = Callable[[Values, Collection[str]], dict[str, str]]
@@ -197,7 +197,9 @@ class TrainingParser(MegatronParser):
     def _parsed(self, key: str, words: Sequence[str]) -> Values:
         try:
             values = super().read(words)
-            for value in values.values():
+            for name, value in values.items():
+                if isinstance(value, _Unfit) and name.startswith("moe_"):  # A dense model takes any value of these.
+                    return values
                 if isinstance(value, _Unfit):  # A file is read a key at a time, so there every value must fit.
                     self.error(value.problem)
             for section in self._sections:
@@ -215,6 +217,8 @@ class TrainingParser(MegatronParser):
         try:
             words = [convert(_as_typed(action, word)) for word in _list_words(value, action.metavar == "PATH")]
         except argparse.ArgumentTypeError as error:
+            if action.dest.startswith("moe_"):
+                return {action.dest: _Unfit(f"argument {name}: {error}")}
             raise UserError(f"{name[2:]}: {error}.") from None
         if any(map(is_empty, words)):
             raise UserError(f"{name[2:]} has an empty word in its list. Remove it.")

@@ -26,6 +26,7 @@ def reference_config(config: Config) -> Config:
         recompute_method="uniform",
         recompute_num_layers=1,
         recompute_modules=(),
+        moe_layer_recompute=False,
     )
 
 

@@ -24,7 +24,11 @@ _KINDS = "embedding", "block", "head"  # As the ranks of a pipeline.
 _PASSES = ROUNDS  # The fewest microbatches that have a typical one between the first and the last.
 
 NO_RECOMPUTATION: dict[str, Any] = dict(
-    recompute_granularity=None, recompute_method=None, recompute_num_layers=1, recompute_modules=()
+    recompute_granularity=None,
+    recompute_method=None,
+    recompute_num_layers=1,
+    recompute_modules=(),
+    moe_layer_recompute=False,
 )
 EVEN_PIPELINE: dict[str, Any] = dict(
     num_virtual_stages_per_pipeline_rank=None,

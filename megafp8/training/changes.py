@@ -27,16 +27,17 @@ _BY_SECTION = {
     "log": Reach.OPERATION,
     **dict.fromkeys(("compute", "parallel", "eval", "checkpoint", "control", "extension"), Reach.EXECUTION),
     **dict.fromkeys(("precision", "batch", "length", "rate", "optimizer", "muon"), Reach.UPDATES),
-    **dict.fromkeys(("model", "random", "tokenizer", "data", "fim", "sft"), Reach.OBJECTIVE),
+    **dict.fromkeys(("model", "random", "tokenizer", "data", "fim", "sft", "balancing"), Reach.OBJECTIVE),
 }
 _BY_FLAG = {
     Reach.OPERATION: """save exit_interval exit_duration_in_mins exit_signal exit_signal_handler stall_timeout_seconds
-        distributed_timeout_minutes data_cache_path fp8_stats_interval fp8_audit_interval trigger_path use_mpi""",
+        distributed_timeout_minutes data_cache_path fp8_stats_interval fp8_audit_interval trigger_path use_mpi
+        moe_per_layer_logging""",
     # Files may move. Whether they hold other data, or another tokenizer, is told from their contents.
     Reach.EXECUTION: """micro_batch_size fp8_weight_cache fp8_weight_cache_layers fp8_param_gather init_method_std
         embedding_init_method_std init_method_xavier_uniform tokenizer_model vocab_file merge_file padded_vocab_size
         data_path data_args_path train_data_path valid_data_path test_data_path per_split_data_args_path split""",
-    Reach.UPDATES: "train_epochs phase_transition_iterations fp32_residual_connection",
+    Reach.UPDATES: "train_epochs phase_transition_iterations fp32_residual_connection moe_router_bias_update_rate",
     Reach.OBJECTIVE: "calculate_per_token_loss freeze z_loss_coeff use_z_loss",
 }
 # These differ from one launch of a run to the next by their nature, and the summary says where this one starts.

@@ -15,7 +15,7 @@ OUTPUTS = "--save out/run --metrics-file out/metrics.jsonl --tensorboard-dir out
     ("flags", "cause"),
     [
         ("--hiden-size 8", "Did you mean --hidden-size?"),
-        ("--num-experts 8", "Cannot honour --num-experts 8"),
+        ("--mtp-num-layers 8", "Cannot honour --mtp-num-layers 8"),
         ("--hidden-size 30", "not a multiple of --num-attention-heads 4"),
         ("--global-batch-size 5", "Use 4 or 6"),
         ("--tensor-model-parallel-size 2", "the job has 1"),

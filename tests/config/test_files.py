@@ -130,7 +130,7 @@ MISTAKES = [
     ("lr: 1\nlr: 2", "line 2: lr is set already, by lr at run.yaml, line 1"),
     ("norm-epsilon: 1\na:\n  layernorm_epsilon: 2", "line 3: layernorm_epsilon is set already, by norm-epsilon"),
     ("eval:\n  global-batch-size: 8", "could be --global-batch-size or --eval-global-batch-size"),
-    ("num-experts: 8", "run.yaml, line 1: Cannot honour --num-experts 8"),
+    ("mtp-num-layers: 8", "run.yaml, line 1: Cannot honour --mtp-num-layers 8"),
     ("yaml-cfg: other.yaml", "--config takes a YAML file"),
     ("config: other.yaml", "one file cannot name another"),
     ("help: true", "that flag is for the command line"),
@@ -246,6 +246,7 @@ def test_the_manuals_file_is_a_whole_run():
 
 def some_words(field, hint, text):
     """What to type after a flag."""
+    hint = next((each for each in typing.get_args(hint) if typing.get_origin(each) is tuple), hint)
     limits, kinds = field.metadata, {hint, *typing.get_args(hint)}
     if bool in kinds:
         return []

@@ -23,7 +23,6 @@ BUILT_AFTER_ALL = (
 )  # The reference would allow refusing them.
 # What turns on a feature that is not built, and the names of the settings that Megatron reads only under it.
 FEATURES = {
-    "--num-experts 8": r"moe-(?!use-upcycling)|expert-tensor|(overlap|gtp|save)-.*expert|ep-overlap|high-priority-a2a",
     "--multi-latent-attention": r".*lora-rank|(qk|v)-.*head-dim|.*mla-",
     "--experimental-attention-variant dsa": r"(no-|disable-)?(dsa|linear|mamba|gdp)-",
     "--enable-mhc-connections": "mhc-",
@@ -39,6 +38,8 @@ FEATURES = {
     "--ckpt-convert-format torch": r"ckpt-convert-(?!format)",
     "--batch-invariant-mode": "batch-invariant-backend",
 }
+# The parser takes these. What becomes of them depends on --num-experts, and test_expert_flags.py has that.
+OF_EXPERTS = r"num-experts|moe-(?!use-upcycling)|expert-|(overlap|gtp|save)-.*expert|ep-overlap|high-priority-a2a"
 # These are for Megatron's other programs, or for speed. Its pretrain_gpt.py computes the same without them.
 OTHER_USES = r"""(no-)?inference-|.*prefill|flash-decode|max-tokens-to-oom|use-legacy-static|num-speculative|onnx-safe
     |use-same-sampling|.*cuda-graph|use-grouped-gemm|ft-num-warmup|chat-template|.*bert-|decoder-seq|relative-att|mrope
@@ -116,6 +117,8 @@ def test_every_flag_has_a_fate_that_suits_its_class(megatron):
     assert len(megatron) > 865
     parser, wrong = Config.parser(), []
     for name, row in megatron.items():
+        if re.match(OF_EXPERTS, name[2:]):
+            continue
         for values in examples(name, row):
             found = fate(parser, name, values)
             harmless = name in ALREADY_SO.split() or values == [row["default"]]
@@ -155,8 +158,8 @@ def test_defaults_are_megatrons(megatron):
 def test_the_table_has_no_entry_twice_and_none_that_a_section_defines():
     text = (ROOT / "megafp8/config/megatron.toml").read_text()
     train, preprocess = table("train"), table("preprocess")
-    others_of_muon = train.rules["--muon-*"]  # That family stands for the forks' flags beside ours.
-    ruled = [name for name in Config.parser().defined if train.rule(name) not in (None, others_of_muon)]
+    others = [train.rules[name] for name in ("--muon-*", "--moe-*", "--expert-*")]  # The flags beside ours.
+    ruled = [name for name in Config.parser().defined if train.rule(name) not in (None, *others)]
     assert ruled + [name for name in Config.parser().defined if name in train.renamed] == []
     listed = [entry.partition("=")[0] for flags in re.findall(r'flags = "+([^"]+)', text) for entry in flags.split()]
     assert sorted(listed) == sorted(train.rules | preprocess.rules)
@@ -213,7 +216,7 @@ def test_a_value_that_asks_for_what_runs_anyway_is_accepted(flags):
     ("flags", "message"),
     [
         ("--optimizer adam --optimizer sgd", "--optimizer: sgd is not built into megafp8, which has adam, muon"),
-        ("--num-experts 8 --moe-router-topk 2 --moe-use-upcycling", "--num-experts 8, --moe-use-upcycling: only"),
+        ("--num-experts 8 --moe-use-upcycling --ep-size 2", "--moe-use-upcycling, --ep-size: a dense model is not"),
         ("--batch-size 4", "it is now --micro-batch-size"),
         ("--position-embedding-type mrope", "mrope is not built into megafp8, which has learned_absolute, rope, yarn"),
         ("--num-layer 2", "Unknown flag --num-layer. Did you mean --num-layers?"),
@@ -223,7 +226,7 @@ def test_a_value_that_asks_for_what_runs_anyway_is_accepted(flags):
         ("--laod a", "Did you mean --load?"),
         ("--zzzzzzzz", "See --help"),
         ("--settings a", "See --help"),
-        ("--num-expert 8", "See --help"),
+        ("--multi-latent-attentio", "See --help"),
         ("--no-swiglu", "See --help"),
         ("--checkpoint-interval 5", "See --help"),
         ("--manual-gc 5", "No flag takes the words '5'"),

@@ -10,7 +10,7 @@ from megafp8.config import Config, ModelConfig, RateConfig
 from megafp8.config.attention_checks import require_sound_yarn
 from megafp8.config.flags import flag_fields
 from megafp8.config.layer_patterns import pattern_of
-from megafp8.config.model import ROPE_SCALING, YARN
+from megafp8.config.model import EXPERTS, ROPE_SCALING, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron import run_config
 from megafp8.formats.settings import Settings
@@ -60,6 +60,7 @@ def model_args(model: ModelConfig) -> dict[str, Any]:
     values = {field.name: getattr(model, field.name) for field in flag_fields(ModelConfig)}
     return values | {
         "ffn_hidden_size": model.ffn_size,
+        "moe_layer_freq": 1 if model.moe_layer_freq == "1" else list(map(int, model.expert_layers)),
         "kv_channels": model.head_size,
         "add_bias_linear": not model.disable_bias_linear,
         "add_qkv_bias": model.add_qkv_bias or not model.disable_bias_linear,
@@ -89,7 +90,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
     args.choice("rope_type", "rope")
     values = _under_our_names(args)
     _check_types(Settings(args.source, values))
-    model = ModelConfig(**_same_fields(ModelConfig, {key: values[key] for key in values.keys() - set(YARN)}))
+    model = ModelConfig(**_same_fields(ModelConfig, {key: values[key] for key in values.keys() - {*YARN, *EXPERTS}}))
     positions = args.choice("position_embedding_type", "learned_absolute", "rope", "yarn", "none")
     if args.switch("use_rotary_position_embeddings"):
         positions = "rope"
@@ -114,6 +115,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
         position_embedding_type=positions,
         max_position_embeddings=args.count("max_position_embeddings"),
         window_size=",".join(str(int(side)) for side in values["window_size"]) if "window_size" in values else None,
+        num_experts=None,
         vocabulary=vocabulary,
     )
     if "softmax_scale" in values and not math.isclose(args.number("softmax_scale") ** 2 * model.head_size, 1):
