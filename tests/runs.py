@@ -96,12 +96,14 @@ def run_command(command, **options):
     return subprocess.run(command, **{"env": environment, "timeout": 300, **options}, capture_output=True, text=True)
 
 
-def layout(tp=1, cp=1, pp=1, virtual=1, sp=False, sharded=False):
+def layout(tp=1, cp=1, pp=1, virtual=1, sp=False, sharded=False, ep=1, etp=None):
     """The flags of a layout. Ranks beyond its product are data-parallel."""
     sizes = f"--tensor-model-parallel-size {tp} --context-parallel-size {cp} --pipeline-model-parallel-size {pp}"
     extras = {
         f"--num-virtual-stages-per-pipeline-rank {virtual}": virtual > 1,
         "--sequence-parallel": sp,
+        f"--expert-model-parallel-size {ep}": ep > 1,
+        f"--expert-tensor-parallel-size {etp}": etp,
         "--use-distributed-optimizer --ddp-bucket-size 3000": sharded,
     }
     return " ".join([sizes, *(flags for flags, wanted in extras.items() if wanted)])

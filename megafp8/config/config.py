@@ -59,6 +59,10 @@ class Config:
     notes: tuple[str, ...] = ()  # Lines for the start-up summary, such as the flags without effect.
     unread_model: NamedModel | None = None  # A `--model` that is no preset. One rank reads it, when the job starts.
 
+    def __post_init__(self) -> None:
+        if self.parallel.has_experts != (has_experts := bool(self.model.num_experts)):
+            object.__setattr__(self, "parallel", dataclasses.replace(self.parallel, has_experts=has_experts))
+
     @classmethod
     def from_args(cls, argv: Sequence[str]) -> "Config":
         """Parse Megatron's flags. A bad one raises a `ValueError` that says how to fix it."""

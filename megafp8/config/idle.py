@@ -117,8 +117,9 @@ def _layout(config: Config) -> Iterator[Case]:
     yield parallel.tp == 1, "without tensor parallelism", "sequence_parallel tp_comm_overlap"
     yield not parallel.sequence_parallel, "without --sequence-parallel", "tp_comm_overlap"
     yield parallel.pp == 1, "without pipeline parallelism", stages
+    yield not parallel.has_experts, "without --num-experts", "expert_model_parallel_size expert_tensor_parallel_size"
     replicas = "use_distributed_optimizer grad_reduce_method check_weight_hash_across_dp_replicas_interval"
-    yield parallel.dp * parallel.cp == 1, "with one copy of the model", replicas
+    yield not parallel.has_copies, "with one copy of the model", replicas
     yield not config.bf16_gradients, "without BF16 gradients", "grad_reduce_method"
     yield compute.recompute_granularity != "full", "without full recomputation", "recompute_method recompute_num_layers"
     yield compute.recompute_granularity != "selective", "without selective recomputation", "recompute_modules"
@@ -129,13 +130,13 @@ def _sharding(config: Config) -> Iterator[Case]:
     strategy, instances = "data_parallel_sharding_strategy", "num_distributed_optimizer_instances"
     fsdp, no_reshard = "use_megatron_fsdp use_torch_fsdp2", "torch_fsdp2_no_reshard_after_forward"
     ranks, is_named = parallel.dp * parallel.cp, parallel.data_parallel_sharding_strategy in STRATEGIES
-    yield ranks == 1, "with one copy of the model", f"{fsdp} {no_reshard} {strategy} {instances}"
+    yield not parallel.has_copies, "with one copy of the model", f"{fsdp} {no_reshard} {strategy} {instances}"
     yield not is_named, f"it is none of {', '.join(STRATEGIES)}", strategy
     yield is_named, "--data-parallel-sharding-strategy decides", no_reshard
     yield not parallel.use_torch_fsdp2, "without --use-torch-fsdp2", no_reshard
     yield parallel.strategy == NOTHING, "nothing is sharded", f"{fsdp} {instances}"
     yield not parallel.divides_into_instances, f"it does not divide the {ranks} data-parallel ranks", instances
-    yield parallel.shard_ranks == 1, "each instance has one rank", f"use_distributed_optimizer {fsdp} {strategy}"
+    yield not parallel.shards_state, "each instance has one rank", f"use_distributed_optimizer {fsdp} {strategy}"
     fraction = "optimizer_offload_fraction"
     yield not parallel.optimizer_cpu_offload, "without --optimizer-cpu-offload", fraction
     yield parallel.optimizer_offload_fraction not in (0, 1), "all of the optimizer's state is offloaded", fraction

@@ -7,6 +7,7 @@ from megafp8.config.config import Config
 from megafp8.config.limits import MAX_STAGES
 
 TP, CP, PP = "--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size"
+EP, ETP = "--expert-model-parallel-size", "--expert-tensor-parallel-size"
 FIRST, LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
 
 
@@ -56,6 +57,31 @@ def layout_problems(config: Config) -> Iterator[str]:
         )
     if parallel.pp > 1:
         yield from _pipeline_problems(config)
+    if model.num_experts:
+        yield from _expert_problems(config, model.num_experts)
+    elif parallel.ep > 1:
+        yield f"{EP} {parallel.ep} divides experts among ranks, but the model has none. Add --num-experts, or drop it."
+
+
+def _expert_problems(config: Config, experts: int) -> Iterator[str]:
+    parallel, width = config.parallel, config.model.expert_ffn_size
+    stage = parallel.tp * parallel.cp * parallel.dp
+    etp = f"{ETP} {parallel.etp}" + (f" (as {TP})" if parallel.expert_tensor_parallel_size is None else "")
+    if parallel.tp > 1 and not parallel.sequence_parallel:
+        yield f"With experts, {TP} {parallel.tp} needs --sequence-parallel, so that each token is routed once. Add it."
+    if stage * parallel.pp != parallel.world_size:
+        return  # That has been said, and the rest depends on its remedy.
+    if parallel.etp < 1 or width % parallel.etp or stage % parallel.etp:
+        yield (
+            f"{etp} must divide the experts' width of {width} and the {stage} ranks that hold a layer. "
+            f"Use one of {_sizes(stage, lambda size: width % size == 0 and stage % size == 0)}."
+        )
+    elif experts % parallel.ep or stage % (parallel.etp * parallel.ep):
+        fitting = _sizes(stage, lambda size: experts % size == 0 and stage % (parallel.etp * size) == 0)
+        yield (
+            f"{EP} {parallel.ep} must divide --num-experts {experts}, and times {etp} it must divide the {stage} "
+            f"ranks that hold a layer. Use one of {fitting}."
+        )
 
 
 def _pipeline_problems(config: Config) -> Iterator[str]:

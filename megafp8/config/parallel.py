@@ -1,6 +1,7 @@
 """How the model and the batch are laid out over ranks."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from megafp8.arithmetic import ceil_div
@@ -20,6 +21,11 @@ class ParallelConfig:
     sequence_parallel: bool = flag(False, "Split the tokens over those ranks between the matrices.")
     tp_comm_overlap: bool = flag(False, "Hide sequence parallelism's traffic behind the products, in chunks.")
     context_parallel_size: int = flag(1, "Ranks that share each sequence.", at_least=1, at_most=limits.MAX_RANKS)
+    expert_model_parallel_size: int = flag(
+        1, "Ranks that divide the experts among them. It takes no more ranks.", at_least=1, at_most=limits.MAX_RANKS
+    )
+    # A dense model's script has always been free to give any value to this flag.
+    expert_tensor_parallel_size: int | None = flag(None, "Ranks that share each expert's matrices; TP's size if unset.")
     pipeline_model_parallel_size: int = flag(1, "Ranks that share the layers.", at_least=1, at_most=limits.MAX_STAGES)
     num_virtual_stages_per_pipeline_rank: int | None = flag(
         None, "Interleave N stages on each rank.", at_least=1, at_most=limits.MAX_STAGES
@@ -65,6 +71,7 @@ class ParallelConfig:
         10.0, "Give up on a collective after this long.", at_least=0.001, at_most=limits.MAX_TIMEOUT_MINUTES
     )
     world_size: int = 1  # Set by the launcher.
+    has_experts: bool = False  # `Config` sets it from the model.
 
     @property
     def tp(self) -> int:
@@ -81,6 +88,19 @@ class ParallelConfig:
     @property
     def dp(self) -> int:
         return self.world_size // (self.tp * self.cp * self.pp)
+
+    @property
+    def ep(self) -> int:
+        return self.expert_model_parallel_size
+
+    @property
+    def etp(self) -> int:
+        return self.tp if self.expert_tensor_parallel_size is None else self.expert_tensor_parallel_size
+
+    @property
+    def edp(self) -> int:
+        """The copies of each expert. Like `ep` and `etp`, it means nothing for a dense model."""
+        return self.world_size // (self.etp * self.ep * self.pp)
 
     @property
     def splits_tokens(self) -> bool:
@@ -115,13 +135,30 @@ class ParallelConfig:
         return self.dp * self.cp // (self.num_distributed_optimizer_instances if self.divides_into_instances else 1)
 
     @property
+    def expert_shard_ranks(self) -> int:
+        """The ranks that share one copy of an expert's state. Where they can, they lie within one instance."""
+        if self.strategy == NOTHING or not self.has_experts:
+            return 1
+        instances = self.num_distributed_optimizer_instances if self.divides_into_instances else 1
+        return self.edp // math.gcd(self.edp, instances)
+
+    @property
+    def shards_state(self) -> bool:
+        """Like the properties below, it is true if it holds for the experts or for the rest."""
+        return max(self.shard_ranks, self.expert_shard_ranks) > 1
+
+    @property
+    def has_copies(self) -> bool:
+        return self.dp * self.cp > 1 or (self.has_experts and self.edp > 1)
+
+    @property
     def shards_gradients(self) -> bool:
-        return self.shard_ranks > 1 and self.strategy in (GRADIENTS, WEIGHTS)
+        return self.shards_state and self.strategy in (GRADIENTS, WEIGHTS)
 
     @property
     def shards_weights(self) -> bool:
         """A host keeps only the weights that its rank has state for."""
-        return self.shard_ranks > 1 and (self.strategy == WEIGHTS or "weights" in self.offloaded)
+        return self.shards_state and (self.strategy == WEIGHTS or "weights" in self.offloaded)
 
     @property
     def streams_weights(self) -> bool:

@@ -37,6 +37,15 @@ def collectives(grid: Grid, device: torch.device, size_bytes: int) -> Iterator[t
     def row_of_each(row: int) -> Tensor:
         return parts(0)[row] + torch.arange(size, device=device).unsqueeze(1)
 
+    # As tokens travel to their experts: a whole part, half of one or nothing, the same in both directions.
+    counts = [width * ((rank + peer + 1) % 3) // 2 for peer in range(size)]
+
+    def cut_short(x: Tensor) -> Tensor:
+        return torch.cat([part[:count] for part, count in zip(x, counts, strict=True)])
+
+    def unevenly(x: Tensor) -> Tensor:
+        return group.all_to_all_uneven(cut_short(x), counts, x.new_empty(sum(counts)), counts).wait()
+
     tested = {
         "all_reduce": _Collective(run=lambda x: group.all_reduce(x).wait(), expected=summed),
         "reduce_scatter": _Collective(
@@ -44,6 +53,7 @@ def collectives(grid: Grid, device: torch.device, size_bytes: int) -> Iterator[t
         ),
         "all_gather": _Collective(run=lambda x: group.all_gather(x[:1]).wait(), expected=lambda: row_of_each(0)),
         "all_to_all": _Collective(run=lambda x: group.all_to_all(x).wait(), expected=lambda: row_of_each(rank)),
+        "all_to_all_uneven": _Collective(run=unevenly, expected=lambda: cut_short(row_of_each(rank))),
         "send": _Collective(run=lambda x: _round_the_ring(group, x), expected=lambda: parts((rank - 1) % size)),
     }
 
@@ -63,7 +73,7 @@ def _check_and_time(grid: Grid, name: str, collective: _Collective, x: Tensor) -
     began = time.perf_counter()
     for _ in range(REPEATS):
         result = collective.run(x)
-    result.flatten()[0].item()  # Waits for the device.
+    result.flatten()[:1].tolist()  # Waits for the device.
     seconds = grid.control.reduce(time.perf_counter() - began, max) / REPEATS
     if not is_right:
         return Finding("network", f"{name} gave wrong values", failed=True)

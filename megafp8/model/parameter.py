@@ -1,5 +1,6 @@
 """A parameter, and the one description of it that everything else reads."""
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -56,9 +57,10 @@ class Parameter:
         self.data_parallel = data_parallel
         self.trains = trains  # If not, it has no gradient and no optimizer state.
         self.pieces: list[Piece] = []
+        offset = 0
         for piece in pieces:
-            offset = sum(earlier.box.numel for earlier in self.pieces)
             self.pieces.append(Piece(piece.name, piece.shape, piece.box, offset, piece.replicas, piece.partial))
+            offset += piece.box.numel
         self.shape = (rows or sum(piece.box.size[0] for piece in pieces), *pieces[0].box.size[1:])
         self.numel = math.prod(self.shape)
         # Its description for users, which is of the whole model's tensors.
@@ -129,9 +131,14 @@ class Parameter:
     def fill(self, flat: Tensor, offset: int, reader: BoxReader) -> None:
         """Fill `flat`, which stands for this parameter's elements from `offset` on, with zeros in the padding."""
         flat[max(0, self.pieces[-1].span.stop - offset) :].zero_()
-        for piece in self.pieces:
+        for piece in self.pieces_within(offset, flat.numel()):
             for box, view in piece.views(flat, offset):
                 view.copy_(reader(piece.name, box))
+
+    def pieces_within(self, offset: int, count: int) -> list[Piece]:
+        """Those that have any of the `count` elements from `offset` on."""
+        first = bisect.bisect_right(self.pieces, offset, key=lambda piece: piece.span.stop)
+        return self.pieces[first : bisect.bisect_left(self.pieces, offset + count, key=lambda piece: piece.offset)]
 
 
 def split(name: str, shape: tuple[int, ...], axis: int, group: Group, replicas: Group = SOLO) -> Piece:

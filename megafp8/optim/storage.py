@@ -33,19 +33,21 @@ class Storage(NamedTuple):
     def of(cls, parameter: Parameter, rule: UpdateRule | None, config: Config, grid: Grid) -> "Storage":
         """`rule` is None if the parameter does not train."""
         parallel, is_large = config.parallel, parameter.kind in LARGE
-        shards_grads = is_large and parallel.shards_gradients
+        sharing = grid.sharing(parameter.data_parallel)
+        is_sharded = is_large and sharing.shards.size > 1
+        shards_grads = is_sharded and parallel.shards_gradients
         # An embedding row's gradient is the sum of many small ones, which BF16 would drop. A shard, though, is added to
         # only once a microbatch, like any matrix's gradient.
         grads = torch.bfloat16 if config.bf16_gradients and parameter.kind == "matrix" else torch.float32
         kept_grads = torch.bfloat16 if config.bf16_gradients and shards_grads else grads
         return cls(
-            sharing=grid.sharing(parameter.data_parallel),
+            sharing=sharing,
             grads=grads if rule else None,
             kept_grads=kept_grads if rule else None,
             slots=rule.slots(parameter) if rule else (),
             rule=type(rule) if rule else None,
             fp8_weights=parameter.in_fp8_gemm and fp8_gather_obstacle(config) is None,
-            streams_weights=is_large and parallel.streams_weights,
+            streams_weights=(is_sharded and parallel.shards_weights) or (is_large and "weights" in parallel.offloaded),
             shards_grads=shards_grads,
             offloaded=parallel.offloaded if is_large else parallel.offloaded & {"optimizer"},
         )

@@ -24,6 +24,7 @@ class Uses(NamedTuple):
     gradients_in_pairs: bool
     tp_in_pairs: bool
     muon: bool  # Matrices go to their owners in pairs, and from those to the replicas.
+    expert_biases: bool  # The ranks that share an expert sum the gradient of its last bias.
 
     @classmethod
     def of(cls, config: Config) -> "Uses":
@@ -33,6 +34,7 @@ class Uses(NamedTuple):
             gradients_in_pairs=config.bf16_gradients and config.parallel.grad_reduce_method == "all-to-all",
             tp_in_pairs=config.parallel.overlaps_tp,
             muon=config.optimizer.uses_muon,
+            expert_biases=not config.model.disable_bias_linear,
         )
 
 
@@ -46,7 +48,11 @@ class Sharing(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """One rank's groups. Ranks count through TP first, then CP, DP and PP, as Megatron's do."""
+    """One rank's groups. Ranks count through TP first, then CP, DP and PP, as Megatron's do.
+
+    For the routed experts the same ranks count a second time: through ETP, EP, EDP and PP. A dense model has none of
+    those groups.
+    """
 
     world: Group = SOLO
     tp: Group = SOLO
@@ -61,6 +67,13 @@ class Grid:
     stage: Group = SOLO  # TP, CP and DP: the ranks that hold the same layers.
     ends: Group = SOLO  # The first and last pipeline ranks, which both hold a tied embedding.
     kv: Group = SOLO  # The TP ranks that hold the same K and V head, when there are more ranks than heads.
+    etp: Group = SOLO  # The ranks that share each matrix of the same experts.
+    ep: Group = SOLO
+    experts: Group = SOLO  # ETP and EP: the ranks that have every expert once between them. Tokens travel among them.
+    expert_data: Group = SOLO  # EDP: to the experts what `data` is to the rest. The next three divide it.
+    expert_shards: Group = SOLO
+    expert_replicas: Group = SOLO
+    expert_gathers: Group = SOLO
     control: Control = Control()
 
     @classmethod
@@ -84,12 +97,9 @@ class Grid:
             "ends": pipelines[:, sorted({0, config.pp - 1})],
             "kv": ranks.reshape(-1, max(1, config.tp // kv_heads)),
         }
-        instances = data.reshape(len(data), -1, config.shard_ranks)
-        if min(instances.shape[1:]) > 1:
-            partitions["shards"] = instances.reshape(-1, config.shard_ranks)
-            partitions["replicas"] = instances.swapaxes(1, 2).reshape(-1, instances.shape[1])
-        if config.shards_weights:
-            partitions["gathers"] = instances.reshape(-1, config.shard_ranks)
+        partitions |= _divided("", data, config.shard_ranks, config.streams_weights)
+        if config.has_experts:
+            partitions |= _expert_partitions(config)
         connect = _connector(timedelta(minutes=config.distributed_timeout_minutes))
         traffic = Traffic()
         groups = {}
@@ -99,6 +109,9 @@ class Grid:
                 if rank in members:
                     groups[name] = Group(name, members, rank, handle, traffic)
         groups.setdefault("shards" if config.shard_ranks > 1 else "replicas", groups["data"])
+        if config.has_experts:
+            whole = "expert_shards" if config.expert_shard_ranks > 1 else "expert_replicas"
+            groups.setdefault(whole, groups["expert_data"])
         sp = groups["tp"] if config.splits_tokens else SOLO
         return cls(**groups, sp=sp, control=control or Control())
 
@@ -106,6 +119,8 @@ class Grid:
         """For the parameters that these ranks hold alike."""
         if data_parallel is self.data:
             return Sharing(self.shards, self.replicas, self.gathers)
+        if data_parallel is self.expert_data:
+            return Sharing(self.expert_shards, self.expert_replicas, self.expert_gathers)
         return Sharing(SOLO, data_parallel, SOLO)
 
     def communicators(self, uses: Uses) -> int:
@@ -114,6 +129,9 @@ class Grid:
     def in_use(self, uses: Uses) -> list[Group]:
         """The groups that send anything, in an order that all ranks share. Those with equal ranks connect once."""
         groups = [self.world, self.tp, self.cp, self.pp, self.shards, self.replicas, self.gathers, self.kv]
+        groups += [self.experts, *self.sharing(self.expert_data)]
+        if uses.expert_biases or uses.muon:
+            groups.append(self.etp)
         if uses.amax_history:
             groups.append(self.stage)
         if uses.tied_embedding:
@@ -129,19 +147,20 @@ class Grid:
         """
         if self.world.handle is None:
             return
+        shards, replicas = (self.shards, self.expert_shards), (self.replicas, self.expert_replicas)
         for group in self.in_use(uses):
-            sums_gradients = group in (self.shards, self.replicas)
+            sums_gradients = group in (*shards, *replicas)
             in_pairs = (sums_gradients and uses.gradients_in_pairs) or (group is self.tp and uses.tp_in_pairs)
-            in_pairs |= uses.muon and group in (self.shards, self.tp)
+            in_pairs |= uses.muon and group in (*shards, self.tp, self.etp)
             # NCCL picks its algorithm by the size, and a step has both tiny sums and large ones.
             for width in (1, LARGE_ELEMENTS // group.size) if device.type == "cuda" else (1,):
                 x = torch.zeros(group.size * width, device=device)
                 summed = group.all_reduce(x).wait()
                 shard = group.reduce_scatter(summed).wait()
                 group.all_gather(shard).wait()
-                if group is self.cp or in_pairs:
+                if group in (self.cp, self.experts) or in_pairs:
                     group.all_to_all(x).wait()
-                if uses.muon and group is self.replicas:
+                if uses.muon and group in replicas:
                     group.broadcast(x, 0).wait()
         if self.pp.size > 1:
             for step in 1, -1:
@@ -154,6 +173,31 @@ class Grid:
         self.world.traffic.latest = None
 
 
+def _expert_partitions(config: ParallelConfig) -> dict[str, np.ndarray]:
+    """From the ranks as an array `[pp, edp, ep, etp]`."""
+    ranks = np.arange(config.world_size).reshape(config.pp, config.edp, config.ep, config.etp)
+    data = np.moveaxis(ranks, 1, -1).reshape(-1, config.edp)
+    return {
+        "etp": ranks.reshape(-1, config.etp),
+        "ep": ranks.swapaxes(2, 3).reshape(-1, config.ep),
+        "experts": ranks.reshape(-1, config.ep * config.etp),
+        "expert_data": data,
+        **_divided("expert_", data, config.expert_shard_ranks, config.streams_weights),
+    }
+
+
+def _divided(prefix: str, data: np.ndarray, shard_ranks: int, streams_weights: bool) -> dict[str, np.ndarray]:
+    """The groups of a `Sharing`, unless the rows of `data` serve as they are."""
+    instances = data.reshape(len(data), -1, shard_ranks)
+    partitions = {}
+    if min(instances.shape[1:]) > 1:
+        partitions[f"{prefix}shards"] = instances.reshape(-1, shard_ranks)
+        partitions[f"{prefix}replicas"] = instances.swapaxes(1, 2).reshape(-1, instances.shape[1])
+    if streams_weights and shard_ranks > 1:
+        partitions[f"{prefix}gathers"] = instances.reshape(-1, shard_ranks)
+    return partitions
+
+
 class _Connection(NamedTuple):
     ranks: tuple[int, ...]
     is_for_gathers: bool
@@ -161,7 +205,7 @@ class _Connection(NamedTuple):
 
 def _connection(name: str, ranks: Sequence[int]) -> _Connection:
     """Groups of equal ranks share one, since each costs device memory on NCCL. Only the gathers have their own."""
-    return _Connection(tuple(ranks), name == "gathers")
+    return _Connection(tuple(ranks), name.endswith("gathers"))
 
 
 def _connector(timeout: timedelta) -> Callable[[_Connection], Any]:

@@ -1,5 +1,6 @@
 """Collectives over one group of ranks. All tensor traffic passes through here, and is counted."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -116,12 +117,20 @@ class Group:
         return self._start("all_to_all", self._sent_bytes(x), torch.empty_like(x), x, dist.all_to_all_single)
 
     def all_to_all_uneven(self, x: Tensor, sent: list[int], out: Tensor, received: list[int]) -> Pending:
-        """As `all_to_all`, with so many elements to and from each rank, at the starts of two flat buffers."""
+        """As `all_to_all`, with so many rows to and from each rank, at the starts of two buffers. Any may be 0.
+
+        The result is the rows of `out` that were received.
+        """
         x, out = x[: sum(sent)], out[: sum(received)]
         if self.size == 1:
             return Pending(out.copy_(x))
-        collective = partial(dist.all_to_all_single, output_split_sizes=received, input_split_sizes=sent)
-        return self._start(UNEVEN, (len(x) - sent[self.rank]) * x.itemsize, out, x, collective)
+        width = math.prod(x.shape[1:])
+        collective = partial(
+            dist.all_to_all_single,
+            output_split_sizes=[rows * width for rows in received],
+            input_split_sizes=[rows * width for rows in sent],
+        )
+        return self._start(UNEVEN, (len(x) - sent[self.rank]) * width * x.itemsize, out, x, collective)
 
     def broadcast(self, x: Tensor, source: int) -> Pending:
         """Overwrite `x` with that rank's."""

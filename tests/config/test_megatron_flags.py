@@ -198,7 +198,6 @@ def test_an_old_spelling_means_the_new_one(old, new):
     "flags",
     [
         "--num-experts 0",
-        "--expert-model-parallel-size=1",
         "--glu-linear-offset 0.0",
         "--main-params-dtype fp16 --main-params-dtype fp32",
         "--data-impl mmap",

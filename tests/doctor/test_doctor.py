@@ -23,7 +23,7 @@ from tests.runs import ROOT, free_port, run_command, words
 from tests.stores import CountingStore
 
 FLAGS = "doctor --device cpu --message-megabytes 0.01"
-COLLECTIVES = "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send"
+COLLECTIVES = "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "all_to_all_uneven", "send"
 
 
 def report(capsys):

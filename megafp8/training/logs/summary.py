@@ -86,13 +86,15 @@ def _layout(config: Config) -> str:
     parallel = config.parallel
     sizes = f"TP {parallel.tp}, CP {parallel.cp}, PP {parallel.pp}, DP {parallel.dp}"
     parts = [f"{parallel.world_size} x {config.compute.device}: {sizes}"]
+    if parallel.has_experts:
+        parts.append(f"experts at EP {parallel.ep}, ETP {parallel.etp}, EDP {parallel.edp}")
     if parallel.pp > 1:
         parts.append(f"layers by stage {[len(layers) for layers in parallel.stage_layers(config.model.num_layers)]}")
     if parallel.splits_tokens:
         parts.append("sequence parallel")
     if parallel.overlaps_tp:
         parts.append("TP traffic overlapped")
-    if parallel.shard_ranks > 1:
+    if parallel.shards_state:
         parts.append(_sharding(parallel))
     if offloaded := [part for part in OFFLOADABLE if part in parallel.offloaded]:
         parts.append(f"on the host: {', '.join(offloaded)}")
