@@ -33,6 +33,22 @@ class Fp8Tensor(NamedTuple):
         data = torch.empty(rows, columns, dtype=E4M3, device=device)
         return cls(data, block_scales(rows, columns, block_rows, device), block_rows)
 
+    @classmethod
+    def empty_stack(cls, count: int, rows: int, columns: int, block_rows: int, device: torch.device) -> "Fp8Tensor":
+        """Room for `count` E4M3 matrices, stacked by rows, as are their scales: `[count, 1]` if each has one.
+
+        Each matrix's scales start at a multiple of 16 bytes, as a product needs.
+        """
+        data = torch.empty(count * rows, columns, dtype=E4M3, device=device)
+        if not block_rows:
+            return cls(data, torch.empty(count, 4, dtype=torch.float32, device=device)[:, :1])
+        return cls(data, block_scales(count * round_up(rows, block_rows), columns, block_rows, device), block_rows)
+
+    def unstacked(self, count: int) -> list["Fp8Tensor"]:
+        """Views of a stack's matrices."""
+        scales = self.scales.tensor_split(count) if self.block_rows else self.scales.unbind()
+        return [Fp8Tensor(*pair, self.block_rows) for pair in zip(self.data.tensor_split(count), scales, strict=True)]
+
     def tile(self, rows: slice, columns: slice) -> "Fp8Tensor":
         """A view of part of the matrix, which starts on a block's corner."""
         scales, height = self.scales, self.block_rows
@@ -47,6 +63,11 @@ class Fp8Tensor(NamedTuple):
         assert self.block_rows <= 1
         scales = self.scales[span].mT.contiguous().mT if self.block_rows else self.scales
         return Fp8Tensor(self.data[span], scales, self.block_rows)
+
+    def columns(self, span: slice) -> "Fp8Tensor":
+        """Some columns, from a block's corner on, laid out as a product needs. That takes a copy of their data."""
+        data, scales, height = self.tile(slice(0, len(self.data)), span)
+        return Fp8Tensor(data.view(torch.uint8).contiguous().view(data.dtype), scales, height)
 
     def chunks(self, count: int) -> list["Fp8Tensor"]:
         """Equal runs of rows, each laid out as a product needs. That takes one copy of the scales of 1 x 128 blocks."""

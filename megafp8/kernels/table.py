@@ -16,11 +16,22 @@ from megafp8.errors import UserError
 from megafp8.kernels.arguments import Arguments, Kernel, signature
 from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Backend, Offer
-from megafp8.kernels.checks import dispatch_rules, rules
+from megafp8.kernels.checks import dispatch_rules, grouped_rules, rules
 from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.checks.validator import Checker, python_checker, validated
-from megafp8.kernels.definitions import adam, casts, dispatch, gemm, gradients, loss, pointwise, prologues
+from megafp8.kernels.definitions import (
+    adam,
+    casts,
+    dispatch,
+    gemm,
+    gradients,
+    grouped,
+    loss,
+    pointwise,
+    prologues,
+    stacked,
+)
 from megafp8.kernels.fp8_tensor import Fp8Tensor
 
 Operation = TypeVar("Operation", bound=Callable[..., None])
@@ -28,7 +39,7 @@ Agree = Callable[[Any], list[Any]]  # Gathers a value from every rank.
 Dtypes = tuple[torch.dtype, ...]
 # Two blocks wide, with a ragged edge for every tile. Both sides are whole packs, so a GPU runs a real step's variants.
 CHECKED_SHAPE = (24, 144)
-RULES = [rules, dispatch_rules]  # Each operation's rule has its name, in one of these.
+RULES = [rules, grouped_rules, dispatch_rules]  # Each operation's rule has its name, in one of these.
 
 
 class Check(NamedTuple):
@@ -67,6 +78,14 @@ class Kernels:
         self.dequantize = kernel(casts.dequantize)
         self.gemm = kernel(gemm.gemm)
         self.gemm_fp8 = kernel(gemm.gemm_fp8)
+        self.amax_stacked = kernel(stacked.amax_stacked)
+        self.quantize_stacked = kernel(stacked.quantize_stacked)
+        self.quantize_blocks_stacked = kernel(stacked.quantize_blocks_stacked)
+        self.transpose_stacked = kernel(stacked.transpose_stacked)
+        self.grouped_rows = kernel(grouped.grouped_rows)
+        self.grouped_rows_fp8 = kernel(grouped.grouped_rows_fp8)
+        self.grouped_columns = kernel(grouped.grouped_columns)
+        self.grouped_columns_fp8 = kernel(grouped.grouped_columns_fp8)
         self.norm_forward = kernel(prologues.norm_forward)
         self.norm_backward = kernel(prologues.norm_backward)
         self.activation_forward = kernel(prologues.activation_forward)

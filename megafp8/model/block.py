@@ -14,6 +14,7 @@ from megafp8.model.attention import AttentionCore
 from megafp8.model.core import Core
 from megafp8.model.dropout import Dropout
 from megafp8.model.freezing import Stack, stacked_unless_alike
+from megafp8.model.init import matrix_init
 from megafp8.model.layer import Layer
 from megafp8.model.linear import Linear
 from megafp8.model.linear_names import LINEARS, kept_in_bf16, linear_weights, within_block
@@ -107,7 +108,8 @@ class BlockBuilder:
         config, model, grid = self._config, self._config.model, self._grid
         hidden, own_tokens, name = model.hidden_size, grid.sp.size > 1, LINEARS[spec.kind][1]
         piece = split(self._name(spec, f"{name}.weight"), (hidden, width), axis=1, group=grid.tp)
-        weight = Parameter(piece.name, [piece], "matrix", _init(config, hidden, width, 2 * model.num_layers), grid.data)
+        init = matrix_init(config, hidden, width, branches=2 * model.num_layers)
+        weight = Parameter(piece.name, [piece], "matrix", init, grid.data)
         bias = after = None
         if not model.disable_bias_linear:
             bias = vector(self._name(spec, f"{name}.bias"), hidden, 0.0, grid, partial=own_tokens)
@@ -142,7 +144,7 @@ class BlockBuilder:
             whole = Parameter(self._name(spec, f"{name}.{suffix}"), pieces, kind, init, grid.data)
             return stacked_unless_alike(whole, self._config.optimizer.freeze)
 
-        init = _init(self._config, sum(output.rows for output in outputs), hidden, branches=1)
+        init = matrix_init(self._config, sum(output.rows for output in outputs), hidden, branches=1)
         weight = stacked("weight", (hidden,), "matrix", init)
         bias = stacked("bias", (), "vector", Init()) if has_bias else None
         return self._linear(within_block(spec, name), weight, bias, column=True)
@@ -172,10 +174,3 @@ class _Output(NamedTuple):
     name: str
     rows: int
     replicas: Group  # The tensor-parallel ranks that hold the same share of it.
-
-
-def _init(config: Config, rows: int, columns: int, branches: int) -> Init:
-    """Matrices that write to the residual stream are scaled down by the root of the number of such branches."""
-    if config.random.init_method_xavier_uniform:
-        return Init((2 / (rows + columns)) ** 0.5, "uniform")
-    return Init(config.random.init_method_std / branches**0.5, "normal")

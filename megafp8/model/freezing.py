@@ -43,7 +43,7 @@ class Stack:
 
     @property
     def memo(self) -> WeightMemo:
-        return next(part.memo for part in self.parts if part.trains)
+        return next((part for part in self.parts if part.trains), self.parts[0]).memo
 
     def read(self) -> Tensor:
         return torch.cat([part.read() for part in self.parts])

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from megafp8.arithmetic import ceil_div
+from megafp8.config import Config
 from megafp8.kernels.definitions.random import make_key
-from megafp8.model.parameter import BoxReader, Parameter
+from megafp8.model.parameter import BoxReader, Init, Parameter
 from megafp8.parallel import Box
 
 # Each tile of a matrix has its own seed, so a rank draws little more than it keeps. In a larger one, CUDA's numbers
@@ -43,3 +44,10 @@ def initial_weights(parameters: Sequence[Parameter], seed: int, device: torch.de
         return out
 
     return read
+
+
+def matrix_init(config: Config, rows: int, columns: int, branches: int) -> Init:
+    """Matrices that write to the residual stream are scaled down by the root of the number of such branches."""
+    if config.random.init_method_xavier_uniform:
+        return Init((2 / (rows + columns)) ** 0.5, "uniform")
+    return Init(config.random.init_method_std / branches**0.5, "normal")

@@ -14,6 +14,7 @@ from megafp8.kernels.backends.discovery import BLOCKS, Backend
 from megafp8.kernels.checks.comparison import copied, mismatch
 from megafp8.kernels.checks.rules import FLOATS
 from megafp8.kernels.checks.samples import SampleCalls
+from megafp8.kernels.definitions.grouped import GROUPED
 from megafp8.kernels.table import DEFINITIONS, definition_of
 from tests.kernels import cards
 
@@ -21,7 +22,8 @@ CPU = cards.CPU
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 ON_CPU = list(_native.instruction_sets())
 ON_GPU = pytest.param("cuda", marks=NEEDS_GPU)
-OPERATIONS = [*(name for name, value in vars(DEFINITIONS).items() if callable(value)), BLOCKS]
+# Every backend has these. The grouped products are only Hopper's: see backends/test_gpu_grouped.py.
+OPERATIONS = [*(name for name, value in vars(DEFINITIONS).items() if callable(value) and name not in GROUPED), BLOCKS]
 GEMMS = ["gemm", "gemm_fp8", BLOCKS]
 # Rows, columns, and the margin that misaligns them: one column, one row, ragged tiles, and several tiles of packs.
 SHAPES = [(7, 1, 0), (1, 7, 1), (9, 64, 0), (37, 130, 3), (136, 264, 8)]

@@ -14,6 +14,7 @@ from megafp8.kernels.definitions.state import join_master
 # These round exactly as their definitions do. The others sum in another order, or have their own exponential.
 EXACT = {"amax", "quantize", "transpose", "quantize_blocks", "dequantize", "rope", "dropout"}
 EXACT |= {"qkv_gradient", "sum_shards", "add_stochastically", "sort_pairs", "permute", "gather_rows"}
+EXACT |= {"amax_stacked", "quantize_stacked", "quantize_blocks_stacked", "transpose_stacked"}
 # These round their result to the type of the argument at this place, before they take its amax or its groups' scales.
 ROUNDED_LIKE = {"norm_forward": 2, "norm_backward": 0, "activation_forward": 0, "activation_backward": 0}
 FP32_ERROR = 4e-6  # Relative to a tensor's amax.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megafp8.arithmetic import round_up
 from megafp8.kernels.arguments import Arguments
+from megafp8.kernels.checks.grouped_samples import GroupedSamples
 from megafp8.kernels.definitions import casts, state
 from megafp8.kernels.definitions.adam import AdamStep
 from megafp8.kernels.definitions.prologues import ACTIVATIONS
@@ -21,7 +22,7 @@ EPS = 1e-5  # Of the norms.
 Calls = Iterator[Arguments]
 
 
-class SampleCalls:
+class SampleCalls(GroupedSamples):
     """Each method yields arguments, on the CPU, for the operation of its name.
 
     Matrices are about `rows` by `columns`. With a `margin`, each lies that many elements inside a wider one.

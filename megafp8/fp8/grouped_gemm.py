@@ -1,0 +1,91 @@
+"""One entry to the products of grouped rows: one launch where the device has a kernel for them, and otherwise a loop.
+
+The loop gives each run to the ordinary product, so it takes every type, format and size, and is checked where that is.
+But it must know the runs on the host, and its launches grow with their number.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from megafp8.fp8.gemm import ALIGNMENT, Matrix, multiply
+from megafp8.kernels import E4M3, Fp8Tensor, Kernels
+from megafp8.kernels.definitions.grouped import MAX_GROUPS
+
+
+class Groups(Protocol):
+    """Runs of rows, as `kernels/definitions/grouped.py` describes them."""
+
+    ends: Tensor
+    alignment: int
+
+    def spans(self) -> list[slice]: ...
+
+
+def multiply_rows(kernels: Kernels, a: Matrix, b: Matrix, runs: Groups, like: Tensor, fast: bool) -> Tensor:
+    """Each run of `a` times its matrix of `b`, transposed. The result has the type and the device of `like`.
+
+    `b` is `[count, N, K]`, or in FP8 a stack of `[count * N, K]`.
+    """
+    count = len(runs.ends)
+    out = like.new_empty(a.shape[0], b.shape[1] if isinstance(b, Tensor) else b.shape[0] // count)
+    if not _in_one_launch(kernels, "grouped_rows", a, b, runs, like.dtype, (out.shape[1], a.shape[1])):
+        matrices: Sequence[Matrix] = b.unbind() if isinstance(b, Tensor) else b.unstacked(count)
+        for run, matrix in zip(runs.spans(), matrices, strict=True):
+            rows = a[run] if isinstance(a, Tensor) else a.rows(run)
+            multiply(kernels, rows, matrix, out[run], bias=None, accumulate=False, fast=fast)
+    elif isinstance(a, Tensor):
+        assert isinstance(b, Tensor)
+        kernels.grouped_rows(a, b, runs.ends, out)
+    else:
+        assert isinstance(b, Fp8Tensor)
+        kernels.grouped_rows_fp8(a, b, runs.ends, out, fast)
+    return out
+
+
+def multiply_columns(
+    kernels: Kernels, a: Matrix, b: Matrix, runs: Groups, like: Tensor, out: Tensor, accumulate: bool
+) -> None:
+    """`out[index] = a[:, run] @ b[:, run].T`, added to `out` if `accumulate`. `like` has the model's type.
+
+    One launch rounds each product to BF16 before it is added. The loop does not.
+    """
+    if not _in_one_launch(kernels, "grouped_columns", a, b, runs, like.dtype, out.shape[1:]):
+        for run, matrix in zip(runs.spans(), out.unbind(), strict=True):
+            left, right = (x[:, run] if isinstance(x, Tensor) else x.columns(run) for x in (a, b))
+            multiply(kernels, left, right, matrix, bias=None, accumulate=accumulate)
+        return
+    product = like.new_empty(out.shape)
+    if isinstance(a, Tensor):
+        assert isinstance(b, Tensor)
+        kernels.grouped_columns(a, b, runs.ends, product)
+    else:
+        assert isinstance(b, Fp8Tensor)
+        kernels.grouped_columns_fp8(a, b, runs.ends, product)
+    add_or_copy(product, out, accumulate)
+
+
+def add_or_copy(product: Tensor, out: Tensor, accumulate: bool) -> None:
+    if accumulate:
+        out.add_(product)
+    else:
+        out.copy_(product)
+
+
+def _in_one_launch(
+    kernels: Kernels, operation: str, a: Matrix, b: Matrix, runs: Groups, dtype: torch.dtype, sizes: tuple[int, ...]
+) -> bool:
+    """`sizes` are those of one expert's matrix."""
+    if isinstance(a, Fp8Tensor):
+        assert isinstance(b, Fp8Tensor)
+        if a.block_rows or not a.data.dtype == b.data.dtype == E4M3:
+            return False
+        operation += "_fp8"
+    return (
+        operation in kernels.sources
+        and dtype == torch.bfloat16
+        and len(runs.ends) <= MAX_GROUPS
+        and all(size % ALIGNMENT == 0 for size in (*sizes, runs.alignment))
+    )
