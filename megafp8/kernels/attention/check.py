@@ -31,6 +31,7 @@ class Needs(NamedTuple):
     documents: bool = False
     dropout: float = 0.0
     deterministic: bool = False
+    also_without_window: bool = False  # Only some layers have it.
 
     @classmethod
     def of(cls, config: Config, dtype: torch.dtype) -> "Needs":
@@ -46,6 +47,7 @@ class Needs(NamedTuple):
             documents=data.masks_documents,
             dropout=config.random.attention_dropout,
             deterministic=config.compute.deterministic_mode,
+            also_without_window=len(set(model.windows)) > 1,
         )
 
 
@@ -88,7 +90,12 @@ class Trial:
                 return f"its {name} differs from the definition's by {error:.2g}"
         if needs.deterministic and not all(map(torch.equal, found, self.run(attention))):
             return "its results differ from one call to the next"
-        return self._dropout_mismatch(attention, found[0]) if needs.dropout else ""
+        if needs.dropout and (problem := self._dropout_mismatch(attention, found[0])):
+            return problem
+        if needs.also_without_window:
+            unwindowed = Trial(needs._replace(window=None, also_without_window=False), self.qkv.device)
+            return unwindowed.mismatch(attention, definition)
+        return ""
 
     def _dropout_mismatch(self, attention: Attention, undropped: Tensor) -> str:
         """Every backend draws its own masks, so only their laws can be checked."""

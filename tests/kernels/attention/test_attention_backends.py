@@ -241,6 +241,10 @@ def with_a_longer_window(q, k, v, window_size, **options):
     return stand_ins.func_2(q, k, v, window_size=(window_size[0] + 1, 0), **options)
 
 
+def always_with_a_window(q, k, v, window_size=(5, 0), **options):
+    return stand_ins.func_2(q, k, v, window_size=window_size, **options)
+
+
 def with_a_larger_gradient(q, k, v, **options):
     return stand_ins.func_2(q, k + 0.05 * (k - k.detach()), v, **options)
 
@@ -260,6 +264,7 @@ def with_one_dropout(q, k, v, **options):
     [
         (without_documents, "--reset-attention-mask", "its output differs"),
         (with_a_longer_window, "--window-size 60,0", "its output differs"),
+        (always_with_a_window, "--window-size 5,0 --window-attn-skip-freq 2", "its output differs"),
         (with_a_larger_gradient, "", "its gradient of K differs"),
         (with_other_dropout_in_backward, "--attention-dropout 0.01", "drops other weights"),
         (with_one_dropout, "--attention-dropout 0.1", "the same for every key"),
