@@ -64,12 +64,17 @@ def phases(device: str) -> list[list[Stage]]:
     """What follows the build. The stages of one phase run side by side, and those that are timed run alone."""
     timing = [PYTHON, "-m", "benchmarks.gpu_timing", "--device", device]
     tests = {
-        "tests: kernels": ["tests/kernels", "tests/checkpoint/test_staging.py", "--ignore", ATTENTION_TESTS],
+        "tests: kernels": ["tests/kernels", "--ignore", ATTENTION_TESTS],
         "tests: attention": [ATTENTION_TESTS, "tests/inference/test_cache.py"],
         "tests: one rank": [STEP_TESTS, "-k", "not two_ranks and not offload"],
         "tests: offload": [STEP_TESTS, "-k", "offload and not two_ranks"],
         "tests: two ranks": [STEP_TESTS, "-k", "two_ranks"],
+        "tests: staging, embedding": ["tests/checkpoint/test_staging.py", "tests/model/test_embedding.py"],
     }
+    for path in sorted(ROOT.glob("tests/**/test_*_on_gpu.py")):  # Each feature's own.
+        if not path.is_relative_to(ROOT / "tests/kernels"):
+            feature = path.name.removeprefix("test_").removesuffix("_on_gpu.py")
+            tests[f"tests: {feature}"] = [str(path.relative_to(ROOT))]
     checks = [Stage("doctor", [[PYTHON, "-m", "megafp8", "doctor", "--device", device]], 150)]
     checks += [Stage(name, [[*PYTEST, *selection]], 150) for name, selection in tests.items()]
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"

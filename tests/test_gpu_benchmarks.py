@@ -1,6 +1,7 @@
 """What the GPU's benchmarks count and report, so that their first run on a card can be believed."""
 
 import os
+import re
 import sys
 import time
 from types import SimpleNamespace
@@ -66,6 +67,14 @@ def test_a_timed_step_names_its_kernels_and_refuses_to_run_without_them(capsys, 
     monkeypatch.setitem(sys.modules, "megafp8.kernels._native", None)
     with pytest.raises(UserError, match="the extension was not built"):
         gpu_timing.time_step("7B", "FP8", "", CPU)
+
+
+def test_every_file_with_a_test_for_a_gpu_is_in_a_stage():
+    words = {word for stage in gpu_check.phases("cuda")[0] for word in stage.commands[0]}
+    files = {path.relative_to(gpu_check.ROOT): path.read_text() for path in gpu_check.ROOT.glob("tests/**/test_*.py")}
+    marked = [path for path, text in files.items() if re.search(r"mark\.gpu|\bON_GP[U]\b|\bNEEDS_GP[U]\b", text)]
+    assert len(marked) > 10
+    assert [path for path in marked if words.isdisjoint(map(str, [path, *path.parents]))] == []
 
 
 def outcome(logs, *scripts, seconds=60):
