@@ -1,4 +1,4 @@
-"""`megatron-core` itself loads an export into its model and its distributed optimizer, and saves it in its own way."""
+"""`megatron-core` itself loads an export into its model and its optimizers, and saves it in its own way."""
 
 import argparse
 
@@ -16,7 +16,7 @@ MODEL = f"{GPT} --num-layers 4 --swiglu --qk-layernorm --group-query-attention -
 TP, PP, VIRTUAL = 2, 2, 2
 
 
-def stages():
+def stages(distributed):
     """This rank's part of that model, in BF16."""
     from megatron.core import parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -45,12 +45,21 @@ def stages():
         layers = get_gpt_layer_local_spec(qk_layernorm=True)
         model = GPTModel(described, layers, 68, 16, share_embeddings_and_output_weights=True, **ends).bfloat16()
         buckets = DistributedDataParallelConfig(
-            use_distributed_optimizer=True, overlap_grad_reduce=True, bucket_size=900
+            use_distributed_optimizer=distributed, overlap_grad_reduce=True, bucket_size=900
         )
         yield DistributedDataParallel(described, buckets, model)
 
 
-def load_and_save(source, dest):
+def muon_and_adam(settings, models, layer_wise):
+    """Its Muon needs another package. SGD takes that one's place in the chain, since it keeps the same state."""
+    from megatron.core.optimizer import muon
+
+    muon.HAVE_EMERGING_OPTIMIZERS = True
+    muon.TensorParallelMuon = lambda groups, **options: torch.optim.SGD(groups, options["lr"], momentum=0.9)
+    return muon.get_megatron_muon_optimizer(settings, models, layer_wise_distributed_optimizer=layer_wise)
+
+
+def load_and_save(source, dest, kind):
     """With the calls that Megatron-LM's own loading and saving make."""
     pretend_to_be_a_gpu()
     torch.Tensor.cuda = lambda tensor, *arguments, **options: tensor
@@ -63,11 +72,15 @@ def load_and_save(source, dest):
     distrib_optimizer.HAVE_APEX_OR_TE = True
     torch.optim.AdamW.__setstate__ = torch.optim.Optimizer.__setstate__
 
-    models = list(stages())
+    distributed = kind == "adam"
+    models = list(stages(distributed))
     settings = OptimizerConfig(
-        lr=3e-3, min_lr=0.0, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
+        lr=3e-3, min_lr=0.0, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=distributed
     )
-    optimizer = get_megatron_optimizer(settings, models)
+    if distributed:
+        optimizer = get_megatron_optimizer(settings, models)
+    else:
+        optimizer = muon_and_adam(settings, models, layer_wise=kind == "dist_muon")
     scheduler = OptimizerParamScheduler(optimizer, 0.0, 3e-3, 0.0, 0, 16, "linear", 0.01, 0.01, 16, "constant", False)
 
     def sharded(metadata, is_loading):
@@ -82,7 +95,8 @@ def load_and_save(source, dest):
     optimizer.load_state_dict(loaded["optimizer"])
     scheduler.load_state_dict(loaded["opt_param_scheduler"])
 
-    metadata |= {"distrib_optim_sharding_type": "dp_reshardable"}
+    if distributed:
+        metadata |= {"distrib_optim_sharding_type": "dp_reshardable"}
     common = {key: loaded[key] for key in ("iteration", "checkpoint_version")}
     common["args"] = argparse.Namespace(**vars(loaded["args"]) | {"tensor_model_parallel_size": TP})
     common["opt_param_scheduler"] = scheduler.state_dict()
@@ -90,14 +104,15 @@ def load_and_save(source, dest):
 
 
 @pytest.mark.slow
-def test_through_megatron_at_another_layout_no_bit_changes(corpus, tmp_path):
-    train(MODEL, corpus, "--bf16 --use-distributed-optimizer --save", tmp_path / "run")
+@pytest.mark.parametrize("kind", ["adam", "muon", "dist_muon"])
+def test_through_megatron_at_another_layout_no_bit_changes(kind, corpus, tmp_path):
+    train(MODEL, corpus, "--bf16 --use-distributed-optimizer --optimizer", kind, "--save", tmp_path / "run")
     command("convert", tmp_path / "run", tmp_path / "out", "--to megatron")
     (tmp_path / "back").mkdir()
-    run_ranks(TP * PP, load_and_save, str(tmp_path / "out/iter_0000004"), str(tmp_path / "back"))
+    run_ranks(TP * PP, load_and_save, str(tmp_path / "out/iter_0000004"), str(tmp_path / "back"), kind)
 
     before, after = stored_state(tmp_path / "run"), stored_state(tmp_path / "back")
-    assert b"bucket_idx_2" in (tmp_path / "back/.metadata").read_bytes()
+    assert (b"bucket_idx_2" if kind == "adam" else b"momentum_buffer") in (tmp_path / "back/.metadata").read_bytes()
     assert_identical(after | masters_of(tmp_path / "back"), before)
     ours, theirs = (open_checkpoint(str(tmp_path / name)).progress for name in ("run", "back"))
     for counter in "iteration", "consumed_samples", "trained_samples", "adam_steps":
