@@ -48,7 +48,7 @@ class Size(NamedTuple):
     steps: int  # AdamW's. No run reads the training text twice.
 
 
-SIZES = {"card": Size(4, 256, 256, 24, 512), "small": Size(2, 64, 64, 16, 400)}
+SIZES = {"card": Size(4, 256, 256, 20, 512), "small": Size(2, 64, 64, 16, 400)}
 
 
 class Trial(NamedTuple):

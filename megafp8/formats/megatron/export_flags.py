@@ -70,6 +70,8 @@ def recorded_flags(checkpoint: Checkpoint) -> Flags:
         flags["fp8_format"] = args["fp8"]
     if checkpoint.uses_muon:
         flags["optimizer"] = "muon"
+        if args["optimizer"] == "dist_muon" or args.get("use_layer_wise_distributed_optimizer"):
+            flags["use_distributed_optimizer"] = True
         flags.setdefault("muon_no_split_qkv", args.get("muon_split_qkv") is False)
         flags.setdefault("muon_nesterov", bool(args.get("muon_use_nesterov")))
     if args.get("data_sharding") is False:

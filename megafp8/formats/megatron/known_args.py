@@ -12,7 +12,8 @@ _WORKED_OUT = """rank world_size data_parallel_size batch_parallel_size model_pa
     state iteration curr_iteration consumed_train_samples consumed_valid_samples skipped_train_samples do_train do_valid
     do_test num_floating_point_operations_so_far transformer_pipeline_model_parallel_size variable_seq_lengths
     virtual_pipeline_model_parallel_size tensor_parallel_num_sequence_shards gtp_weight_remat_size use_dist_ckpt
-    gtp_remat_num_sequence_shards expert_gtp_weight_remat_size _is_global_batch_size_explicitly_specified"""
+    gtp_remat_num_sequence_shards expert_gtp_weight_remat_size _is_global_batch_size_explicitly_specified
+    use_layer_wise_distributed_optimizer"""
 _RENAMED_FLAGS = """add_bias_linear add_position_embedding layernorm_zero_centered_gamma perform_initialization fp8 fp4
     overlap_p2p_comm overlap_p2p_comm_warmup_flush barrier_with_L1_time apply_rope_fusion enable_one_logger nccl_ub
     microbatch_group_size_per_vp_stage enable_gloo_process_groups use_gloo_process_groups use_mamba_mem_eff_path
