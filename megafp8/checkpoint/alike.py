@@ -120,7 +120,7 @@ def _extension(checkpoint: Checkpoint) -> str:
 
 def _first_other_tensor(first: Checkpoint, other: Checkpoint) -> str:
     ours, theirs = first.shapes(), other.shapes()
-    return next((f", first in {name}" for name in ours | theirs if ours.get(name) != theirs.get(name)), "")
+    return next((f", first in {name}" for name in (*ours, *theirs) if ours.get(name) != theirs.get(name)), "")
 
 
 def _identity(tokenizer: Tokenizer) -> tuple[object, ...]:

@@ -34,6 +34,7 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
     """Shapes must agree, or `--use-checkpoint-args` must be given. An adjustable setting follows its flag if given."""
     require_extension(checkpoint, config.user_code)
     stored, flags, given = checkpoint.model, config.model, config.given
+    _require_same_kind(config, checkpoint)
     if not stored.num_experts:
         flags, given = flags.without_idle_experts(), given.difference(EXPERTS)
     complete = flags.num_layers and flags.hidden_size and flags.num_attention_heads
@@ -68,6 +69,21 @@ def reconciled(config: Config, checkpoint: Checkpoint) -> Config:
             notes.append(f"{spelling(name)} is {theirs}, as in the checkpoint")
     config = dataclasses.replace(config, model=dataclasses.replace(stored, **chosen), notes=(*config.notes, *notes))
     return _with_dropouts(config, checkpoint.dropouts) if checkpoint.dropouts else config
+
+
+def _require_same_kind(config: Config, checkpoint: Checkpoint) -> None:
+    """Both have experts, or neither. Whoever asks for experts must not be left training a dense model."""
+    asked, stored = config.model.num_experts, checkpoint.model.num_experts
+    if asked and not stored:
+        raise UserError(
+            f"{checkpoint.path} holds a dense model, and the flags ask for --num-experts {asked}. A dense model is "
+            "not turned into experts. Drop that flag, or start without this checkpoint."
+        )
+    if stored and not asked and not config.checkpoint.use_checkpoint_args:
+        raise UserError(
+            f"{checkpoint.path} holds a mixture of {stored} experts, and the flags describe a dense model. "
+            "Give --use-checkpoint-args, or the flags that `megafp8 inspect` shows for it."
+        )
 
 
 def _notes_on_yarn(flags: ModelConfig, stored: ModelConfig, given: frozenset[str]) -> list[str]:

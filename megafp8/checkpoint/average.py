@@ -115,7 +115,7 @@ def _settings(sources: Sequence[Checkpoint], history: History, tokenizer: Tokeni
         "model": dataclasses.asdict(first.model),
         "tokenizer": dataclasses.asdict(tokenizer),
         "progress": dataclasses.asdict(Progress()),
-        "layout": {"tp": 1, "cp": 1, "pp": 1, "dp": 1},
+        "layout": dict.fromkeys(manifest.axes(first.model), 1),
         "has_moments": False,
         "extension": dataclasses.asdict(first.extension) if first.extension else None,
     }

@@ -1,6 +1,7 @@
 """What one rank writes to a checkpoint: the boxes of state that no other rank also writes."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from megafp8.model import GPT, Parameter
 from megafp8.optim import Optimizer
 from megafp8.optim.offsets import owns
 from megafp8.optim.rule import Segment
-from megafp8.parallel import Box, Grid
+from megafp8.parallel import Box, Grid, Group
 
 
 class OwnedBox(NamedTuple):
@@ -27,24 +28,28 @@ class OwnedBox(NamedTuple):
 
 def owned_boxes(model: GPT, optimizer: Optimizer, grid: Grid, with_state: bool, values: bool) -> Iterator[OwnedBox]:
     """Views of the live state, or short-lived copies. Without `values`, only shapes and types are meant."""
+    map_of = functools.cache(_map)  # A stack of experts has many pieces, and many segments.
     for segment in optimizer.segments(whole=False, longest=CHUNK):
         masters = _masters(segment, optimizer.device) if values else torch.empty(len(segment.weights), device="meta")
         yield from _boxes("", segment, masters)
         if not with_state:
             continue
+        parameter = segment.parameter
         for slot, moment in segment.state.items():
             if moment.scales is None:
                 yield from _boxes(f"{slot}/", segment, moment.values)
-            elif segment.parameter.tied.rank == 0:
-                yield from _codes(f"{slot}/{segment.parameter.name}", grid.tp.rank, segment, moment)
+            elif parameter.tied.rank == 0:
+                names = code_names(f"{slot}/{parameter.name}", grid.place(parameter.data_parallel))
+                yield from _codes(names, map_of(parameter), segment, moment)
     if (history := model.fp8.history) and grid.stage.rank == 0:
         for site, row in zip(history.sites, history.past, strict=True):
             yield OwnedBox(f"amax_history/{site}", tuple(row.shape), Box.whole(tuple(row.shape)), row)
 
 
-def code_names(name: str, tp_rank: int) -> tuple[str, str]:
-    """The stored tensors of a local parameter's FP8 moment."""
-    return f"{name}/tp{tp_rank}/codes", f"{name}/tp{tp_rank}/scales"
+def code_names(name: str, place: Mapping[str, Group]) -> tuple[str, str]:
+    """The stored tensors of a local parameter's FP8 moment. They name its `Grid.place`, as `tp1` or `ep3-etp0`."""
+    part = "-".join(f"{axis}{group.rank}" for axis, group in place.items())
+    return f"{name}/{part}/codes", f"{name}/{part}/scales"
 
 
 def _masters(segment: Segment, device: torch.device) -> Tensor:
@@ -56,22 +61,20 @@ def _masters(segment: Segment, device: torch.device) -> Tensor:
 
 
 def _boxes(prefix: str, segment: Segment, flat: Tensor) -> Iterator[OwnedBox]:
-    for piece in segment.parameter.pieces:
+    for piece in segment.parameter.pieces_within(segment.offset, len(flat)):
         if owns(segment.parameter, piece):
             for box, view in piece.views(flat, segment.offset):
                 yield OwnedBox(prefix + piece.name, piece.shape, box, view)
 
 
-def _codes(name: str, tp_rank: int, segment: Segment, moment: Moment) -> Iterator[OwnedBox]:
+def _codes(names: tuple[str, str], pieces: list[Any], segment: Segment, moment: Moment) -> Iterator[OwnedBox]:
     """Groups of codes follow the local parameter, so they are stored flat, up to where only padding remains."""
     length = round_up(segment.parameter.pieces[-1].span.stop, GROUP)
     count = min(len(moment.values), length - segment.offset)
     if count > 0:
         assert moment.scales is not None
-        codes, scales = code_names(name, tp_rank)
-        yield OwnedBox(
-            codes, (length,), Box((segment.offset,), (count,)), moment.values[:count], _map(segment.parameter)
-        )
+        codes, scales = names
+        yield OwnedBox(codes, (length,), Box((segment.offset,), (count,)), moment.values[:count], pieces)
         groups = Box((segment.offset // GROUP, 0), (count // GROUP, 2))
         yield OwnedBox(scales, (length // GROUP, 2), groups, moment.scales[: count // GROUP])
 

@@ -1,6 +1,7 @@
 """The one interface through which every checkpoint format is read."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,10 +12,11 @@ from torch import Tensor
 from megafp8.checkpoint.history import History
 from megafp8.checkpoint.lazy import row_chunks
 from megafp8.config import ModelConfig, TokenizerConfig
+from megafp8.extension.definition import NO_EXTENSION
 from megafp8.kernels.definitions.state import Moment
-from megafp8.model.outline import logical_shapes
+from megafp8.model.outline import outline
 from megafp8.optim.slots import weights_by_slot
-from megafp8.parallel import Box
+from megafp8.parallel import Box, Group
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 MASTER = "master"  # `master/NAME`, in a format that keeps the FP32 value beside a rounded weight.
@@ -105,11 +107,11 @@ class Checkpoint(ABC):
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
         """The tokenizer that came with the weights."""
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Of its weights, by name."""
         if self.extension and self.extension.shapes:
             return {name: tuple(shape) for name, shape in self.extension.shapes.items()}
-        return logical_shapes(self.model)
+        return outline(self.model, NO_EXTENSION).shapes
 
     def boxes(self, name: str) -> list[Box]:
         """Cover a weight with boxes of about a chunk, each of which is cheap to read."""
@@ -123,8 +125,8 @@ class Checkpoint(ABC):
         by_slot = weights_by_slot(self.shapes(), self.uses_muon) if self.has_state else {}
         return {slot: [f"{slot}/{name}" for name in names] for slot, names in by_slot.items()}
 
-    def copy_codes(self, name: str, tp: tuple[int, int], offset: int, out: Moment) -> bool:
-        """Copy an FP8 moment as it is, if it was stored so at this (TP rank, TP size).
+    def copy_codes(self, name: str, place: Mapping[str, Group], offset: int, out: Moment) -> bool:
+        """Copy an FP8 moment as it is, if it was stored so at this `Grid.place`, in groups of the same sizes.
 
         `name` is the moment of a local parameter, and `out` starts at `offset` in it.
         """

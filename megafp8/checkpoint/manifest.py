@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from megafp8.checkpoint.history import History
 from megafp8.checkpoint.reading import crc32, parsing, read_json
 from megafp8.checkpoint.records import record, require_known
+from megafp8.config import ModelConfig
 from megafp8.errors import DamagedCheckpoint, UserError
 
 NAME = "manifest.json"
@@ -36,6 +37,11 @@ class Stored(NamedTuple):
     start: list[int]
     size: list[int]
     crc32: int
+
+
+def axes(model: ModelConfig) -> tuple[str, ...]:
+    """The groups whose sizes are the manifest's `layout`."""
+    return ("tp", "cp", "pp", "dp", *(("ep", "etp") if model.num_experts else ()))
 
 
 def encode(content: dict[str, Any]) -> bytes:

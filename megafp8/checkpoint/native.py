@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -23,7 +23,7 @@ from megafp8.console import Ranks
 from megafp8.errors import DamagedCheckpoint
 from megafp8.kernels import GROUP
 from megafp8.kernels.definitions.state import Moment, decode_moment
-from megafp8.parallel import Box
+from megafp8.parallel import Box, Group
 from megafp8.tokenizer.tokenizers import Tokenizer, stored_tokenizer
 
 _DROPOUT_FLAGS = ("hidden_dropout", "attention_dropout")
@@ -73,9 +73,10 @@ class NativeCheckpoint(Checkpoint):
                 found[slot].append(name)
         return dict(found)
 
-    def copy_codes(self, name: str, tp: tuple[int, int], offset: int, out: Moment) -> bool:
-        codes = code_names(name, tp[0])[0]
-        if out.scales is None or self.layout["tp"] != tp[1] or codes not in self._tensors:
+    def copy_codes(self, name: str, place: Mapping[str, Group], offset: int, out: Moment) -> bool:
+        codes = code_names(name, place)[0]
+        is_cut_alike = all(self.layout.get(axis) == group.size for axis, group in place.items())
+        if out.scales is None or not is_cut_alike or codes not in self._tensors:
             return False
         out.values.view(torch.uint8).zero_()  # For the padding, which is not stored.
         out.scales.zero_()
@@ -113,7 +114,7 @@ class NativeCheckpoint(Checkpoint):
             self.mean_of = [(str(source), float(share)) for source, share in shares]
             self.progress = None
         self.has_state = bool(content["has_moments"])
-        self.layout = {axis: int(content["layout"][axis]) for axis in ("tp", "cp", "pp", "dp")}
+        self.layout = {axis: int(content["layout"][axis]) for axis in manifest.axes(self.model)}
         self.tokenizer_checksums = {Path(name).name: each for name, each in content["tokenizer_crc32"].items()}
         self._tokenizer_config = record(TokenizerConfig, content["tokenizer"], path)
         self._tensors = content["tensors"]

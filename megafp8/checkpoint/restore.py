@@ -20,7 +20,7 @@ from megafp8.model.parameter import BoxReader
 from megafp8.optim import Optimizer
 from megafp8.optim.adamw import SECOND
 from megafp8.optim.rule import Segment
-from megafp8.parallel import Box, Group, HostLink
+from megafp8.parallel import Box, Grid, HostLink
 
 READERS = 2  # Threads, so that one waits for the disk while the other checks and converts.
 
@@ -35,7 +35,7 @@ def restore(engine: Engine, checkpoint: Checkpoint | None, resumes: bool, with_s
     optimizer.drain()
     with engine.grid.control.agreed():
         restore_weights(optimizer, _weight_source(engine, checkpoint, with_state), READERS if checkpoint else 1)
-        restore_state(optimizer, checkpoint if with_state else None, engine.grid.tp)
+        restore_state(optimizer, checkpoint if with_state else None, engine.grid)
         primed = restore_history(history, checkpoint if resumes else None) if history else True
     if history:
         history.refresh(not engine.grid.control.any(not primed))
@@ -85,13 +85,13 @@ def restore_weights(optimizer: Optimizer, reader: BoxReader, threads: int = 1) -
     _for_each_segment(optimizer, restore, threads)
 
 
-def restore_state(optimizer: Optimizer, checkpoint: Checkpoint | None, tp: Group) -> None:
+def restore_state(optimizer: Optimizer, checkpoint: Checkpoint | None, grid: Grid) -> None:
     """Fill every slot of the optimizer's state. Without a checkpoint they become zero."""
 
     def restore(segment: Segment) -> None:
         for slot, moment in segment.state.items():
             if checkpoint:
-                _restore_moment(checkpoint, slot, segment, moment, tp, optimizer.link)
+                _restore_moment(checkpoint, slot, segment, moment, grid, optimizer.link)
             else:
                 for tensor in moment:
                     if tensor is not None:
@@ -123,7 +123,7 @@ def _for_each_segment(optimizer: Optimizer, restore: Callable[[Segment], None], 
 
 
 def _restore_moment(
-    checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, tp: Group, link: HostLink
+    checkpoint: Checkpoint, slot: str, segment: Segment, moment: Moment, grid: Grid, link: HostLink
 ) -> None:
     parameter, name = segment.parameter, f"{slot}/{segment.parameter.name}"
     read = with_zero_rows(lambda weight, box: checkpoint.read(f"{slot}/{weight}", box), checkpoint)
@@ -131,7 +131,7 @@ def _restore_moment(
     has_grown = parameter.name in GROWING and parameter.info.shape[0] != checkpoint.model.vocabulary
     if moment.values.dtype == torch.float32:
         parameter.fill(moment.values, segment.offset, read)
-    elif has_grown or not checkpoint.copy_codes(name, (tp.rank, tp.size), segment.offset, moment):
+    elif has_grown or not checkpoint.copy_codes(name, grid.place(parameter.data_parallel), segment.offset, moment):
         values, key = _gathered(segment, read, link.device), make_key("restore", name)
         with _written(*moment, link) as written:
             for at in cached_spans(values):

@@ -73,7 +73,7 @@ class Saver:
             "model": dataclasses.asdict(config.model),
             "tokenizer": dataclasses.asdict(config.tokenizer),
             "progress": dataclasses.asdict(progress),
-            "layout": {"tp": grid.tp.size, "cp": grid.cp.size, "pp": grid.pp.size, "dp": grid.dp.size},
+            "layout": {axis: getattr(grid, axis).size for axis in manifest.axes(config.model)},
             "has_moments": with_state,
             "extension": dataclasses.asdict(record) if record else None,
         }

@@ -13,7 +13,8 @@ def muon_cases(config: Config) -> Iterator[tuple[object, str, str]]:
     """See `idle.Case`."""
     settings = " ".join(field.name for field in flag_fields(MuonConfig))
     yield not config.optimizer.uses_muon, "with --optimizer adam", settings
-    yield config.parallel.tp == 1, "without tensor parallelism", "muon_tp_mode"
+    splits_experts = config.parallel.has_experts and config.parallel.etp > 1
+    yield config.parallel.tp == 1 and not splits_experts, "without tensor parallelism", "muon_tp_mode"
 
 
 def muon_problems(config: Config) -> Iterator[str]:

@@ -24,7 +24,7 @@ from megafp8.model.gpt import Block
 from megafp8.model.layer import Layer, Residual
 from megafp8.model.outline import linear_layers
 from megafp8.optim.bucket import Bucket, Flat
-from megafp8.optim.offsets import cut, owns
+from megafp8.optim.offsets import cut, owned_spans, owns
 from megafp8.optim.rule import Segment, SegmentUpdate
 from megafp8.parallel import Piece, Totals
 from megafp8.parallel.totals import Maxima
@@ -137,9 +137,8 @@ class LayerStatistics(Observer):
             change = -join_master(part.weights, part.extra)
             update(part)
             change += join_master(part.weights, part.extra)
-            for piece in parameter.pieces:
-                for _, view in piece.views(change, part.offset) if owns(parameter, piece) else ():
-                    self._add_squares(f"{layer_of(parameter.name)} update", view)
+            for span in owned_spans(parameter, part.offset, len(change)):
+                self._add_squares(f"{layer_of(parameter.name)} update", change[span])
 
     def _add_squares(self, name: str, x: Tensor) -> None:
         self._kernels.sum_squares(x.reshape(-1), self._squares[name])

@@ -22,17 +22,18 @@ class Gradients:
     def __init__(self, offsets: Offsets, storage: Storage, sums: Sums, runtime: Runtime) -> None:
         assert storage.grads and storage.kept_grads
         self.parameters = offsets.parameters
-        self._offsets, self._sharing, self._dtype = offsets, storage.sharing, storage.grads
+        self.sharing = storage.sharing
+        self._offsets, self._dtype = offsets, storage.grads
         self._sums, self._kernels, self._link = sums, runtime.kernels, runtime.link
         size = offsets.held_size if storage.shards_grads else offsets.size
         self.kept = self._link.zeros(size, storage.kept_grads, on_host="gradients" in storage.offloaded)
         self.held = self.kept if storage.shards_grads else self.kept[offsets.held]
         # True if its job should not be left alone until the step's end: it holds a buffer, or has a second transfer.
         self.needs_tending = (
-            sums.in_pairs(storage.grads) or min(self._sharing.shards.size, self._sharing.replicas.size) > 1
+            sums.in_pairs(storage.grads) or min(self.sharing.shards.size, self.sharing.replicas.size) > 1
         )
         self.on_complete: Callable[[Job], None] = lambda job: finish([job])
-        self._counted = offsets.counted()
+        self._counted = offsets.counted
         self._shared = [(group, offsets.in_held(span)) for group, span in offsets.stretches(_sharers, offsets.held)]
         self._missing = 0  # Parameters whose gradients are still to come.
         for parameter in self.parameters:
@@ -69,8 +70,8 @@ class Gradients:
 
     def _summed(self, whole: Tensor) -> Job:
         held = whole[self._offsets.held]
-        yield from self._sums.scattered(self._sharing.shards, whole, held)
-        yield from self._sums.everywhere(self._sharing.replicas, held)
+        yield from self._sums.scattered(self.sharing.shards, whole, held)
+        yield from self._sums.everywhere(self.sharing.replicas, held)
 
     def _shared_sums(self, held: Tensor) -> Job:
         sums = [group.all_reduce(held[span]) for group, span in self._shared]
@@ -170,7 +171,7 @@ class ShardedGradients(StreamedGradients):
     def _closing(self, whole: Tensor, so_far: Pending | None, is_last: bool) -> Job:
         rounding = self.parameters[0].rounding_key()
         term = self._link.room(len(self.held), torch.float32 if self._sums.in_pairs(whole.dtype) else whole.dtype)
-        yield from self._sums.scattered(self._sharing.shards, whole, term)
+        yield from self._sums.scattered(self.sharing.shards, whole, term)
         del whole
         if so_far is None:
             held = self._link.room(len(self.held), self.held.dtype) if self._link.holds(self.held) else self.held
@@ -181,7 +182,7 @@ class ShardedGradients(StreamedGradients):
             held.add_(term)
         del term
         if is_last:
-            yield from self._sums.everywhere(self._sharing.replicas, held)
+            yield from self._sums.everywhere(self.sharing.replicas, held)
             yield from self._stored(held)
         elif self._link.holds(self.held):
             yield from awaited(self._link.give_back(held, self.held, "gradients"))

@@ -14,8 +14,8 @@ def make_buckets(model: GPT, rules: Mapping[Parameter, UpdateRule], config: Conf
     """In the order that the forward pass needs them.
 
     The small parameters come first, from all stages together. The large ones follow in their order of use: a vocabulary
-    matrix alone, and each block's in buckets of about `--ddp-bucket-size` elements. Offloading has no say in this,
-    since other buckets would give other roundings.
+    matrix alone, and each block's in buckets of about `--ddp-bucket-size` elements, with its routed experts' last.
+    Offloading has no say in this, since other buckets would give other roundings.
     """
     storages = {each: Storage.of(each, rules.get(each), config, runtime.grid) for each in model.parameters}
     small = [parameter for parameter in model.parameters if parameter.kind not in LARGE]
@@ -29,7 +29,7 @@ def make_buckets(model: GPT, rules: Mapping[Parameter, UpdateRule], config: Conf
     placed = set(small)
     for parameters in (part for stage in model.stages for part in stage.parameters_by_part):
         room = 0
-        for parameter in parameters:
+        for parameter in sorted(parameters, key=lambda each: runtime.grid.is_for_experts(each.data_parallel)):
             if parameter in placed:
                 continue
             placed.add(parameter)

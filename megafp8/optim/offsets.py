@@ -1,5 +1,6 @@
 """Where a bucket's parameters lie in its flat buffers, and which stretch of those is this rank's."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -71,6 +72,7 @@ class Offsets:
                 found.append((value, part))
         return found
 
+    @functools.cached_property
     def counted(self) -> list[slice]:
         """The held elements that no other rank of the job also counts, in a buffer that has only the held ones."""
         return [self.in_held(span) for _, span in self.stretches(owns, self.own)]
@@ -79,6 +81,15 @@ class Offsets:
 def owns(parameter: Parameter, piece: Piece) -> bool | None:
     """True on the one tensor- and pipeline-parallel rank that speaks for a piece."""
     return (piece.replicas.rank == 0 and parameter.tied.rank == 0) or None
+
+
+def owned_spans(parameter: Parameter, offset: int, count: int) -> Iterator[slice]:
+    """The longest stretches that `owns` is true of, in a buffer of the `count` elements from `offset` on."""
+    within = parameter.pieces_within(offset, count)
+    for is_owned, alike in itertools.groupby(within, key=functools.partial(owns, parameter)):
+        if is_owned:
+            pieces = list(alike)
+            yield slice(max(0, pieces[0].span.start - offset), min(count, pieces[-1].span.stop - offset))
 
 
 def relative(span: slice, within: slice) -> slice:

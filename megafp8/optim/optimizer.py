@@ -130,6 +130,6 @@ class Optimizer:
     def _counted(self) -> Iterator[tuple[Flat, slice]]:
         """The held elements that no other rank also counts, a few at a time."""
         for bucket in self.buckets:
-            for counted in bucket.offsets.counted():
+            for counted in bucket.offsets.counted:
                 for span in cut(counted, MEASURED_AT_ONCE):
                     yield bucket.held, span

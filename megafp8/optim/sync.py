@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megafp8.optim.gradients import Gradients, StreamedGradients
 from megafp8.optim.sums import Job, advance, finish
+from megafp8.parallel import Sharing
 
 MOST_TENDED = 2  # Jobs in their first transfer. An all-to-all needs a receive buffer the size of its bucket.
 
@@ -18,15 +19,18 @@ class GradientSync:
         # A sum for each bucket, so that the norm's last bits do not depend on the order in which they are measured.
         self._squares = torch.zeros(len(gradients), 1, dtype=torch.float64, device=device)
         self._places = self._squares.unbind()
-        self._tended: list[Job] = []
+        # Apart for each set of ranks, so that what a rank has of experts cannot change the order of the others' sums.
+        self._tended: dict[Sharing, list[Job]] = {each.sharing: [] for each in gradients}
         self._until_end: list[Job] = []
         self._streaming: list[Job] = []  # Each has had a block's computation for its transfer by the next `tick`.
         self._just_started: list[Job] = []
         for each in gradients:
             if isinstance(each, StreamedGradients):
                 each.on_complete = functools.partial(_start, self._just_started)
+            elif each.needs_tending:
+                each.on_complete = functools.partial(self._tend, self._tended[each.sharing])
             else:
-                each.on_complete = self._tend if each.needs_tending else functools.partial(_start, self._until_end)
+                each.on_complete = functools.partial(_start, self._until_end)
 
     def begin(self) -> None:
         self._squares.zero_()
@@ -46,20 +50,18 @@ class GradientSync:
 
     def finish(self, squares: Tensor) -> None:
         """Afterwards each bucket's held gradients are whole, and `squares` has this rank's share of their norm."""
-        while self._tended:
-            self._tend_oldest()
+        for tended in self._tended.values():
+            while tended:
+                _start(self._until_end, tended.pop(0))
         finish(self._until_end)
         self._until_end.clear()
         finish([gradients.ending() for gradients in self._gradients])
         squares += self._squares.sum()
 
-    def _tend(self, job: Job) -> None:
-        if len(self._tended) == MOST_TENDED:
-            self._tend_oldest()
-        _start(self._tended, job)
-
-    def _tend_oldest(self) -> None:
-        _start(self._until_end, self._tended.pop(0))
+    def _tend(self, tended: list[Job], job: Job) -> None:
+        if len(tended) == MOST_TENDED:
+            _start(self._until_end, tended.pop(0))
+        _start(tended, job)
 
 
 def _start(running: list[Job], job: Job) -> None:

@@ -115,6 +115,14 @@ class Grid:
         sp = groups["tp"] if config.splits_tokens else SOLO
         return cls(**groups, sp=sp, control=control or Control())
 
+    def is_for_experts(self, data_parallel: Group) -> bool:
+        """Whether the parameters that these ranks hold alike are routed experts'."""
+        return data_parallel is self.expert_data and data_parallel is not self.data
+
+    def place(self, data_parallel: Group) -> dict[str, Group]:
+        """By name, the groups whose ranks hold other parts of such a parameter."""
+        return {"ep": self.ep, "etp": self.etp} if self.is_for_experts(data_parallel) else {"tp": self.tp}
+
     def sharing(self, data_parallel: Group) -> Sharing:
         """For the parameters that these ranks hold alike."""
         if data_parallel is self.data:

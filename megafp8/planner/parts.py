@@ -11,7 +11,7 @@ from megafp8.engine.memory import MemoryUse
 from megafp8.engine.shelves import ACTIVATIONS
 from megafp8.extension.definition import Extension
 from megafp8.hardware import Gpu
-from megafp8.optim.muon.newton_schulz import Shape
+from megafp8.optim.muon.matrices import Task
 from megafp8.optim.optimizer import STOCHASTIC_ABOVE
 from megafp8.optim.storage import fp8_gather_obstacle
 from megafp8.parallel.host import TO_HOST
@@ -68,7 +68,7 @@ class Part:
     state: MemoryUse
     once: Work  # What a step does besides: exchange the gradients, update and gather the weights.
     neighbour_bytes: int  # What is streamed of it while the passes are in the parts before and after it.
-    muon_matrices: tuple[tuple[Shape, int], ...]
+    muon_matrices: tuple[Task, ...]
 
 
 class Parts:

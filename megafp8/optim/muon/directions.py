@@ -19,7 +19,7 @@ class Directions:
         """`buckets` are those of the rule's parameters, if it has any."""
         self._rule, self._link = rule, runtime.link
         self._iteration = NewtonSchulz(config)
-        self.matrices = [matrix for bucket in buckets for matrix in matrices_of(bucket, config, runtime.grid.tp)]
+        self.matrices = [matrix for bucket in buckets for matrix in matrices_of(bucket, config, runtime.grid)]
         self._waves = waves_of(self.matrices)
         self._portions = []
         for bucket in buckets:

@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from megafp8.optim.muon.matrices import Matrix, deal
-from megafp8.optim.muon.newton_schulz import NewtonSchulz
+from megafp8.optim.muon.newton_schulz import NewtonSchulz, Shape
 from megafp8.optim.muon.rule import CHUNK
 from megafp8.optim.offsets import cut
 from megafp8.parallel import Group, HostLink, Sharing
@@ -46,7 +46,8 @@ def waves_of(matrices: Sequence[Matrix]) -> list["Wave"]:
 def _waves(matrices: list[Matrix], sharing: Sharing, tp: Group) -> Iterator["Wave"]:
     """Owners count through the tensor-parallel ranks last, so that a wave of few matrices is spread over the nodes."""
     shards, replicas = sharing.shards.size, sharing.replicas.size
-    for wave in deal([matrix.shape for matrix in matrices], shards * replicas * tp.size):
+    shapes, batches = [matrix.shape for matrix in matrices], [matrix.batch for matrix in matrices]
+    for wave in deal(shapes, shards * replicas * tp.size, batches):
         owners = {Owner(at // shards % replicas, at % shards, at // (shards * replicas)): at for at in wave}
         yield Wave([(owner, matrices[index]) for owner in sorted(owners) for index in wave[owners[owner]]], sharing, tp)
 
@@ -66,8 +67,11 @@ class Wave:
             self._hops.append(_joining_stretches(in_replica, shards))
         if in_shard and tp.size > 1:
             self._hops.append(_joining_shares(in_shard, tp))
-        own = [matrix.shape for owner, matrix in in_shard if owner.tp == tp.rank]
-        self._batches = [(count, *shape) for shape, count in Counter(own).items()]
+        own: Counter[Shape] = Counter()
+        for owner, matrix in in_shard:
+            if owner.tp == tp.rank:
+                own[matrix.shape] += matrix.batch
+        self._batches = [(count, *shape) for shape, count in own.items()]
         self._buffer_size, self._grams_size = _largest_needs(owned, shards, tp)
 
     def run(self, iteration: NewtonSchulz, link: HostLink) -> None:
@@ -91,11 +95,11 @@ class Wave:
 
 
 class Move(NamedTuple):
-    """Rows that arrive end to end, and their place among the joined ones."""
+    """Boxes of one shape that arrive end to end, and their place among the joined elements."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     start: int
-    stride: int
+    strides: tuple[int, ...]
 
 
 class Hop(NamedTuple):
@@ -118,8 +122,8 @@ class Hop(NamedTuple):
 
     def _pairs(self, arrived: Tensor, joined: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         at = 0
-        for shape, start, stride in self.moves:
-            yield arrived.as_strided(shape, (shape[1], 1), at), joined.as_strided(shape, (stride, 1), start)
+        for shape, start, strides in self.moves:
+            yield arrived[at : at + math.prod(shape)].view(shape), joined.as_strided(shape, strides, start)
             at += math.prod(shape)
 
 
@@ -133,7 +137,7 @@ def _joining_stretches(owned: Owned, shards: Group) -> Hop:
         for source, length in enumerate(lengths if owner.shard == shards.rank else ()):
             if length:
                 received[source] += length
-                moves[source].append(Move((1, length), start, length))
+                moves[source].append(Move((length,), start, (1,)))
                 start += length
     return Hop(shards, sent, received, [move for source in sorted(moves) for move in moves[source]])
 
@@ -144,14 +148,17 @@ def _joining_shares(owned: Owned, tp: Group) -> Hop:
     for owner, matrix in owned:
         sent[owner.tp] += matrix.share_size
     pieces = [piece for owner, matrix in owned if owner.tp == tp.rank for piece in matrix.pieces]
-    starts = [0, *itertools.accumulate(math.prod(piece.shape) for piece in pieces)]
+    kinds = [(piece.box.size, piece.shape, piece.replicas.size) for piece in pieces]
+    neighbours = [(len(list(alike)), *kind) for kind, alike in itertools.groupby(kinds)]
     moves = []
     for source in range(tp.size):
-        for piece, start in zip(pieces, starts, strict=False):
-            (rows, columns), (_, width) = piece.box.size, piece.shape
-            assert tp.size // piece.replicas.size * rows * columns == math.prod(piece.shape), "the shares are not even"
+        start = 0
+        for count, (rows, columns), (height, width), copies in neighbours:
+            assert tp.size // copies * rows * columns == height * width, "the shares are not even"
             between_shares = columns if columns < width else rows * width
-            moves.append(Move((rows, columns), start + source // piece.replicas.size * between_shares, width))
+            strides = height * width, width, 1
+            moves.append(Move((count, rows, columns), start + source // copies * between_shares, strides))
+            start += count * height * width
     return Hop(tp, sent, [sent[tp.rank]] * tp.size, moves)
 
 
@@ -174,7 +181,7 @@ def _largest_needs(owned: Owned, shards: Group, tp: Group) -> tuple[int, int]:
     for owner, matrix in owned:
         sent[owner.replica] += np.diff(_edges(matrix, shards))
         received[owner] += tp.size * matrix.share_size
-        grams[owner, matrix.shape] += 2 * min(matrix.shape) ** 2
+        grams[owner, matrix.shape] += 2 * matrix.batch * min(matrix.shape) ** 2
     return max(*received.values(), *(int(each.max()) for each in sent.values())), max(grams.values())
 
 

@@ -22,7 +22,7 @@ from megafp8.model import Runtime, Stage
 from megafp8.model.runtime import DTYPES
 from megafp8.model.stream import stream_dtype
 from megafp8.optim import Rates
-from megafp8.optim.muon.newton_schulz import Shape
+from megafp8.optim.muon.matrices import Task
 from megafp8.parallel import Grid
 from megafp8.parallel.host import TO_HOST
 from megafp8.planner.dry_run.meter import Meter, Work
@@ -44,7 +44,7 @@ class DryRun:
     saved_bytes: int  # Its share of a checkpoint.
     streamed_bytes: int  # Of the whole weights and gradients that only pass through the device.
     total: Work  # Of the passes that were run, the gradient exchange and the update.
-    muon_matrices: tuple[tuple[Shape, int], ...]  # As `muon_seconds` takes them. `total` has none of those seconds.
+    muon_matrices: tuple[Task, ...]  # `total` has none of their seconds.
 
 
 def microbatch_count(config: Config) -> int:
@@ -78,7 +78,7 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     parameters = sum(parameter.numel for parameter in engine.model.parameters)
     passes = shortcut.stages[0].forward_effect, shortcut.stages[0].backward_effect
     sizes = _saved_bytes(engine), _streamed_bytes(engine)
-    matrices = tuple((matrix.shape, matrix.tp.size) for matrix in engine.optimizer.directions.matrices)
+    matrices = tuple(matrix.task(engine.grid) for matrix in engine.optimizer.directions.matrices)
     return DryRun(memory, parameters, *cache, *passes, *sizes, meter.reading(), matrices)
 
 
@@ -118,7 +118,7 @@ def _saved_bytes(engine: Engine) -> int:
     for bucket in engine.optimizer.buckets:
         slots = () if engine.config.checkpoint.no_save_optim else bucket.storage.slots
         element_bytes = torch.float32.itemsize + sum(slot.dtype.itemsize for slot in slots)
-        total += element_bytes * sum(span.stop - span.start for span in bucket.offsets.counted())
+        total += element_bytes * sum(span.stop - span.start for span in bucket.offsets.counted)
     return total
 
 
