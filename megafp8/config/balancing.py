@@ -29,6 +29,9 @@ class BalancingConfig:
     moe_token_drop_policy: str = flag(
         "probs", "A full expert keeps the largest weights, or the earliest tokens.", choices=["probs", "position"]
     )
+    moe_planned_imbalance: float | None = flag(
+        None, "Plan for a rank's experts to get X times their even share; the capacity, or 1.5, if unset.", at_least=1
+    )
     moe_per_layer_logging: bool = flag(False, "Record each layer's auxiliary losses too.")
 
     @property

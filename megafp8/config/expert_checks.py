@@ -30,6 +30,7 @@ def expert_cases(config: Config) -> Iterator[tuple[object, str, str]]:
     yield not model.moe_router_enable_expert_bias, "without an expert bias", "moe_router_bias_update_rate"
     yield not balancing.coefficients, "without a balancing loss", "moe_aux_loss_coeff"
     yield balancing.capacity_factor is None, "no token is dropped", "moe_token_drop_policy"
+    yield config.parallel.ep == 1, "without expert parallelism", "moe_planned_imbalance"
     has_losses = any(balancing.coefficients.values()) or balancing.moe_z_loss_coeff is not None
     yield not has_losses, "without an auxiliary loss", "moe_per_layer_logging"
     yield config.compute.recompute_granularity == "full", "whole blocks are rebuilt", "moe_layer_recompute"

@@ -29,6 +29,8 @@ _MISTRAL = f"{_UNTIED} --seq-length 8192"
 _NEMO = f"{_MISTRAL} --kv-channels 128 --vocab-size 131072"
 _MINISTRAL = f"{_NEMO} --rotary-base 1e8 --window-size 32767,0 --window-attn-skip-freq ([0]+[1]*3)*9"
 _SMOLLM_3 = "--rotary-base 5000000 --no-rope-freq 4 --norm-epsilon 1e-6 --seq-length 4096 --vocab-size 128256"
+_MIXTRAL = f"{_MISTRAL} --rotary-base 1000000 --vocab-size 32000 --num-experts 8 --moe-router-topk 2"
+_QWEN_3_MOE = f"{_QWEN_3} --num-experts 128 --moe-router-topk 8"
 
 # Before these were presets, such a name meant a folder. It still does, if there is a model in one.
 _BEHIND_FOLDERS = {
@@ -50,6 +52,8 @@ _BEHIND_FOLDERS = {
     "mistral-nemo-12b": _llama(40, 5120, 32, 8, 14336, f"{_NEMO} --rotary-base 1000000"),
     "ministral-8b": _llama(36, 4096, 32, 8, 12288, _MINISTRAL),
     "smollm3-3b": _llama(36, 2048, 16, 4, 11008, _SMOLLM_3),
+    "mixtral-8x7b": _llama(32, 4096, 32, 8, 14336, _MIXTRAL),
+    "qwen3-30b-a3b": _llama(48, 2048, 32, 4, 6144, f"{_QWEN_3_MOE} --moe-ffn-hidden-size 768"),
 }
 PRESETS = {
     "gpt2": _gpt(12, 768, 12, 1024),

@@ -73,6 +73,13 @@ def outline(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> Outline:
     )
 
 
+def active_parameter_count(config: Config) -> int:
+    """Those that a token meets: all but the experts that it does not choose."""
+    model, whole = config.model, outline(config.model, config.user_code)
+    of_one_expert = sum(math.prod(shape) for name, shape in whole.shapes.items() if ".experts.0." in name)
+    return whole.parameter_count - of_one_expert * ((model.num_experts or 0) - model.moe_router_topk)
+
+
 def frozen_names(config: Config) -> list[str]:
     """The logical tensors that `--freeze` keeps from training. It refuses patterns that cannot be meant."""
     if not (patterns := config.optimizer.freeze):
@@ -156,11 +163,14 @@ def _on_meta(config: Config, dtype: torch.dtype) -> GPT:
 def flops_per_token(config: Config) -> float:
     """Of the forward and backward GEMMs, with causal attention at half and no recomputation, as Megatron counts.
 
-    A layer with a window counts only the scores inside it. It is the standard block, whatever an extension makes of it.
+    A layer with a window counts only the scores inside it. One with experts counts a token's chosen experts and the
+    shared one, and not the router. It is the standard block, whatever an extension makes of it.
     """
     model, length = config.model, config.data.seq_length
     reaches = [length if window is None else min(length, window + 1) for window in model.windows]
     keys = sum(reach * (1 - reach / (2 * length)) for reach in reaches)  # That a query sees on average, in all layers.
     q_width, kv_width = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
-    block = model.hidden_size * (2 * q_width + 2 * kv_width + (3 if model.swiglu else 2) * model.ffn_size)
-    return 6.0 * (model.num_layers * block + 2 * keys * q_width + model.vocabulary * model.hidden_size)
+    active_width = model.moe_router_topk * model.expert_ffn_size + (model.moe_shared_expert_intermediate_size or 0)
+    mlp_widths = sum(active_width if has_experts else model.ffn_size for has_experts in model.expert_layers)
+    widths = model.num_layers * 2 * (q_width + kv_width) + (3 if model.swiglu else 2) * mlp_widths + model.vocabulary
+    return 6.0 * (model.hidden_size * widths + 2 * keys * q_width)

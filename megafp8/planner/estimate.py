@@ -156,7 +156,7 @@ def _first_alike(config: Config) -> list[int]:
     """For each block, the one whose dry run stands for it."""
     model = config.model
     built = outline(model, config.user_code).first_alike if config.user_code.block else [0] * model.num_layers
-    kinds = list(zip(built, model.windows, model.rotary_layers, strict=True))
+    kinds = list(zip(built, model.windows, model.rotary_layers, model.expert_layers, strict=True))
     return [kinds.index(kind) for kind in kinds]
 
 

@@ -14,6 +14,7 @@ from megafp8.errors import RunFailed
 from megafp8.hardware import Gpu, gpu_like
 from megafp8.planner.estimate import estimate
 from megafp8.planner.host import fits_this_node, require_host_memory
+from megafp8.planner.imbalance import imbalance_as_a_cause
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
 from megafp8.planner.report import advice_lines, faster_line, memory_lines
@@ -94,10 +95,12 @@ def _explain(config: Config, rank: int, error: BaseException) -> None:
     """Any rank may be the only one that failed, so each speaks for itself. This needs no device memory."""
     plan = plan_with_cache_fitted(config, card := this_card())
     lines = [f"Rank {rank} ran out of GPU memory. PyTorch said: {error}", "The plan for this run:", *memory_lines(plan)]
+    imbalance = imbalance_as_a_cause(config)
+    lines += imbalance
     if plan.fits:
         lines.append(
-            "So the cause may lie outside the step. Look for other processes on the card with nvidia-smi, and try "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation."
+            f"{'Or' if imbalance else 'So'} the cause may lie outside the step. Look for other processes on the card "
+            "with nvidia-smi, and try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation."
         )
         card = dataclasses.replace(card, memory_bytes=int(SHRINK * plan.needed_bytes))
     warn_alone("\n".join(lines))  # At once: the advice takes longer, and the launcher may not wait for it.

@@ -63,24 +63,38 @@ def least_bytes(config: Config, local_ranks: int) -> int:
     It counts only the large matrices, with their gradients and moments. A dry run would be exact, but would add
     seconds to the start of every small run.
     """
-    model, parallel, user_code = config.model, config.parallel, config.user_code
-    attention = 2 * (model.num_attention_heads + model.kv_heads) * model.head_size
-    block = 0 if user_code.block else model.hidden_size * (attention + (3 if model.swiglu else 2) * model.ffn_size)
-    stages = parallel.stage_layers(model.num_layers)
-    fewest_layers = min(sum(map(len, stages[rank :: parallel.pp])) for rank in range(parallel.pp))
+    model, parallel = config.model, config.parallel
+    blocks = [_block_bytes(config, has_experts) for has_experts in model.expert_layers]
+    stages = [sum(blocks[layer] for layer in layers) for layers in parallel.stage_layers(model.num_layers)]
+    least = min(sum(stages[rank :: parallel.pp]) for rank in range(parallel.pp))
     learned_positions = model.max_position_embeddings if model.position_embedding_type == "learned_absolute" else 0
     embeddings = (model.vocabulary + learned_positions) * model.hidden_size  # Of rank 0 alone.
-    parameters = (local_ranks * fewest_layers * block + embeddings) / parallel.tp
-    return int(parameters * _bytes_of_a_parameter(config))
+    return int(local_ranks * least + embeddings / parallel.tp * _bytes_of_a_parameter(config, parallel.shard_ranks))
 
 
-def _bytes_of_a_parameter(config: Config) -> float:
+def _block_bytes(config: Config, has_experts: bool) -> float:
+    """On one rank."""
+    model, parallel = config.model, config.parallel
+    if config.user_code.block:
+        return 0.0
+    matrices = 3 if model.swiglu else 2
+    width = 2 * (model.num_attention_heads + model.kv_heads) * model.head_size
+    experts = 0.0
+    if has_experts:
+        experts_width = matrices * (model.num_experts or 0) * model.expert_ffn_size / (parallel.ep * parallel.etp)
+        experts = experts_width * _bytes_of_a_parameter(config, parallel.expert_shard_ranks)
+    else:
+        width += matrices * model.ffn_size
+    return model.hidden_size * (experts + width / parallel.tp * _bytes_of_a_parameter(config, parallel.shard_ranks))
+
+
+def _bytes_of_a_parameter(config: Config, shard_ranks: int) -> float:
     precision, optimizer, parallel = config.precision, config.optimizer, config.parallel
     weight: float = 1 if precision.fp8_param_gather else _BYTES[precision.dtype_name]
     if parallel.shards_weights:
-        weight /= parallel.shard_ranks
+        weight /= shard_ranks
     if config.eval.skip_train or config.user_code.optimizer or config.optimizer.freeze:
         return weight
-    gradient = (2 if config.bf16_gradients else 4) / (parallel.shard_ranks if parallel.shards_gradients else 1)
+    gradient = (2 if config.bf16_gradients else 4) / (shard_ranks if parallel.shards_gradients else 1)
     moments = _BYTES[optimizer.exp_avg_dtype] + (0 if optimizer.uses_muon else _BYTES[optimizer.exp_avg_sq_dtype])
-    return weight + gradient + moments / parallel.shard_ranks
+    return weight + gradient + moments / shard_ranks

@@ -1,5 +1,6 @@
 """How long a transfer keeps its link busy: between GPUs of one node, between nodes, or to the host."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,26 +12,38 @@ from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, Work
 from megafp8.planner.dry_run.waits import Route
 
 COLLECTIVE_SECONDS = 10e-6
-_DATA_PARALLEL = "data", "shards", "replicas", "gathers"
+_GATHERS = "gathers", "expert_gathers"
+_DATA_PARALLEL = "data", "shards", "replicas", "expert_data", "expert_shards", "expert_replicas", *_GATHERS
 
 
 def wire_seconds(group: str, kind: str, sent_bytes: int, calls: int, parallel: ParallelConfig, gpu: Gpu) -> float:
-    """A group's ranks lie `stride` apart within a run of `span` neighbours, in the order that `Grid` gives them."""
     if group in (TO_CARD, TO_HOST):
         return calls * COLLECTIVE_SECONDS + sent_bytes / (gpu.host_gb_per_second * 1e9 * BANDWIDTH_SHARE)
-    tp, stage, world = parallel.tp, parallel.world_size // parallel.pp, parallel.world_size
-    instance = tp * parallel.shard_ranks
-    places = {"tp": (1, tp), "kv": (1, tp), "cp": (tp, tp * parallel.cp), "data": (tp, stage), "stage": (1, stage)}
-    places |= {"shards": (tp, instance), "gathers": (tp, instance), "replicas": (instance, stage)}
-    stride, span = places.get(group, (stage, world))
+    stride, span = _place(group, parallel)
     if span == stride:
         return 0.0
     rate = gpu.link_gb_per_second
-    if world > gpu.per_node and gpu.per_node % span:
+    if parallel.world_size > gpu.per_node and gpu.per_node % span:
         # A ring leaves each node once, so it may use the network shares of all its ranks there.
         sharers = 1 if kind in ("all_to_all", UNEVEN, "send") else max(1, gpu.per_node // stride)
-        rate = min(rate, sharers * gpu.network_gb_per_second)
+        leaving = 1.0
+        if (group, kind) == ("experts", UNEVEN):  # The tokens for the experts on a rank's own node stay there.
+            leaving = (span - math.gcd(span, gpu.per_node)) / (span - 1)
+        rate = min(rate, sharers * gpu.network_gb_per_second / leaving)
     return calls * COLLECTIVE_SECONDS + sent_bytes / (rate * 1e9 * BANDWIDTH_SHARE)
+
+
+def _place(group: str, parallel: ParallelConfig) -> tuple[int, int]:
+    """A stride and a span: the group's ranks lie so far apart within a run of so many neighbours, as in `Grid`."""
+    tp, etp, stage = parallel.tp, parallel.etp, parallel.world_size // parallel.pp
+    experts = etp * parallel.ep
+    places = {"tp": (1, tp), "kv": (1, tp), "cp": (tp, tp * parallel.cp), "stage": (1, stage)}
+    places |= {"etp": (1, etp), "ep": (etp, experts), "experts": (1, experts)}
+    for prefix, copy, shards in ("", tp, parallel.shard_ranks), ("expert_", experts, parallel.expert_shard_ranks):
+        instance = copy * shards
+        places |= {f"{prefix}data": (copy, stage), f"{prefix}replicas": (instance, stage)}
+        places |= {f"{prefix}shards": (copy, instance), f"{prefix}gathers": (copy, instance)}
+    return places.get(group, (stage, parallel.world_size))
 
 
 def busiest_link_seconds(work: Work, routes: Iterable[Route], parallel: ParallelConfig, gpu: Gpu) -> float:
@@ -49,4 +62,4 @@ def is_streamed(route: Route) -> bool:
 
 def is_outward(route: Route) -> bool:
     """Of a streamed transfer: whether it follows the computation that it belongs to, instead of preceding it."""
-    return route[0] not in (TO_CARD, "gathers")
+    return route[0] not in (TO_CARD, *_GATHERS)

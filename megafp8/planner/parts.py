@@ -56,6 +56,7 @@ _BLOCKS_ONLY = NO_RECOMPUTATION | dict(
     fp8_weight_cache=False,
     fp8_param_gather=False,
 )
+_DENSE = dict(num_experts=None, expert_model_parallel_size=1, expert_tensor_parallel_size=None)
 _FP32_GRADIENTS = dict(main_grads_dtype="fp32", grad_reduce_in_bf16=False, use_precision_aware_optimizer=False)
 _FP32_MOMENTS = dict(exp_avg_dtype="fp32", exp_avg_sq_dtype="fp32")
 _SHARDED_STATE = dict(use_distributed_optimizer=True, num_distributed_optimizer_instances=1)
@@ -88,11 +89,14 @@ class Parts:
         long = is_block and config.bf16_gradients and microbatches > STOCHASTIC_ABOVE
         count = STOCHASTIC_ABOVE + 1 if long else _PASSES
         alone = config.replace(**_THREE_STAGES, **_attention_of(config.model, layer), world_size=replica * parallel.dp)
+        has_experts = is_block and config.model.expert_layers[layer]
+        alone = alone.replace(moe_layer_freq="1") if has_experts else alone.replace(**_DENSE).without_expert_flags()
         if not is_block:
             alone = alone.replace(**_BLOCKS_ONLY, **{} if parallel.shards_gradients else _FP32_GRADIENTS)
         if (key := (alone, kind, count)) not in self._parts:
             passes = alone.replace(**_FP32_MOMENTS)
-            if not (parallel.streams or parallel.strategy in (GRADIENTS, WEIGHTS)):  # Then DP does not show in a pass.
+            shows_dp = parallel.streams or parallel.strategy in (GRADIENTS, WEIGHTS) or has_experts  # In a pass.
+            if not shows_dp:
                 holds_fp8 = fp8_gather_obstacle(alone) is None
                 ranks = replica * (3 if holds_fp8 else 1)
                 passes = passes.replace(**_SHARDED_STATE, fp8_param_gather=holds_fp8, world_size=ranks)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from megafp8.config import Config
 from megafp8.console import size_text, table_lines
-from megafp8.model.outline import flops_per_token
+from megafp8.model.outline import active_parameter_count, flops_per_token, outline
 from megafp8.planner.dry_run import meter
 from megafp8.planner.dry_run.step import DryRun, has_fp8_gemm, microbatch_count
 from megafp8.planner.estimate import Estimate
+from megafp8.planner.imbalance import planned_imbalance
 from megafp8.planner.plan import Plan, margin
 from megafp8.planner.search.choices import Option, command_line, instructions
 from megafp8.planner.search.faster import Faster
@@ -36,7 +37,7 @@ class Findings(NamedTuple):
 
     def text(self) -> str:
         plan = self.plan
-        paragraphs = [[_heading(plan), "", *memory_lines(plan)]]
+        paragraphs = [[_heading(plan), *_active_lines(plan.config), "", *memory_lines(plan)]]
         if plan.fits:
             paragraphs.append(_speed_lines(plan, self.timing, self.budget))
         faster = [faster_line(self.typed, self.timing, way) for way in self.faster]
@@ -52,6 +53,8 @@ class Findings(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         fields = _plan_fields(self.plan, self.timing, self.budget) | {
+            "parameters": outline(self.plan.config.model, self.plan.config.user_code).parameter_count,
+            "active_parameters": active_parameter_count(self.plan.config),
             "assumptions": self._assumptions(),
             "shape_advice": shape_advice(self.plan.config),
             "advice": [self._option_fields(option) for option in self.advice or []],
@@ -89,6 +92,7 @@ def memory_lines(plan: Plan) -> list[str]:
         "",
         f"The margin allows {context} for CUDA, {nccl} for NCCL, {kernels} for kernels "
         f"and {allocator} for the allocator.",
+        *([str(planned_imbalance(plan.config))] if plan.config.model.num_experts else []),
         f"{verdict}: it needs {size_text(plan.needed_bytes)}, and the {plan.gpu.name} has "
         f"{size_text(plan.gpu.memory_bytes)}.",
         *_host_lines(plan),
@@ -114,7 +118,7 @@ def _memory_cells(config: Config, rank: DryRun) -> dict[str, str]:
     use = rank.memory
     margin_bytes = sum(margin(config, use))
     temporary_bytes = max(0, use.peak_bytes - use.resident_bytes - use.activation_bytes)
-    return {
+    cells = {
         "weights": size_text(use.parameter_bytes),
         "gradients": size_text(use.gradient_bytes),
         "optimizer state": size_text(use.optimizer_bytes),
@@ -126,6 +130,9 @@ def _memory_cells(config: Config, rank: DryRun) -> dict[str, str]:
         "parameters": f"{rank.parameters:,}",
         "bytes a parameter": f"{use.resident_bytes / rank.parameters:.2f}",
     }
+    if config.model.num_experts:
+        cells["expert imbalance"] = f"{planned_imbalance(config).factor:.2f}"
+    return cells
 
 
 def advice_lines(config: Config, ways: Sequence[Option]) -> list[str]:
@@ -212,6 +219,7 @@ def _layout_cells(option: Option, budget: Budget, with_host: bool) -> dict[str, 
         "CP": str(parallel.cp),
         "PP": str(parallel.pp) if virtual_stages == 1 else f"{parallel.pp}x{virtual_stages}",
         "DP": str(parallel.dp),
+        **({"EP": str(parallel.ep), "ETP": str(parallel.etp)} if parallel.has_experts else {}),
         "micro": str(config.batch.micro_batch_size),
         "recompute": "+".join(config.compute.recomputed) or config.compute.recompute_granularity or "none",
         "precision": _precision(option.plan),
@@ -237,6 +245,7 @@ def _plan_fields(plan: Plan, timing: Estimate, budget: Budget) -> dict[str, Any]
         "margin_bytes": plan.needed_bytes - use.peak_bytes,
         "fits": plan.fits,
         "cached_layers": max(rank.cached_layers for rank in plan.ranks),
+        "expert_imbalance": planned_imbalance(plan.config).factor if plan.config.model.num_experts else None,
         "gpus": plan.config.parallel.world_size,
         "gpu_memory_bytes": plan.gpu.memory_bytes,
         "estimated_step_seconds": timing.step_seconds,
@@ -251,7 +260,16 @@ def _heading(plan: Plan) -> str:
     parallel = config.parallel
     batch = f"{microbatch_count(config)} x {config.batch.micro_batch_size} x {config.data.seq_length} tokens"
     layout = f"TP {parallel.tp}, CP {parallel.cp}, PP {parallel.pp}, DP {parallel.dp}"
+    if parallel.has_experts:
+        layout += f", EP {parallel.ep}, ETP {parallel.etp}"
     return f"{parallel.world_size} x {plan.gpu.name}: {layout}; {_precision(plan)}; {batch} on each replica"
+
+
+def _active_lines(config: Config) -> list[str]:
+    if not config.model.num_experts:
+        return []
+    count = outline(config.model, config.user_code).parameter_count
+    return [f"{count:,} parameters, of which {active_parameter_count(config):,} are active for a token"]
 
 
 def _precision(plan: Plan) -> str:

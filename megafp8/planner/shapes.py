@@ -1,5 +1,6 @@
 """Sizes that suit tensor cores badly once they are sharded, and the nearest that suit them well."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from megafp8.arithmetic import ceil_div, round_up
@@ -27,7 +28,7 @@ def shape_advice(config: Config) -> list[str]:
     tokens = config.batch.micro_batch_size * config.data.seq_length // parallel.cp
     sides = [
         Side("--hidden-size", model.hidden_size, length=model.hidden_size, step=tile),
-        Side("--ffn-hidden-size", model.ffn_size, length=model.ffn_size // parallel.tp, step=tile * parallel.tp),
+        *(Side(flag, width, length=width // ranks, step=tile * ranks) for flag, width, ranks in _mlp_widths(config)),
         Side("--seq-length", config.data.seq_length, length=tokens, step=tile * parallel.cp),
     ]
     lines = []
@@ -45,6 +46,17 @@ def shape_advice(config: Config) -> list[str]:
         harm = _harm(rows, TILE, fp8=False)
         lines.append(f"The vocabulary gives GEMMs a side of {rows}, {harm}. Use --make-vocab-size-divisible-by 128.")
     return lines
+
+
+def _mlp_widths(config: Config) -> Iterator[tuple[str, int, int]]:
+    """For each kind of MLP that the model has: its flag, its width, and the ranks that share that."""
+    model, parallel = config.model, config.parallel
+    if not all(model.expert_layers):
+        yield "--ffn-hidden-size", model.ffn_size, parallel.tp
+    if model.num_experts:
+        yield "--moe-ffn-hidden-size", model.expert_ffn_size, parallel.etp
+        if shared := model.moe_shared_expert_intermediate_size:
+            yield "--moe-shared-expert-intermediate-size", shared, parallel.tp
 
 
 def _harm(side: int, tile: int, fp8: bool) -> str:

@@ -32,7 +32,7 @@ _BY_SECTION = {
 _BY_FLAG = {
     Reach.OPERATION: """save exit_interval exit_duration_in_mins exit_signal exit_signal_handler stall_timeout_seconds
         distributed_timeout_minutes data_cache_path fp8_stats_interval fp8_audit_interval trigger_path use_mpi
-        moe_per_layer_logging""",
+        moe_per_layer_logging moe_planned_imbalance""",
     # Files may move. Whether they hold other data, or another tokenizer, is told from their contents.
     Reach.EXECUTION: """micro_batch_size fp8_weight_cache fp8_weight_cache_layers fp8_param_gather init_method_std
         embedding_init_method_std init_method_xavier_uniform tokenizer_model vocab_file merge_file padded_vocab_size

@@ -28,6 +28,7 @@ from megafp8.parallel.host import TO_HOST
 from megafp8.planner.dry_run.meter import Meter, Work
 from megafp8.planner.dry_run.repeats import Effect, Repeating
 from megafp8.planner.dry_run.shortcuts import MetaTracker
+from megafp8.planner.imbalance import planned_imbalance
 
 META = torch.device("meta")
 ROUNDS = 3  # Of a pipeline's depth in microbatches: it fills, runs full and drains. More only repeat the second.
@@ -86,10 +87,8 @@ def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Me
     parallel = config.parallel
     grid = Grid.build(parallel, config.model.kv_heads, pipeline_rank * parallel.world_size // parallel.pp)
     meter = Meter(gpu, has_fp8_gemm(config, gpu), grid.world.traffic)
-    engine = Engine(
-        config, Runtime(META, DTYPES[config.precision.dtype_name], meter.kernels, meter, grid, meter.user_code)
-    )
-    return engine, meter
+    dtype, imbalance = DTYPES[config.precision.dtype_name], planned_imbalance(config).factor
+    return Engine(config, Runtime(META, dtype, meter.kernels, meter, grid, meter.user_code, imbalance)), meter
 
 
 def blank_microbatch(config: Config) -> Microbatch:

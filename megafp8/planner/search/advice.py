@@ -15,8 +15,8 @@ from megafp8.planner.plan import make_plan
 from megafp8.planner.search.choices import (
     BF16_GRADIENTS,
     FP8_MOMENTS,
+    FULL_RECOMPUTATION,
     OFFLOADS,
-    RECOMPUTATIONS,
     SHARDINGS,
     Candidate,
     Changes,
@@ -25,6 +25,7 @@ from megafp8.planner.search.choices import (
     applied,
     divisors,
     layouts,
+    recomputations,
 )
 
 MOST_GPUS = 16384
@@ -71,7 +72,7 @@ def _exact_levers(config: Config) -> list[Lever]:
     """Those that change nothing but rounding, from the dearest."""
     smaller_sizes = divisors(config.batch.micro_batch_size)[:-1]
     return [
-        RECOMPUTATIONS,
+        recomputations(config),
         [dict(micro_batch_size=size) for size in reversed(smaller_sizes)],
         [dict(fp8_weight_cache=False)],
         [dict(fp8_param_gather=True)] if config.precision.fp8_format else [],
@@ -83,10 +84,10 @@ def _exact_levers(config: Config) -> list[Lever]:
 def _with_streaming(config: Config, levers: Sequence[Lever]) -> list[Lever]:
     """The micro-batch is the dearest here, since only its tokens hide what is streamed."""
     parallel = config.parallel
-    sharding = SHARDINGS if parallel.dp * parallel.cp > 1 and not parallel.shards_weights else []
+    sharding = SHARDINGS if parallel.has_copies and not parallel.shards_weights else []
     offloads = [each for each in OFFLOADS if parallel.offloaded < set(each["offload"])]
     # Recomputation is the cheaper way to save activations, so they are offloaded only once it saves all that it can.
-    offloads = [each | RECOMPUTATIONS[-1] if "activations" in each["offload"] else each for each in offloads]
+    offloads = [each | FULL_RECOMPUTATION if "activations" in each["offload"] else each for each in offloads]
     micro_batch = [lever for lever in levers if lever and "micro_batch_size" in lever[0]]
     return [*micro_batch, offloads, sharding, *(lever for lever in levers if lever not in micro_batch)]
 
@@ -105,8 +106,9 @@ def _storage_levers(config: Config) -> list[Lever]:
 
 
 def _is_current(layout: Changes, config: Config) -> bool:
-    parallel = config.parallel
-    return (layout["tensor_model_parallel_size"], layout["pipeline_model_parallel_size"]) == (parallel.tp, parallel.pp)
+    now, then = config.parallel, config.replace(**layout).parallel
+    has_same_experts = not now.has_experts or (now.ep, now.etp) == (then.ep, then.etp)
+    return (now.tp, now.pp) == (then.tp, then.pp) and has_same_experts
 
 
 def _cheapest(config: Config, starts: Sequence[Changes], levers: Sequence[Lever], parts: Parts) -> Option | None:

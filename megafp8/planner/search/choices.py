@@ -1,5 +1,6 @@
 """The settings that the search and the advice may change, and the flags that say so."""
 
+import math
 import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,12 +19,7 @@ from megafp8.planner.plan import Plan
 Changes = dict[str, Any]  # New values of a `Config`'s fields.
 Lever = list[Changes]  # The settings of one thing that trades memory against speed or precision.
 
-# From the one that saves the least memory.
-RECOMPUTATIONS = [
-    NO_RECOMPUTATION | dict(recompute_granularity="selective", recompute_modules=("mlp",)),
-    NO_RECOMPUTATION | dict(recompute_granularity="selective", recompute_modules=("core_attn", "mlp")),
-    NO_RECOMPUTATION | dict(recompute_granularity="full"),
-]
+FULL_RECOMPUTATION: Changes = NO_RECOMPUTATION | dict(recompute_granularity="full")
 BF16_GRADIENTS: Changes = dict(grad_reduce_in_bf16=True)
 FP8_MOMENTS: Changes = dict(use_precision_aware_optimizer=True, exp_avg_dtype="fp8", exp_avg_sq_dtype="fp8")
 SHARDINGS: Lever = [dict(use_megatron_fsdp=True, data_parallel_sharding_strategy=each) for each in (GRADIENTS, WEIGHTS)]
@@ -64,24 +60,55 @@ def applied(config: Config, changes: Changes) -> Config | None:
         return None
 
 
+def recomputations(config: Config) -> Lever:
+    """From the one that saves the least memory."""
+    mlps = tuple(sorted({"moe" if has_experts else "mlp" for has_experts in config.model.expert_layers}))
+    selective = NO_RECOMPUTATION | dict(recompute_granularity="selective")
+    return [*(selective | dict(recompute_modules=each) for each in (mlps, ("core_attn", *mlps))), FULL_RECOMPUTATION]
+
+
 def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def layouts(config: Config, gpu: Gpu) -> Iterator[Changes]:
-    """Every split into tensor and pipeline ranks, with a matrix's shares on one node."""
+    """Every split into tensor and pipeline ranks, with a matrix's shares on one node, and those of the experts."""
     ranks = config.parallel.world_size
     for tp in divisors(ranks):
         if tp > gpu.per_node:
             break
         for pp in divisors(ranks // tp):
-            if pp <= config.model.num_layers:
-                yield EVEN_PIPELINE | dict(
-                    tensor_model_parallel_size=tp,
-                    pipeline_model_parallel_size=pp,
-                    context_parallel_size=1,
-                    sequence_parallel=tp > 1 and config.data.seq_length % tp == 0,
-                )
+            if pp > config.model.num_layers:
+                break
+            layout = EVEN_PIPELINE | dict(
+                tensor_model_parallel_size=tp,
+                pipeline_model_parallel_size=pp,
+                context_parallel_size=1,
+                sequence_parallel=tp > 1 and config.data.seq_length % tp == 0,
+            )
+            for experts in _expert_layouts(config, gpu, tp, stage_ranks=ranks // pp):
+                yield layout | experts
+
+
+def _expert_layouts(config: Config, gpu: Gpu, tp: int, stage_ranks: int) -> Iterator[Changes]:
+    """The experts on one rank, over as much of a node as they can be, or over any larger number of a stage's ranks.
+
+    A smaller part of a node would send nearly as much, and hold more. ETP sends a token to each of its ranks, so it
+    gets only the ranks that EP cannot use for lack of experts.
+    """
+    model = config.model
+    if not model.num_experts:
+        yield {}
+        return
+    splits = {}  # EP and ETP, by their product.
+    for size in divisors(stage_ranks):
+        ep = math.gcd(size, model.num_experts)
+        if (etp := size // ep) <= gpu.per_node and model.expert_ffn_size % etp == 0:
+            splits[size] = ep, etp
+    in_a_node = max(size for size in splits if size <= gpu.per_node)
+    for size, (ep, etp) in splits.items():
+        if size == 1 or size >= in_a_node:
+            yield dict(expert_model_parallel_size=ep, expert_tensor_parallel_size=None if etp == tp else etp)
 
 
 def command_line(config: Config) -> str:

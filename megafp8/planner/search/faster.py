@@ -9,7 +9,7 @@ from megafp8.planner.dry_run.step import has_fp8_gemm
 from megafp8.planner.estimate import estimate
 from megafp8.planner.parts import NO_RECOMPUTATION, Parts
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
-from megafp8.planner.search.choices import RECOMPUTATIONS, Changes, Lever, Option, applied
+from megafp8.planner.search.choices import Changes, Lever, Option, applied, recomputations
 
 LEAST_GAIN = 1.01  # A flag that gains less is not worth the mention.
 
@@ -74,12 +74,13 @@ def _exact_levers(config: Config, per_node: int) -> list[Lever]:
     larger: Lever = [dict(micro_batch_size=factor * batch.micro_batch_size) for factor in (2, 4, 8)]
     # An all-to-all leaves a node once for each of the group's ranks there, and a ring only once.
     crowds_network = Uses.of(config).gradients_in_pairs and parallel.tp < per_node < parallel.world_size // parallel.pp
-    recomputations = [NO_RECOMPUTATION, *RECOMPUTATIONS[:-1]] if config.compute.recompute_granularity else []
+    recomputes = config.compute.recompute_granularity or config.compute.recomputed
+    rebuilding = [NO_RECOMPUTATION, *recomputations(config)[:-1]] if recomputes else []
     if "activations" in parallel.offloaded:  # To rebuild them may be quicker than to copy them.
-        recomputations = [NO_RECOMPUTATION, *RECOMPUTATIONS]
+        rebuilding = [NO_RECOMPUTATION, *recomputations(config)]
     return [
         splits if parallel.tp > 1 and not parallel.overlaps_tp else [],
-        recomputations,
+        rebuilding,
         larger if batch.global_batch_size else [],  # Without one, the global batch would grow too.
         [dict(grad_reduce_method="reduce-scatter")] if crowds_network else [],
     ]

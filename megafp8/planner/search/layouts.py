@@ -19,14 +19,15 @@ from megafp8.planner.plan import make_plan
 from megafp8.planner.search.choices import (
     BF16_GRADIENTS,
     FP8_MOMENTS,
+    FULL_RECOMPUTATION,
     OFFLOADS,
-    RECOMPUTATIONS,
     SHARDINGS,
     Candidate,
     Changes,
     Option,
     applied,
     layouts,
+    recomputations,
 )
 
 SHOWN = 5
@@ -59,7 +60,7 @@ def search(config: Config, parts: Parts, keep_precision: bool = False) -> list[O
 
 def _sparing_the_host(config: Config, found: list[Option], parts: Parts) -> list[Option]:
     """The fastest again with full recomputation, if that needs less of the host's memory than any of them."""
-    changes = found[0].changes | RECOMPUTATIONS[-1]
+    changes = found[0].changes | FULL_RECOMPUTATION
     if "activations" not in found[0].plan.config.parallel.offloaded or not (changed := applied(config, changes)):
         return []
     plan = make_plan(changed, parts.gpu, give_up=True)
@@ -121,10 +122,11 @@ def _with_context(config: Config, parts: Parts) -> Iterator[Changes]:
     for layout in layouts(config, parts.gpu):
         replica = layout["tensor_model_parallel_size"] * layout["pipeline_model_parallel_size"]
         rest = config.parallel.world_size // replica
+        has_copies = config.replace(**layout).parallel.has_copies
         for power in range(rest.bit_length()):
             cp = 2**power
             if rest % cp == 0 and (cp == 1 or config.data.seq_length // cp >= SHORTEST_STRETCH):
-                yield layout | dict(context_parallel_size=cp, use_distributed_optimizer=rest > 1)
+                yield layout | dict(context_parallel_size=cp, use_distributed_optimizer=has_copies)
 
 
 def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candidate]:
@@ -136,14 +138,14 @@ def _candidates(config: Config, family: Changes, parts: Parts) -> Iterator[Candi
         if size > 1 and size * length > enough:
             return
         base = family | dict(micro_batch_size=size)
-        leanest = applied(config, base | RECOMPUTATIONS[-1])
+        leanest = applied(config, base | FULL_RECOMPUTATION)
         if leanest is None:
             continue
         if estimate(leanest, parts).rough_bytes > limit:
             return
         overlap = _overlap(leanest, parts)
         for schedule, weights in itertools.product(_schedules(leanest), _weight_forms(leanest)):
-            for recomputation in (NO_RECOMPUTATION, *RECOMPUTATIONS):
+            for recomputation in (NO_RECOMPUTATION, *recomputations(config)):
                 changes = base | schedule | weights | overlap | recomputation
                 changed = applied(config, changes)
                 if changed is None:

@@ -8,7 +8,7 @@ from megafp8.config import Config, ModelConfig, ParallelConfig
 from megafp8.config.flags import spelling
 from megafp8.config.parallel import OFFLOADABLE
 from megafp8.fp8.state import fp8_layers
-from megafp8.model.outline import bf16_linears, frozen_names, outline
+from megafp8.model.outline import active_parameter_count, bf16_linears, frozen_names, outline
 from megafp8.model.z_loss import Z_LOSS
 from megafp8.optim.storage import fp8_gather_obstacle
 from megafp8.training.changes import Reach
@@ -24,6 +24,7 @@ def summary(run: Run) -> str:
     length = f"{batches.iterations:,} steps of {sizes} x {config.data.seq_length} tokens"
     rows = [
         ("model", _model(config)),
+        *(("experts", line) for line in _experts(config)),
         *(("frozen", line) for line in _frozen(config)),
         *(("extension", line) for line in _extension(run)),
         ("layout", _layout(config)),
@@ -41,12 +42,25 @@ def summary(run: Run) -> str:
 def _model(config: Config) -> str:
     model = config.model
     count = outline(model, config.user_code).parameter_count
+    active = f", {active_parameter_count(config):,} active" if model.num_experts else ""
+    mlp = model.activation if all(model.expert_layers) else f"{model.activation} {model.ffn_size}"
     return (
-        f"{count:,} parameters: {model.num_layers} layers, hidden {model.hidden_size}, "
-        f"{model.num_attention_heads} heads ({model.kv_heads} K/V), {model.activation} {model.ffn_size}, "
+        f"{count:,} parameters{active}: {model.num_layers} layers, hidden {model.hidden_size}, "
+        f"{model.num_attention_heads} heads ({model.kv_heads} K/V), {mlp}, "
         f"{model.normalization}, {_attention(model)}, "
         f"vocabulary {model.vocabulary:,} {'tied' if model.tied else 'untied'}"
     )
+
+
+def _experts(config: Config) -> list[str]:
+    model = config.model
+    if not model.num_experts:
+        return []
+    text = f"{model.num_experts} of width {model.expert_ffn_size} in {sum(model.expert_layers)} layers"
+    text += f", {model.moe_router_topk} for each token"
+    if shared := model.moe_shared_expert_intermediate_size:
+        text += f", and a shared one of width {shared}"
+    return [text]
 
 
 def _attention(model: ModelConfig) -> str:
