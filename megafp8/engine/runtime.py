@@ -33,7 +33,8 @@ def make_runtime(config: Config, device: torch.device, control: Control) -> Runt
     grid.connect(device, Uses.of(config))
     if device.type == "cuda":
         keep_sums_in_fp32()
-    kernels = Kernels.select(device, config.compute.kernels, agree, config.compute.norm_backend, dtype)
+    experts = any(config.model.expert_layers)
+    kernels = Kernels.select(device, config.compute.kernels, agree, config.compute.norm_backend, dtype, experts)
     with control.agreed():
         attention = select_attention(config, device, dtype, kernels)
     return Runtime(device, dtype, kernels, attention, grid)

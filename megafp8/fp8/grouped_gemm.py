@@ -5,7 +5,7 @@ But it must know the runs on the host, and its launches grow with their number.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from megafp8.fp8.gemm import ALIGNMENT, Matrix, multiply
 from megafp8.kernels import E4M3, Fp8Tensor, Kernels
 from megafp8.kernels.definitions.grouped import MAX_GROUPS
+
+Operands = Literal["plain", "e4m3", "e5m2", "blocks"]  # Not cast; with one scale each; or with a scale a block.
 
 
 class Groups(Protocol):
@@ -31,7 +33,7 @@ def multiply_rows(kernels: Kernels, a: Matrix, b: Matrix, runs: Groups, like: Te
     """
     count = len(runs.ends)
     out = like.new_empty(a.shape[0], b.shape[1] if isinstance(b, Tensor) else b.shape[0] // count)
-    if not _in_one_launch(kernels, "grouped_rows", a, b, runs, like.dtype, (out.shape[1], a.shape[1])):
+    if not _in_one_launch(kernels, "grouped_rows", a, runs, like.dtype, (out.shape[1], a.shape[1])):
         matrices: Sequence[Matrix] = b.unbind() if isinstance(b, Tensor) else b.unstacked(count)
         for run, matrix in zip(runs.spans(), matrices, strict=True):
             rows = a[run] if isinstance(a, Tensor) else a.rows(run)
@@ -52,7 +54,7 @@ def multiply_columns(
 
     One launch rounds each product to BF16 before it is added. The loop does not.
     """
-    if not _in_one_launch(kernels, "grouped_columns", a, b, runs, like.dtype, out.shape[1:]):
+    if not _in_one_launch(kernels, "grouped_columns", a, runs, like.dtype, out.shape[1:]):
         for run, matrix in zip(runs.spans(), out.unbind(), strict=True):
             left, right = (x[:, run] if isinstance(x, Tensor) else x.columns(run) for x in (a, b))
             multiply(kernels, left, right, matrix, bias=None, accumulate=accumulate)
@@ -74,18 +76,30 @@ def add_or_copy(product: Tensor, out: Tensor, accumulate: bool) -> None:
         out.copy_(product)
 
 
+def loop_reason(
+    kernels: Kernels, operation: str, operands: Operands, dtype: torch.dtype, count: int, sizes: Sequence[int]
+) -> str | None:
+    """Why a product of `count` matrices takes the loop, and what would avoid that. None if it takes one launch."""
+    if dtype != torch.bfloat16:
+        return "grouped kernels need --bf16, and a Hopper card"
+    if (operation if operands == "plain" else f"{operation}_fp8") not in kernels.sources:
+        return "no grouped kernel is in use: they need a Hopper card, or in BF16 a B200, and --kernels auto or native"
+    if operands == "blocks":
+        return "grouped kernels take no block scales; --fp8-recipe tensorwise with --fp8-format e4m3 avoids that"
+    if operands == "e5m2":
+        return "grouped kernels take no E5M2; --fp8-format e4m3 avoids that"
+    if count > MAX_GROUPS:
+        return f"grouped kernels take at most {MAX_GROUPS:,} experts; raise --expert-model-parallel-size"
+    if any(size % ALIGNMENT for size in sizes):
+        return "grouped kernels need --hidden-size, and a rank's share of --moe-ffn-hidden-size, in multiples of 16"
+    return None
+
+
 def _in_one_launch(
-    kernels: Kernels, operation: str, a: Matrix, b: Matrix, runs: Groups, dtype: torch.dtype, sizes: tuple[int, ...]
+    kernels: Kernels, operation: str, a: Matrix, runs: Groups, dtype: torch.dtype, sizes: Sequence[int]
 ) -> bool:
-    """`sizes` are those of one expert's matrix."""
+    """`a` is the input or the gradient, whose form decides. `sizes` are those of one expert's matrix."""
+    operands: Operands = "plain"
     if isinstance(a, Fp8Tensor):
-        assert isinstance(b, Fp8Tensor)
-        if a.block_rows or not a.data.dtype == b.data.dtype == E4M3:
-            return False
-        operation += "_fp8"
-    return (
-        operation in kernels.sources
-        and dtype == torch.bfloat16
-        and len(runs.ends) <= MAX_GROUPS
-        and all(size % ALIGNMENT == 0 for size in (*sizes, runs.alignment))
-    )
+        operands = "blocks" if a.block_rows else "e4m3" if a.data.dtype == E4M3 else "e5m2"
+    return not loop_reason(kernels, operation, operands, dtype, len(runs.ends), (*sizes, runs.alignment))

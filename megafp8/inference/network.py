@@ -25,7 +25,7 @@ class Network:
         config = config.replace(attention_dropout=0.0, device=device.type)
         self.architecture = config.model
         self.device = device
-        self.kernels = Kernels.select(device, "auto")
+        self.kernels = Kernels.select(device, "auto", experts=any(config.model.expert_layers))
         attention = select_attention(config, device, dtype, self.kernels)
         if device.type == "cpu" and dtype == torch.float32:
             self.kernels = for_fp32_inference(self.kernels)

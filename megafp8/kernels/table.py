@@ -114,10 +114,12 @@ class Kernels:
         agree: Agree | None = None,
         norm_backend: str = "native",
         dtype: torch.dtype | None = None,
+        experts: bool = False,
     ) -> "Kernels":
         """The table for `device` under `--kernels MODE`. `agree` gathers a value from every rank.
 
-        Given the run's `dtype`, a kernel is not rejected for failing in a type that the run does not use.
+        Given the run's `dtype`, a kernel is not rejected for failing in a type that the run does not use. Only for
+        `experts` does the table get the grouped products that the device has.
         """
         if device.type == "meta":
             table = cls.of(lambda definition: lambda *arguments: None, device, "none")
@@ -129,6 +131,8 @@ class Kernels:
             return cls.of(lambda definition: definition, device, "PyTorch definitions")
         dtypes = tuple(each for each in rules.FLOATS if dtype is None or each in (dtype, torch.float32))
         backend = discovery.find(device, norm_backend)
+        if experts and torch.bfloat16 in dtypes:
+            backend = backend._replace(offers=[*backend.offers, *discovery.grouped_offers(device)])
         return cls.checked(backend, strict=mode == "native", agree=agree or _alone, dtypes=dtypes)
 
     @classmethod

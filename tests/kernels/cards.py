@@ -1,5 +1,6 @@
 """The CUDA backend on CPU tensors: the shipped kernels on the simulator, and stand-ins for PyTorch's GPU-only GEMMs."""
 
+import itertools
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -37,7 +38,26 @@ class GpuProducts(TorchDispatchMode):
             product = _decoded(a, scale_a, kind_a) @ _decoded(b.t(), scale_b, kind_b).t()
             assert bias is None or bias.dtype == dtype != torch.float32
             return (product if bias is None else product + bias).to(dtype)
+        if function in (aten._grouped_mm.default, aten._scaled_grouped_mm.default):
+            return _grouped(function, args, kwargs)
         return function(*args, **kwargs)
+
+
+def _grouped(function, args, kwargs):
+    """PyTorch's own checks run on `meta`. The asserts here are those of its kernel, and its places for the scales."""
+    out = function(*[x.to("meta") if isinstance(x, torch.Tensor) else x for x in args], **kwargs)
+    out = torch.empty_like(out, device=CPU)
+    a, b, *scales, ends = args[:5] if function == aten._scaled_grouped_mm.default else args[:3]
+    assert not (a.data_ptr() % 16 or b.data_ptr() % 16) and len(ends) < 1024
+    for index, (start, stop) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if b.dim() == 3:
+            scale_a, scale_b = (scales[0][start:stop, None], scales[1][index]) if scales else (1, 1)
+            out[start:stop] = a[start:stop].float() @ b[index].float() * scale_a * scale_b
+            continue
+        assert stop > start and (stop - start) * a.itemsize % 16 == 0
+        scale_a, scale_b = (x.chunk(len(ends))[index] for x in scales) if scales else (torch.ones(1), 1)
+        out[index] = a[:, start:stop].float() @ b[start:stop].float() * scale_a[:, None] * scale_b
+    return out
 
 
 def _decoded(data, scales, kind):
@@ -70,22 +90,25 @@ def extension(flags=PLAIN, reverse=False):
     return SimpleNamespace(**{**vars(_native), "cuda": library.megafp8_cuda_kernels()})
 
 
+def on_stand_ins(offer, adds_in_place=True):
+    def run(*arguments):
+        with GpuProducts(adds_in_place):
+            offer.kernel(*arguments)
+
+    return offer._replace(kernel=run)
+
+
+def grouped_offers(capability=HOPPER):
+    with card(capability):
+        return [on_stand_ins(offer) for offer in discovery.grouped_offers(torch.device("cuda"))]
+
+
 def gpu_backend(native, norm_backend="native", adds_in_place=True):
     """What the backend offers on the current `card`."""
-
-    def on_stand_ins(kernel):
-        def run(*arguments):
-            with GpuProducts(adds_in_place):
-                kernel(*arguments)
-
-        return run
-
     room = discovery.WORKSPACE_BYTES
     workspace = torch.empty(room + 512, dtype=torch.uint8)
     workspace = workspace[-workspace.data_ptr() % 512 :][:room]  # As PyTorch aligns a GPU's memory.
     with GpuProducts(adds_in_place), patch.object(discovery, "new_workspace", return_value=workspace):
         backend = discovery.on_gpu(CPU, native, "" if native else discovery.NOT_BUILT, norm_backend)
     ours = ("native", "cuBLASLt")
-    return backend._replace(
-        offers=[o if o.source in ours else o._replace(kernel=on_stand_ins(o.kernel)) for o in backend.offers]
-    )
+    return backend._replace(offers=[o if o.source in ours else on_stand_ins(o, adds_in_place) for o in backend.offers])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megafp8.errors import UserError
 from megafp8.kernels.arguments import Kernel
+from megafp8.kernels.backends import gpu_grouped
 from megafp8.kernels.backends.apex_norms import ApexNorms
 from megafp8.kernels.backends.gpu_gemm import GpuGemm, scaled_mm, scaled_mm_blocks
 from megafp8.kernels.checks.comparison import FP32_ERROR
@@ -120,6 +121,12 @@ def _fp8_products(device: torch.device, cublaslt: Kernel | None, products: GpuGe
         offers.append(Offer(BLOCKS, "F.scaled_mm", scaled_mm_blocks, BF16_ERROR))
     offers.append(Offer(BLOCKS, "decoded to BF16", products.decoded, BF16_ERROR))
     return offers
+
+
+def grouped_offers(device: torch.device) -> list[Offer]:
+    """Only a model with experts asks for them, so that no other pays for their check or depends on it."""
+    found = gpu_grouped.kernels_for(torch.cuda.get_device_capability(device)) if device.type == "cuda" else []
+    return [Offer(kernel.__name__, source, kernel, BF16_ERROR) for kernel, source in found]
 
 
 def cpu_attention(workspace: Tensor | None) -> Kernel | None:

@@ -12,6 +12,7 @@ from megafp8.model.outline import active_parameter_count, bf16_linears, frozen_n
 from megafp8.model.z_loss import Z_LOSS
 from megafp8.optim.storage import fp8_gather_obstacle
 from megafp8.training.changes import Reach
+from megafp8.training.logs.expert_products import expert_products
 from megafp8.training.run import Run
 
 ADAMS_FLAGS = ("adam_beta1", "adam_beta2", "adam_eps", "exp_avg_dtype", "exp_avg_sq_dtype")
@@ -30,6 +31,7 @@ def summary(run: Run) -> str:
         ("layout", _layout(config)),
         ("precision", _precision(config, runtime.kernels.has_fp8_gemm)),
         ("kernels", f"{runtime.kernels.summary}; attention: {runtime.attention.name}"),
+        *(("products", line) for line in expert_products(config, runtime.kernels)),
         *(("data", line) for line in run.streams.summary()),
         ("run", f"{'evaluation only' if config.eval.skip_train else length}; {run.source}"),
         *([] if config.eval.skip_train else [("tokens", _tokens(run)), ("schedule", _schedule(run))]),
@@ -212,6 +214,8 @@ def _notes(run: Run) -> list[str]:
             notes.append("for pretrained weights, --fp8-recipe blockwise is the more accurate")
     if precision.fp8_param_gather and (obstacle := fp8_gather_obstacle(config)):
         notes.append(f"--fp8-param-gather has no effect here: {obstacle}")
+    elif precision.fp8_format and not fp8_gather_obstacle(config) and any(model.expert_layers):
+        notes.append("the routed experts' weights are neither held nor gathered in FP8, since each has its own scale")
     adams = [spelling(name) for name in ADAMS_FLAGS if name in config.given]
     if adams and config.user_code.optimizer:
         notes.append(f"no effect on the extension's optimizer, whose state is FP32: {', '.join(adams)}")
