@@ -56,7 +56,8 @@ class StepAudit:
         in_fp8 = Sketches(engine.model.linears, engine.runtime.device)
         with engine.observed_by(first), in_fp8.taken():
             yield findings
-        inputs = replace(first.inputs, totals=Totals(engine.loss_names, engine.runtime.device))
+        ledger = first.inputs.ledger.blank() if first.inputs.ledger else None
+        inputs = replace(first.inputs, totals=Totals(engine.loss_names, engine.runtime.device), ledger=ledger)
         in_bf16 = Sketches(self._twin.linears, engine.runtime.device)
         with self._lender.lending(), self._twin.one_microbatch(), in_bf16.taken():
             engine.pipeline.execute(self._twin.stages, 1, lambda _: inputs, training=True, after_forward=lambda: None)

@@ -12,9 +12,11 @@ from torch import Tensor
 from megafp8.config import Config
 from megafp8.data.loader import Microbatch
 from megafp8.engine.observer import Observer
+from megafp8.engine.routers import Routers
 from megafp8.engine.streaming import StreamingGuide
 from megafp8.kernels.attention.definition import Mask
 from megafp8.model import GPT, Inputs, Runtime
+from megafp8.model.experts.ledger import Balance, Ledger
 from megafp8.model.inputs import LM_LOSS
 from megafp8.model.outline import loss_names
 from megafp8.optim import Optimizer, Rates
@@ -39,6 +41,7 @@ class Outcome:
     finite: bool
     primed: bool  # Whether delayed scaling has now seen every tensor.
     votes: dict[str, bool]  # True where any rank said so.
+    balance: Balance | None = None  # Of the experts, if there are any.
 
     @property
     def loss(self) -> float:
@@ -65,6 +68,7 @@ class Engine:
         if config.parallel.streams:
             guides = [StreamingGuide(stage, self.optimizer, config, runtime.link) for stage in self.model.stages]
             self.model.stages = [replace(stage, guide=g) for stage, g in zip(self.model.stages, guides, strict=True)]
+        self.routers = Routers(self.model, config, runtime)
         self.loss_names = loss_names(config)
         own_tokens = config.batch.micro_batch_size * config.data.seq_length // (self.grid.cp.size * self.grid.sp.size)
         self.pipeline = Pipeline((own_tokens, config.model.hidden_size), self.model.stream_dtype, runtime)
@@ -85,12 +89,13 @@ class Engine:
         per_token = self.config.optimizer.calculate_per_token_loss
         history = self.model.fp8.history
         totals = Totals([*self.loss_names, SQUARES, BAD_AMAXES, UNSEEN_AMAXES], self.runtime.device)
+        ledger = self.routers.new_ledger(microbatches, loss_scale)
 
         def inputs(index: int) -> Inputs:
             # The global count of unmasked tokens is known only later. Until then all tokens stand in for it.
             mask = microbatches[index].loss_mask
             tokens = mask.size if per_token else max(1, int(mask.sum()))
-            return self.inputs(microbatches[index], loss_scale / (count * tokens), training=True, totals=totals)
+            return self.inputs(microbatches[index], loss_scale / (count * tokens), True, totals, ledger)
 
         unseen = sum(observer.unseen_microbatches for observer in self._observers)
         self.optimizer.begin_step(len(microbatches), iteration, already_done=unseen)
@@ -101,7 +106,8 @@ class Engine:
         if history:
             history.reduce(self.grid.stage, non_finite=totals[BAD_AMAXES], unseen=totals[UNSEEN_AMAXES])
         cast = votes()
-        sums = totals.read(self.grid.world, {TOKENS: self._counted_tokens(microbatches), **cast})
+        from_host = {TOKENS: self._counted_tokens(microbatches), **cast}
+        sums, booked = totals.read_with(ledger.table if ledger else None, self.grid.world, from_host)
 
         tokens = round(sums[TOKENS])
         correction = count * microbatches[0].loss_mask.size / max(1, tokens) if per_token else 1
@@ -116,10 +122,13 @@ class Engine:
             finite=all(math.isfinite(sums[name]) for name in (*self.loss_names, SQUARES)) and not sums[BAD_AMAXES],
             primed=not sums[UNSEEN_AMAXES],
             votes={name: sums[name] > 0 for name in cast},
+            balance=ledger.balance(booked) if ledger else None,
         )
 
     def apply(self, outcome: Outcome, optimizer_step: int, rates: Rates) -> None:
         self.optimizer.update(optimizer_step, rates, outcome.grad_scale, outcome.grad_norm, self._observed_update)
+        if outcome.balance:
+            self.routers.move_biases(outcome.balance)
         if self.model.fp8.history:
             self.model.fp8.history.commit(outcome.primed)
 
@@ -142,7 +151,12 @@ class Engine:
         return LossSums({name: sums[name] for name in self.loss_names}, round(sums[TOKENS]), by_sample)
 
     def inputs(
-        self, microbatch: Microbatch, loss_weight: float, training: bool, totals: Totals | None = None
+        self,
+        microbatch: Microbatch,
+        loss_weight: float,
+        training: bool,
+        totals: Totals | None = None,
+        ledger: Ledger | None = None,
     ) -> Inputs:
         """This rank's stretch of a microbatch, sent to the device in one copy."""
         cp, sp, device = self.grid.cp, self.grid.sp, self.runtime.device
@@ -168,6 +182,7 @@ class Engine:
             first_sample=int(microbatch.sample_ids[0]),
             training=training,
             totals=totals,
+            ledger=ledger,
         )
 
     @contextmanager

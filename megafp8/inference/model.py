@@ -42,7 +42,7 @@ class LanguageModel(nn.Module):
         self._built: dict[tuple[torch.device, torch.dtype], Network] = {}
         self.weights = nn.ParameterDict()
         for parameter in self._network(torch.device("cpu"), dtype).parameters:
-            data = torch.empty(parameter.shape, dtype=dtype)
+            data = torch.empty(parameter.shape, dtype=parameter.type_in(dtype))
             for start in range(0, parameter.numel, CHUNK):
                 parameter.fill(data.view(-1)[start : start + CHUNK], start, checkpoint.read)
             key = parameter.name.replace(".", "_")
@@ -68,7 +68,7 @@ class LanguageModel(nn.Module):
         weights = list(self.weights.values())
         network = self._network(weights[0].device, weights[0].dtype)
         for parameter, weight in zip(network.parameters, weights, strict=True):
-            parameter.data = weight.data
+            parameter.data = weight.data.to(parameter.type_in(weights[0].dtype))
         return network
 
     def _network(self, device: torch.device, dtype: torch.dtype) -> Network:

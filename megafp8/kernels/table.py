@@ -16,7 +16,7 @@ from megafp8.errors import UserError
 from megafp8.kernels.arguments import Arguments, Kernel, signature
 from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Backend, Offer
-from megafp8.kernels.checks import dispatch_rules, grouped_rules, rules
+from megafp8.kernels.checks import dispatch_rules, grouped_rules, routing_rules, rules
 from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.checks.validator import Checker, python_checker, validated
@@ -30,6 +30,7 @@ from megafp8.kernels.definitions import (
     loss,
     pointwise,
     prologues,
+    routing,
     stacked,
 )
 from megafp8.kernels.fp8_tensor import Fp8Tensor
@@ -39,7 +40,7 @@ Agree = Callable[[Any], list[Any]]  # Gathers a value from every rank.
 Dtypes = tuple[torch.dtype, ...]
 # Two blocks wide, with a ragged edge for every tile. Both sides are whole packs, so a GPU runs a real step's variants.
 CHECKED_SHAPE = (24, 144)
-RULES = [rules, grouped_rules, dispatch_rules]  # Each operation's rule has its name, in one of these.
+RULES = [rules, grouped_rules, dispatch_rules, routing_rules]  # One has a rule of each operation's name.
 
 
 class Check(NamedTuple):
@@ -94,6 +95,9 @@ class Kernels:
         self.qkv_gradient = kernel(pointwise.qkv_gradient)
         self.dropout = kernel(pointwise.dropout)
         self.column_sums = kernel(pointwise.column_sums)
+        self.route = kernel(routing.route)
+        self.route_backward = kernel(routing.route_backward)
+        self.sinkhorn = kernel(routing.sinkhorn)
         self.sort_pairs = kernel(dispatch.sort_pairs)
         self.permute = kernel(dispatch.permute)
         self.gather_rows = kernel(dispatch.gather_rows)

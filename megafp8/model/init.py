@@ -26,6 +26,11 @@ def initial_weights(parameters: Sequence[Parameter], seed: int, device: torch.de
             return init.given[box.slices()]
         if init.kind == "constant":
             return torch.full(box.size, init.value, device=device)
+        if len(shape) == 1:
+            return drawn(name, init, (1, *shape), Box((0, *box.start), (1, *box.size)))[0]
+        return drawn(name, init, shape, box)
+
+    def drawn(name: str, init: Init, shape: tuple[int, ...], box: Box) -> Tensor:
         out, key, generator = torch.empty(box.size, device=device), make_key(seed, name), torch.Generator(device)
         spans = [
             range(low // step, ceil_div(high, step)) for low, high, step in zip(box.start, box.stop, TILE, strict=True)

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from megafp8.kernels.attention.definition import Mask
+from megafp8.model.experts.ledger import Ledger
 from megafp8.model.guide import STAY, Guide
 from megafp8.parallel import Totals
 
@@ -50,3 +51,4 @@ class Inputs:
     totals: Totals | None = None  # Where the unmasked tokens' losses are added up; None if nobody asks for them.
     guide: Guide = STAY  # Of the stage that it is in. Each layer tells it what it saves.
     past: Past | None = None
+    ledger: Ledger | None = None  # Of a training step with experts. Without one, routers have no auxiliary losses.

@@ -140,7 +140,7 @@ def _traced_losses(model: ModelConfig, user_code: Extension, data: DataConfig, d
     """Take a microbatch of two samples through an evaluation and a training step."""
     whole = _on_meta(Config.of_model(model, user_code).replace(data=data), dtype)
     for parameter in whole.parameters:
-        parameter.data = torch.empty(parameter.shape, dtype=dtype, device=META)
+        parameter.data = torch.empty(parameter.shape, dtype=parameter.type_in(dtype), device=META)
         parameter.grad = torch.empty(parameter.shape, dtype=torch.float32, device=META)
     (stage,), totals = whole.stages, _AnyTotals()
     assert stage.head

@@ -69,6 +69,7 @@ class Parameter:
         self.tied: Group = SOLO  # The pipeline ranks that each hold a copy, and a share of the gradient.
         self.uses = 1  # Gradient contributions in a microbatch.
         self.in_fp8_gemm = False
+        self.stays_fp32 = False  # Whatever the model's type. Only for a vector that does not train.
         self.scale: Tensor | None = None  # Set if `data` holds FP8 data.
         self.memo = WeightMemo()
         self.wait: Callable[[], object] = lambda: None  # Returns once `data` has arrived.
@@ -76,6 +77,10 @@ class Parameter:
         self.on_product: ProductHook | None = None  # A linear layer calls it once `grad` has its product.
         self.completes_each_microbatch = False  # If so, `on_complete` is called for each microbatch's gradient.
         self.begin_step(1, rounding=None)
+
+    def type_in(self, dtype: torch.dtype) -> torch.dtype:
+        """That of `data`, in a model of this type, unless it is held in FP8."""
+        return torch.float32 if self.stays_fp32 else dtype
 
     def read(self) -> Tensor:
         self.wait()

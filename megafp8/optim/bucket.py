@@ -61,7 +61,7 @@ class Bucket:
             scales = zeros(offsets.held_size // GROUP * 2, torch.float32).view(-1, 2) if dtype.itemsize == 1 else None
             return Moment(zeros(offsets.held_size, dtype), scales)
 
-        extra_type = {torch.bfloat16: torch.int16, torch.float16: torch.float32}.get(runtime.dtype)
+        extra_type = {torch.bfloat16: torch.int16, torch.float16: torch.float32}.get(self.weights.held.dtype)
         self.held = Flat(  # Each tensor is at home, which is the device or the host.
             weights=self.weights.held,
             extra=zeros(offsets.held_size, extra_type) if extra_type else None,

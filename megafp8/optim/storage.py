@@ -24,6 +24,7 @@ class Storage(NamedTuple):
     streams_weights: bool  # They are whole on the device only while they are used.
     shards_grads: bool
     offloaded: frozenset[str]
+    stays_fp32: bool  # The weights do, whatever the model's type.
 
     @property
     def streams_grads(self) -> bool:
@@ -50,6 +51,7 @@ class Storage(NamedTuple):
             streams_weights=(is_sharded and parallel.shards_weights) or (is_large and "weights" in parallel.offloaded),
             shards_grads=shards_grads,
             offloaded=parallel.offloaded if is_large else parallel.offloaded & {"optimizer"},
+            stays_fp32=parameter.stays_fp32,
         )
 
 

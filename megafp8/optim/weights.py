@@ -24,7 +24,8 @@ class Weights:
     def __init__(self, offsets: Offsets, storage: Storage, runtime: Runtime) -> None:
         self._offsets, self._sharing = offsets, storage.sharing
         self._kernels, self._link = runtime.kernels, runtime.link
-        self.working, self.shard = self._allocate(E4M3 if storage.fp8_weights else runtime.dtype, storage)
+        dtype = torch.float32 if storage.stays_fp32 else runtime.dtype
+        self.working, self.shard = self._allocate(E4M3 if storage.fp8_weights else dtype, storage)
         self.held, self.scales = self.shard, None
         if storage.fp8_weights:
             on_host = bool(storage.offloaded & {"weights", "optimizer"})

@@ -19,7 +19,7 @@ LARGE_ELEMENTS = 1 << 24  # Of the warm-up's large message, for which NCCL picks
 class Uses(NamedTuple):
     """What a run's steps send that its layout does not tell."""
 
-    amax_history: bool  # Delayed scaling joins its amaxes over a stage.
+    whole_stage: bool  # Delayed scaling joins its amaxes over a stage, and the global balancing loss its votes.
     tied_embedding: bool  # The pipeline's ends sum its gradient.
     gradients_in_pairs: bool
     tp_in_pairs: bool
@@ -29,7 +29,7 @@ class Uses(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> "Uses":
         return cls(
-            amax_history=config.precision.recipe == "delayed",
+            whole_stage=config.precision.recipe == "delayed" or "global_aux_loss" in config.balancing.types,
             tied_embedding=config.model.tied,
             gradients_in_pairs=config.bf16_gradients and config.parallel.grad_reduce_method == "all-to-all",
             tp_in_pairs=config.parallel.overlaps_tp,
@@ -140,7 +140,7 @@ class Grid:
         groups += [self.experts, *self.sharing(self.expert_data)]
         if uses.expert_biases or uses.muon:
             groups.append(self.etp)
-        if uses.amax_history:
+        if uses.whole_stage:
             groups.append(self.stage)
         if uses.tied_embedding:
             groups.append(self.ends)

@@ -29,9 +29,16 @@ class Totals:
 
     def read(self, group: Group, from_host: Mapping[str, float]) -> dict[str, float]:
         """The sums over the group, and those of the numbers that the host knows. On `meta` they are all zero."""
+        return self.read_with(None, group, from_host)[0]
+
+    def read_with(
+        self, table: Tensor | None, group: Group, from_host: Mapping[str, float]
+    ) -> tuple[dict[str, float], list[float]]:
+        """As `read`, and in the same message the sum of an FP64 `table` whose entries have no names, flat."""
         host = to_device(np.array(list(from_host.values()), dtype=np.float64), self._sums.device)
-        sums = group.all_reduce(torch.cat([self._sums, host])).wait()
-        return dict(zip([*self._places, *from_host], _on_host(sums), strict=True))
+        parts = [self._sums, host] if table is None else [self._sums, host, table.flatten()]
+        names, sums = [*self._places, *from_host], _on_host(group.all_reduce(torch.cat(parts)).wait())
+        return dict(zip(names, sums, strict=False)), sums[len(names) :]
 
 
 class Maxima:

@@ -227,6 +227,48 @@ class SampleCalls(GroupedSamples):
         margin = 1 + count // 8
         return torch.randint(-margin, count + margin, shape, generator=self.generator, dtype=torch.int32)
 
+    def logits(self, experts: int) -> Tensor:
+        """In eighths, so that many are tied, and the rest too far apart for a score's last bit to change a choice."""
+        return self.normal(self.rows, experts, dtype=FP32, spread=12).round_().div_(8)
+
+    def route(self) -> Calls:
+        """Each score; a bias and groups; more experts than a warp has lanes; and logits that are not finite."""
+        for score, experts, k, groups, kept, by_scores, normalised in (
+            ("softmax", 8, 2, 1, 1, False, True),
+            ("softmax", 70, 7, 7, 3, False, False),
+            ("sigmoid", 160, 8, 8, 4, True, True),
+            ("sqrtsoftplus", 5, 1, 1, 1, True, False),
+            ("sigmoid", 3, 3, 1, 1, False, True),
+        ):
+            logits, bias = self.logits(experts), self.normal(experts, dtype=FP32, spread=0.3) if by_scores else None
+            if experts == 3:
+                logits[::3, 0], logits[::2, 1], logits[::5, 2] = torch.nan, torch.inf, -torch.inf
+            chosen, weights = self.indices(self.rows, k, count=9), self.normal(self.rows, k, dtype=FP32)
+            counts = self.indices(experts, count=9), self.indices(self.rows // 5 + 2, experts, count=9)
+            rule = score, by_scores, groups, kept, normalised, 2.5
+            yield logits, bias, *rule, 3, 5, chosen, weights, *(counts if k > 1 else (None, None))
+
+    def route_backward(self) -> Calls:
+        for score, experts, k, normalised, losses in (
+            ("softmax", 8, 2, True, 1),
+            ("softmax", 70, 7, False, None),
+            ("sigmoid", 160, 8, True, 3),
+            ("sqrtsoftplus", 5, 2, True, 2),
+            ("sqrtsoftplus", 5, 1, False, 0),
+        ):
+            logits, weights_grad = self.logits(experts), self.normal(self.rows, k, dtype=FP32)
+            chosen = self.logits(experts).topk(k).indices.int()
+            prices = self.normal(self.rows // 5 + 2, losses * experts, dtype=FP32).abs_() if losses else None
+            factors = terms = None
+            if losses is not None:
+                factors, terms = self.normal(losses + 1, dtype=FP32), self.normal(self.rows, losses + 1, dtype=FP32)
+            grad = self.normal(self.rows, experts)
+            yield logits, chosen, weights_grad, score, normalised, 2.5, 3, 5, prices, factors, grad, terms
+
+    def sinkhorn(self) -> Calls:
+        for experts in (4, 70) if self.rows else ():
+            yield self.normal(self.rows, experts, dtype=FP32), self.normal(experts, dtype=FP32)
+
     def sort_pairs(self) -> Calls:
         """With and without padding; with more experts than pairs; and with one expert that gets all."""
         for k, experts, alignment, favoured in (3, 5, 16, False), (2, 300, 0, False), (1, 4, GROUP, True):
