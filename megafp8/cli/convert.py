@@ -35,6 +35,9 @@ class MegatronRun:
     use_distributed_optimizer: bool | None = flag(
         None, "Write its state for Megatron's distributed optimizer; as in the source's run if unset.", negatable=True
     )
+    expert_model_parallel_size: int | None = flag(
+        None, "Write its state for a run with this EP, where all above 1 are alike; the source's if unset.", at_least=1
+    )
     adam_beta1: float | None = flag(
         None, "Replaces the run's, which Megatron takes from the export.", at_least=0, below=1
     )
@@ -68,6 +71,8 @@ def main(argv: Sequence[str]) -> None:
     chosen = None if options.no_tokenizer else chosen_tokenizer(build(TokenizerConfig, given), given, checkpoint)
     tokenizer, file_bytes = chosen[1] if chosen else None, round(options.max_shard_gb * 1e9)
     notes = list(checkpoint.notes)
+    if options.to == "megatron" and "expert_model_parallel_size" in run and not checkpoint.model.num_experts:
+        notes.append("--expert-model-parallel-size has no effect on a dense model")
     if options.to == "hf":
         from megafp8.formats.huggingface.export import export as to_hf
 

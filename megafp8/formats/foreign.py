@@ -77,8 +77,8 @@ class Stock:
         width = model.hidden_size
         find("embedding.weight", (model.vocabulary, width))
         find("layers.0.q.weight", (model.num_attention_heads * model.head_size, width))
-        first_of_mlp = "gate" if model.swiglu else "up"
-        find(f"layers.{model.num_layers - 1}.{first_of_mlp}.weight", (model.ffn_size, width))
+        for name, rows in _rows_of_mlps(model).items():
+            find(name, (rows, width))
         tensors = {name: find(name, shape) for name, shape in logical_shapes(model).items()}
         self.require_all_taken()
         return tensors
@@ -90,8 +90,24 @@ class Stock:
                 unused += f" and {len(others)} more"
             raise UserError(
                 f"{self._path} holds {unused}, for which the model that its settings describe has no place. "
-                "megafp8 reads only dense GPT and Llama models."
+                "megafp8 reads only GPT and Llama models, with or without experts."
             )
+
+
+def _rows_of_mlps(model: ModelConfig) -> dict[str, int]:
+    """For each layer, of the matrices that prove its MLP's sizes."""
+    first = "gate" if model.swiglu else "up"
+    routed = {
+        "router": model.num_experts or 0,
+        f"experts.{(model.num_experts or 0) - 1}.{first}": model.expert_ffn_size,
+    }
+    if model.moe_shared_expert_intermediate_size:
+        routed[f"shared.{first}"] = model.moe_shared_expert_intermediate_size
+    return {
+        f"layers.{layer}.{part}.weight": rows
+        for layer, has_experts in enumerate(model.expert_layers)
+        for part, rows in (routed if has_experts else {first: model.ffn_size}).items()
+    }
 
 
 def largest_difference(one: Lazy, other: Lazy) -> float:

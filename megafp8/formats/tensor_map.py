@@ -7,24 +7,34 @@ from typing import NamedTuple
 from megafp8.checkpoint.lazy import Lazy, interleaved, stripes, transposed
 
 Take = Callable[[str, tuple[int, ...]], Lazy]  # Gives the tensor of this key, which must have this shape.
+EXPERT_BIAS = "expert_bias"  # The router's third kind of tensor. It is FP32 in any model, and no optimizer has it.
 
 
 class NameParts(NamedTuple):
-    """`layers.3.q.weight` has layer 3, part "q" and kind "weight"."""
+    """`layers.3.q.weight` has layer 3, part "q" and kind "weight".
+
+    `layers.3.experts.17.up.weight` also has expert 17, and its part is "experts.up".
+    """
 
     layer: int | None  # None outside the blocks.
     part: str
     kind: str
+    expert: int | None
 
 
 def split_name(name: str) -> NameParts:
-    *block, part, kind = name.split(".")
-    return NameParts(layer=int(block[1]) if block else None, part=part, kind=kind)
+    *words, kind = name.split(".")
+    layer = expert = None
+    if words[0] == "layers":
+        layer, words = int(words[1]), words[2:]
+    if words[0] == "experts":
+        expert = int(words.pop(1))
+    return NameParts(layer, ".".join(words), kind, expert)
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A line of a format's table. It stands for a weight and its bias, in every layer.
+    """A line of a format's table. It stands for a weight and its bias, in every layer and of every expert.
 
     `holds` is the logical part. For a fused tensor it is the rows that each part has in turn, as often as they fit:
     `{"q": 2, "k": 1, "v": 1}` means rows Q Q K V Q Q K V.
@@ -40,13 +50,15 @@ class Stored:
 
 
 class TensorMap:
-    def __init__(self, table: Iterable[Stored]) -> None:
+    def __init__(self, table: Iterable[Stored], kinds: Mapping[str, str] | None = None) -> None:
+        """`kinds` has the format's own words for any of ours."""
+        self._kinds = kinds or {}
         self._lines = {part: line for line in table for part in line.parts}
 
     def key(self, name: str) -> str:
         """Of the stored tensor that holds this logical one."""
-        layer, part, kind = split_name(name)
-        return self._lines[part].key.format(layer=layer, kind=kind)
+        layer, part, kind, expert = split_name(name)
+        return self._lines[part].key.format(layer=layer, expert=expert, kind=self._kinds.get(kind, kind))
 
     def find(self, name: str, shape: tuple[int, ...], take: Take) -> Lazy:
         """Reading: a logical tensor of this shape, out of the stored one."""

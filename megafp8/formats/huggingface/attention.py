@@ -10,15 +10,16 @@ from megafp8.formats.settings import MAX_STORED_SIZE, Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
+_THETAS = {"smollm3": 2e6, "mixtral": 1e6}  # The defaults that are not 10,000.
 
 
 def with_windows(model: ModelConfig, settings: Settings, family: str) -> ModelConfig:
     """Call it after `with_rope`: SmolLM3 gives its window to the layers without RoPE."""
-    if family == "llama":
+    if family in ("llama", "glm4_moe"):
         return model
     is_qwen = family.startswith("qwen")
     settings.pass_over("sliding_window", *(["max_window_layers"] if is_qwen or family == "smollm3" else []))
-    is_on = family in ("mistral", "ministral") or settings.switch("use_sliding_window")
+    is_on = family in ("mistral", "ministral", "mixtral") or settings.switch("use_sliding_window")
     if "sliding_window" not in settings.values or (is_qwen and not is_on):
         return model
     sliding = _sliding_layers(model, settings, family, is_on)
@@ -37,12 +38,18 @@ def with_windows(model: ModelConfig, settings: Settings, family: str) -> ModelCo
 
 def _sliding_layers(model: ModelConfig, settings: Settings, family: str, is_on: bool) -> list[bool]:
     layers = model.num_layers
+    if family in ("mixtral", "qwen3_moe"):
+        return [True] * layers
     if (kinds := settings.get("layer_types")) is not None:
         if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (FULL, SLIDING) for kind in kinds):
             raise settings.unsupported("layer_types", f"It needs {FULL!r} or {SLIDING!r} for each of {layers} layers.")
         return [kind == SLIDING for kind in kinds]
     if family == "smollm3":
         return [is_on and not turns for turns in model.rotary_layers]
+    if family == "qwen2_moe":
+        raise settings.unsupported(
+            "use_sliding_window", "Without layer_types, releases of transformers disagree on it."
+        )
     full = 0
     if family.startswith("qwen") and settings.get("max_window_layers") != 0:
         full = settings.count("max_window_layers", default=28)  # Despite its name, those that come first and have none.
@@ -60,9 +67,8 @@ def with_rope(model: ModelConfig, settings: Settings, family: str, notes: list[s
         raise settings.unsupported(section, "All its layers have the same RoPE.")
     if settings.values.get("rope_parameters") == settings.section(section):
         settings.pass_over("rope_parameters")
-    _holder("partial_rotary_factor", rope, settings).choice("partial_rotary_factor", 1)
-    theta = _holder("rope_theta", rope, settings).number("rope_theta", default=2e6 if family == "smollm3" else 1e4)
-    model = dataclasses.replace(model, rotary_base=theta)
+    theta = _holder("rope_theta", rope, settings).number("rope_theta", default=_THETAS.get(family, 1e4))
+    model = dataclasses.replace(model, rotary_base=theta, rotary_percent=_rotary_share(rope, settings, family))
     if family == "smollm3":
         model = dataclasses.replace(model, no_rope_freq=_no_rope_freq(settings, model.num_layers))
     kind = rope.choice("rope_type" if "rope_type" in rope.values else "type", "default", "linear", "llama3", "yarn")
@@ -77,6 +83,18 @@ def with_rope(model: ModelConfig, settings: Settings, family: str, notes: list[s
             model = _with_yarn(model, rope, original, rounds)
     notes += rope.notes_on_unread({"type": kind, "factor": 1})
     return model
+
+
+def _rotary_share(rope: Settings, settings: Settings, family: str) -> float:
+    """Only GLM's attention can turn a part of a head."""
+    key = "partial_rotary_factor"
+    holder = _holder(key, rope, settings)
+    if family != "glm4_moe":
+        return float(holder.choice(key, 1))
+    settings.pass_over(key)  # The family's default stands there, whatever the section says.
+    if holder.number(key, default=1) > 1:
+        raise holder.unsupported(key, "It may be at most 1.")
+    return holder.number(key, default=1)
 
 
 def _no_rope_freq(settings: Settings, layers: int) -> str | None:

@@ -7,6 +7,7 @@ from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
 from megafp8.formats.huggingface.attention import FULL, with_rope, with_windows
+from megafp8.formats.huggingface.experts import prediction_layers, with_experts
 from megafp8.formats.huggingface.fp8 import Block, declared_blocks
 from megafp8.formats.huggingface.other_keys import HARMLESS, NEUTRAL
 from megafp8.formats.settings import Settings
@@ -21,8 +22,36 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
     "smollm3": {"max_position_embeddings": 32768, "num_key_value_heads": 4, "tie_word_embeddings": True},
+    "mixtral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "num_experts_per_tok": 2,
+    },
+    "qwen2_moe": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 16,
+        "sliding_window": 4096,
+        "qkv_bias": True,
+        "num_experts_per_tok": 4,
+    },
+    "qwen3_moe": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "sliding_window": 4096,
+        "num_experts_per_tok": 8,
+    },
+    "glm4_moe": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.5,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+    },
 }
-_STANDARD_CLASS = re.compile(rf"({'|'.join(_DEFAULTS)})(ForCausalLM|LMHeadModel|Model)", re.IGNORECASE)
+_QKV_BIAS_KEYS = {"qwen2_moe": "qkv_bias", "glm4_moe": "attention_bias"}
+_STANDARD_CLASS = re.compile(rf"({'|'.join(_DEFAULTS).replace('_', '')})(ForCausalLM|LMHeadModel|Model)", re.IGNORECASE)
 
 
 class Description(NamedTuple):
@@ -30,6 +59,7 @@ class Description(NamedTuple):
     dropouts: Dropouts
     fp8_blocks: set[Block]  # What a scale may cover. Empty if the weights are not quantised.
     notes: list[str]  # On what the file says, and the model leaves out.
+    prediction_layers: int  # As many as this may follow the model's own layers, and are no part of it.
 
 
 def from_config(source: object, values: dict[str, Any]) -> Description:
@@ -52,8 +82,9 @@ def from_config(source: object, values: dict[str, Any]) -> Description:
     settings.pass_over("model_type", "transformers_weights", *HARMLESS)  # The second is checked against the files.
     if _has_standard_class(settings):
         settings.pass_over("architectures")
+    trailing = prediction_layers(settings, family)
     notes += settings.notes_on_unread(NEUTRAL | {"layer_types": [FULL] * model.num_layers})
-    return Description(model, dropouts, blocks, notes)
+    return Description(model, dropouts, blocks, notes, trailing)
 
 
 def _has_standard_class(settings: Settings) -> bool:
@@ -97,7 +128,7 @@ def _gpt2_dropouts(settings: Settings, notes: list[str]) -> Dropouts:
 def _llama(settings: Settings, family: str, notes: list[str]) -> ModelConfig:
     settings.choice("hidden_act", "silu", "swish")
     biased = family in ("llama", "smollm3") and settings.switch("mlp_bias")
-    if family in ("llama", "smollm3", "qwen3") and settings.switch("attention_bias") != biased:
+    if family in ("llama", "smollm3", "qwen3", "qwen3_moe") and settings.switch("attention_bias") != biased:
         key = "mlp_bias" if biased else "attention_bias"
         raise settings.unsupported(
             key, "Its blocks have a bias on every linear layer, on Q, K and V alone, or on none."
@@ -115,13 +146,14 @@ def _llama(settings: Settings, family: str, notes: list[str]) -> ModelConfig:
         ffn_hidden_size=settings.count("intermediate_size"),
         normalization="RMSNorm",
         norm_epsilon=settings.number("rms_norm_eps", default=1e-6),
-        qk_layernorm=family == "qwen3",
+        qk_layernorm=family.startswith("qwen3") or (family == "glm4_moe" and settings.switch("use_qk_norm")),
         swiglu=True,
         disable_bias_linear=not biased,
-        add_qkv_bias=family == "qwen2",
+        add_qkv_bias=settings.switch(_QKV_BIAS_KEYS[family]) if family in _QKV_BIAS_KEYS else family == "qwen2",
         untie_embeddings_and_output_weights=not settings.switch("tie_word_embeddings"),
         position_embedding_type="rope",
         max_position_embeddings=settings.count("max_position_embeddings"),
         vocabulary=settings.count("vocab_size"),
     )
-    return with_windows(with_rope(model, settings, family, notes), settings, family)
+    model = with_windows(with_rope(model, settings, family, notes), settings, family)
+    return with_experts(model, settings, family)

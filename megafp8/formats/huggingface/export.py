@@ -22,8 +22,9 @@ from megafp8.config import Config, ModelConfig
 from megafp8.errors import UserError
 from megafp8.extension.definition import NO_EXTENSION
 from megafp8.files import write_synced
-from megafp8.formats.exporting import finite, require_exportable, shared_dtype
+from megafp8.formats.exporting import finite, require_exportable, shared_dtype, written_dtype
 from megafp8.formats.huggingface import fp8
+from megafp8.formats.huggingface.experts import family_of
 from megafp8.formats.huggingface.export_config import dropout_config, to_config
 from megafp8.formats.huggingface.export_generation import generation_config, token_ids
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
@@ -67,7 +68,7 @@ def export(
     config["dtype"] = config["torch_dtype"] = str(plain_dtype).removeprefix("torch.")  # For transformers 5 and 4.
     files = tokenizer_files(tokenizer, config["model_type"]) if tokenizer else {}
     tensors = _tensors(checkpoint, plain_dtype)
-    entries = {key: _Entry([(key, plain_dtype, tensor.shape)], _chunks(tensor)) for key, tensor in tensors.items()}
+    entries = {key: _Entry([(key, tensor.dtype, tensor.shape)], _chunks(tensor)) for key, tensor in tensors.items()}
     if dtype == "fp8":
         cast, kept = _linear_keys(model, bf16_layers)
         matrices = {key: tensors[key] for key in cast}
@@ -105,13 +106,16 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Lazy]:
     model = dataclasses.replace(stored, apply_layernorm_1p=False)
     if is_gpt2(model):  # That family always has biases.
         model = dataclasses.replace(model, disable_bias_linear=False)
+    if model.num_experts and family_of(model) == "glm4_moe":  # And that one an expert bias.
+        model = dataclasses.replace(model, moe_router_enable_expert_bias=True)
     reader = weight_reader(checkpoint, model)
     present = logical_shapes(stored)
     logical = {}
     for name, shape in logical_shapes(model).items():
-        logical[name] = Lazy(shape, dtype, functools.partial(reader, name) if name in present else _zeros)
+        read = functools.partial(reader, name) if name in present else _zeros
+        logical[name] = Lazy(shape, written_dtype(name, dtype), read)
         if model.rotary_size and model.rotary_interleaved and split_name(name).part in ("q", "k", "q_norm", "k_norm"):
-            logical[name] = _paired_by_halves(logical[name], model.head_size)
+            logical[name] = _paired_by_halves(logical[name], model.head_size, model.rotary_size)
     return {key: finite(key, tensor) for key, tensor in tensor_map(model).stored(logical).items()}
 
 
@@ -119,13 +123,13 @@ def _zeros(box: Box) -> Tensor:
     return torch.zeros(box.size)
 
 
-def _paired_by_halves(tensor: Lazy, head_size: int) -> Lazy:
-    """Within each head, the even rows and then the odd ones: the pairs that Hugging Face's RoPE turns."""
+def _paired_by_halves(tensor: Lazy, head_size: int, turned: int) -> Lazy:
+    """Of each head's `turned` rows, the even rows and then the odd ones: the pairs that Hugging Face's RoPE turns."""
 
     def reordered(head: Lazy) -> Lazy:
         def read(box: Box) -> Tensor:
             rows = head.read(Box((0, *box.start[1:]), (head_size, *box.size[1:])))
-            return torch.cat([rows[0::2], rows[1::2]])[box.slices()[0]]
+            return torch.cat([rows[0:turned:2], rows[1:turned:2], rows[turned:]])[box.slices()[0]]
 
         return dataclasses.replace(head, read=read)
 

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import ModelConfig
+from megafp8.config.model import ROTARY_TYPES
 from megafp8.errors import UserError
 from megafp8.formats.huggingface.attention import FULL, SLIDING
 from megafp8.formats.huggingface.config import GPT2_ACTIVATIONS
+from megafp8.formats.huggingface.experts import FAMILIES, family_of, to_experts
 from megafp8.formats.huggingface.names import is_gpt2
 
 _MAY_HAVE_BIASES = "Llama", "SmolLM3"
@@ -30,7 +32,8 @@ def to_config(model: ModelConfig) -> dict[str, Any]:
         )
     head = "LMHeadModel" if is_gpt2(model) else "ForCausalLM"
     shared = {"vocab_size": model.vocabulary, "tie_word_embeddings": model.tied}
-    return {"architectures": [family + head], "model_type": family.lower(), **values, **shared}
+    model_type = family_of(model) if model.num_experts else family.lower()
+    return {"architectures": [family + head], "model_type": model_type, **values, **shared}
 
 
 def dropout_config(model: ModelConfig, dropouts: Dropouts) -> dict[str, float]:
@@ -63,6 +66,8 @@ def _to_gpt2(model: ModelConfig) -> _Translation:
 
 
 def _llama_family(model: ModelConfig) -> str:
+    if model.num_experts:
+        return FAMILIES[family_of(model)]
     if model.qk_layernorm:
         return "Qwen3"
     if model.add_qkv_bias and model.disable_bias_linear:
@@ -102,10 +107,10 @@ def _to_llama(model: ModelConfig) -> _Translation:
         values["no_rope_layers"] = list(map(int, model.rotary_layers))
         values["pad_token_id"] = None  # Its default is a row that a smaller vocabulary lacks.
     values |= _windows(model, family)
-    partly_rotary = 0 < model.rotary_size < model.head_size or not model.rotary_percent
+    partly_rotary = (0 < model.rotary_size < model.head_size and family != "Glm4Moe") or not model.rotary_percent
     scales_twice = model.use_rope_scaling and (model.rotary_seq_len_interpolation_factor or 1) != 1
     obstacles = {
-        "--position-embedding-type none": model.position_embedding_type == "none",
+        f"--position-embedding-type {model.position_embedding_type}": model.position_embedding_type not in ROTARY_TYPES,
         "--no-rope-freq": _skips_rope(model) and family != "SmolLM3",
         "--normalization LayerNorm": model.normalization != "RMSNorm",
         "an MLP without --swiglu": not model.swiglu,
@@ -118,7 +123,12 @@ def _to_llama(model: ModelConfig) -> _Translation:
         f"{model.num_attention_heads} heads at --hidden-size {model.hidden_size}": (
             family == "Llama" and model.hidden_size % model.num_attention_heads != 0
         ),
+        "--window-size": family == "Glm4Moe" and set(model.windows) != {None},
+        "--window-attn-skip-freq": family in ("Mixtral", "Qwen3Moe") and len(set(model.windows)) > 1,
     }
+    if model.num_experts:
+        own_values, own_obstacles = to_experts(model)
+        return _Translation(family, values | own_values, obstacles | own_obstacles)
     return _Translation(family, values, obstacles)
 
 
@@ -160,10 +170,10 @@ def _windows(model: ModelConfig, family: str) -> dict[str, Any]:
     if model.window is None or not any(sliding):
         return {}
     values: dict[str, Any] = {"sliding_window": model.window + 1}
-    if family in ("Qwen2", "Qwen3", "SmolLM3"):
+    if family.startswith("Qwen") or family == "SmolLM3":
         values["use_sliding_window"] = True
     if family in ("Qwen2", "Qwen3"):
         values["max_window_layers"] = sliding.index(True)
-    if family == "SmolLM3" or not all(sliding):
+    if family in ("SmolLM3", "Qwen2Moe") or not all(sliding):
         values["layer_types"] = [SLIDING if each else FULL for each in sliding]
     return values

@@ -33,6 +33,7 @@ NEUTRAL = {
     "rope_interleaved": False,
     "use_mrope": False,
     "use_sliding_window": False,
+    "router_jitter_noise": 0,
     "n_special": 0,
     "predict_special_tokens": True,
 }

@@ -30,12 +30,13 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
     def __init__(self, path: Path) -> None:
         self.path = path
         values = read_values(path / CONFIG)
-        self.model, self.dropouts, blocks, notes = from_config(path / CONFIG, values)
+        self.model, self.dropouts, blocks, notes, trailing = from_config(path / CONFIG, values)
         entry = _entry(path)
         # With this key, transformers reads the file that it names.
         Settings(path / CONFIG, values).choice("transformers_weights", entry.name)
         self.notes = (*_unread(entry), *notes)
         tensors = _stored(entry)
+        self._skip_layers(tensors, range(self.model.num_layers, self.model.num_layers + trailing))
         if blocks:
             tensors = decoded(path, tensors, blocks)
             self.notes += ("its FP8 weights are read times their scales, and its activations are not rounded",)
@@ -51,6 +52,17 @@ class HuggingFaceCheckpoint(ForeignCheckpoint):
             return None
         config = TokenizerConfig("HuggingFaceTokenizer", str(self.path))
         return config, build_tokenizer(config)
+
+    def _skip_layers(self, tensors: dict[str, Any], layers: range) -> None:
+        prefixes = tuple(f"{model}layers.{layer}." for layer in layers for model in ("model.", ""))
+        skipped = [key for key in tensors if key.startswith(prefixes)]
+        for key in skipped:
+            del tensors[key]
+        if skipped:
+            self.notes += (
+                f"its {len(skipped):,} tensors from layer {layers[0]} on, which predict further tokens, are neither "
+                "read nor exported",
+            )
 
     def _tie(self, tensors: dict[str, Any], embedding_key: str, head_key: str) -> None:
         """Leave only the embedding. Either of the two may be stored, or both."""

@@ -13,11 +13,12 @@ from megafp8.config.layer_patterns import pattern_of
 from megafp8.config.model import EXPERTS, ROPE_SCALING, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron import run_config
+from megafp8.formats.megatron.expert_args import with_experts
 from megafp8.formats.settings import Settings
 from megafp8.optim import Schedule
 
 # Each changes what the model computes, unless it is off. The last line's are from forks.
-_MUST_BE_OFF = """num_experts multi_latent_attention apply_residual_connection_post_layernorm qk_l2_norm use_mup
+_MUST_BE_OFF = """multi_latent_attention apply_residual_connection_post_layernorm qk_l2_norm use_mup
     attention_output_gate quick_geglu glu_linear_offset activation_func_clamp_value
     mtp_num_layers is_hybrid_model hybrid_layer_pattern hybrid_override_pattern heterogeneous_layers_config_path
     experimental_attention_variant enable_mhc_connections decoder_num_layers retro_add_retriever attn_logit_softcapping
@@ -60,7 +61,7 @@ def model_args(model: ModelConfig) -> dict[str, Any]:
     values = {field.name: getattr(model, field.name) for field in flag_fields(ModelConfig)}
     return values | {
         "ffn_hidden_size": model.ffn_size,
-        "moe_layer_freq": 1 if model.moe_layer_freq == "1" else list(map(int, model.expert_layers)),
+        "moe_layer_freq": 1 if len(set(model.expert_layers)) == 1 else list(map(int, model.expert_layers)),
         "kv_channels": model.head_size,
         "add_bias_linear": not model.disable_bias_linear,
         "add_qkv_bias": model.add_qkv_bias or not model.disable_bias_linear,
@@ -82,9 +83,7 @@ def _marks(holds: object, by_layer: list[bool]) -> list[int] | None:
 def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelConfig:
     """`before_core` says that Megatron's older model code saved it."""
     for key in _MUST_BE_OFF.split():
-        value = args.values.get(key)
-        one_expert = key == "num_experts" and value == [1]  # A dense MLP, in the releases whose argument is a list.
-        if value and not one_expert:
+        if args.values.get(key):
             raise args.unsupported(key)
     args.choice("softmax_type", "vanilla")
     args.choice("rope_type", "rope")
@@ -125,6 +124,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
         no_rope_freq=_pattern(args, "no_rope_freq", model.num_layers, nth=True),
         window_attn_skip_freq=_pattern(args, "window_attn_skip_freq", model.num_layers, nth=False),
     )
+    model = with_experts(model, args)
     return _with_yarn(model, Settings(args.source, values)) if positions == "yarn" else model
 
 

@@ -4,7 +4,10 @@ The index is the pickle `.metadata`. Its `state_dict_metadata` gives each whole 
 chunks. Its `storage_data` gives each chunk's blob: a `.distcp` file, with an offset and a length in it.
 """
 
+import bisect
 import functools
+import itertools
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -20,7 +23,7 @@ from megafp8.config import Config
 from megafp8.errors import DamagedCheckpoint, UserError
 from megafp8.formats.megatron.args import saved_args
 from megafp8.formats.megatron.buckets import BUCKET_KEY, BucketId, Buckets
-from megafp8.formats.megatron.names import LAYERS, WEIGHTS, State, canonical
+from megafp8.formats.megatron.names import EXPERTS, LAYERS, STACKED_EXPERTS, WEIGHTS, State, canonical
 from megafp8.formats.megatron.reader import MegatronCheckpoint
 from megafp8.formats.pickles import load_pickle
 from megafp8.formats.settings import MAX_STORED_LAYERS, Settings, read_values
@@ -28,6 +31,7 @@ from megafp8.formats.torch_file import load_saved
 from megafp8.parallel import Box
 
 INDEX, BACKEND, COMMON = ".metadata", "metadata.json", "common.pt"
+MAX_STORED_EXPERTS = 1_000_000  # In all layers together.
 
 _KINDS = {"fp32_param": MASTER, "param": MASTER}
 # The step count and the loss scale, of which each rank with buckets saves a copy.
@@ -70,7 +74,7 @@ def _stored_tensors(path: Path, entries: dict[str, Any], blobs: dict[tuple[str, 
             continue
         chunks = [(Box(each.offsets, each.sizes), _chunk(path, blobs[key, each.offsets])) for each in described.chunks]
         if bucket:
-            read = functools.partial(_read_bucket, path, chunks)
+            read = functools.partial(_read_bucket, path, sorted(chunks, key=_first_element))
             kind = _KINDS.get(bucket["kind"], bucket["kind"])
             buckets[BucketId.of(bucket)][kind] = Lazy(described.size, _dtype(described), read)
         elif named:
@@ -109,9 +113,15 @@ def _chunk(path: Path, blob: Any) -> Read:
 
 
 def _read_bucket(path: Path, chunks: list[tuple[Box, Read]], box: Box) -> Tensor:
-    """Its chunks need not cover the gaps between its parameters."""
+    """Its chunks need not cover the gaps between its parameters. They are in order, and may be thousands."""
+    first = max(0, bisect.bisect_right(chunks, box.start[0], key=_first_element) - 1)
+    end = bisect.bisect_left(chunks, box.stop[0], key=_first_element)
     with parsing(path / INDEX):
-        return assemble(box, chunks)
+        return assemble(box, chunks[first:end])
+
+
+def _first_element(chunk: tuple[Box, Read]) -> int:
+    return chunk[0].start[0]
 
 
 def _dtype(described: Any) -> torch.dtype:
@@ -120,22 +130,40 @@ def _dtype(described: Any) -> torch.dtype:
 
 
 def _tensors(name: str, described: Any, chunks: list[tuple[Box, Read]]) -> dict[str, Lazy]:
-    """One tensor, or one for each layer where the key has no layer number and the first axis is the layer."""
+    """One tensor, or a stack of them: a key without the number of the layer, or of the expert, has an axis for it."""
     shape, dtype = described.size, _dtype(described)
     if sum(box.numel for box, _ in chunks) != Box.whole(shape).numel:
         return {}  # The chunks do not tile it, so it is no plain tensor.
     if len({box.start for box, _ in chunks}) < len(chunks):
         raise ValueError(f"two chunks of {name} start at one place")
-    if not name.startswith(LAYERS) or name.removeprefix(LAYERS)[0].isdecimal():
-        return {name: Lazy(shape, dtype, lambda box: assemble(box, chunks))}
+    numbered = {}  # For each of those axes, the text in the key and the text that its number will follow.
+    if name.startswith(LAYERS) and not name.removeprefix(LAYERS)[0].isdecimal():
+        numbered[LAYERS] = LAYERS
+        if shape[0] > MAX_STORED_LAYERS:
+            raise ValueError(f"{name} has {shape[0]:,} layers, and a model may have at most {MAX_STORED_LAYERS:,}")
+    if STACKED_EXPERTS in name:
+        numbered[STACKED_EXPERTS] = EXPERTS
+    axes = len(numbered)
+    if (count := math.prod(shape[:axes])) > MAX_STORED_EXPERTS:
+        raise ValueError(f"{name} has {count:,} experts, and a model may have at most {MAX_STORED_EXPERTS:,}")
+    tensors = {}
+    for index, own in _by_index(chunks, shape[:axes]).items():
+        key = name
+        for (text, prefix), number in zip(numbered.items(), index, strict=True):
+            key = key.replace(text, f"{prefix}{number}.")
+        tensors[key] = Lazy(shape[axes:], dtype, functools.partial(_read_in_stack, own, index))
+    return tensors
 
-    if shape[0] > MAX_STORED_LAYERS:
-        raise ValueError(f"{name} has {shape[0]:,} layers, and a model may have at most {MAX_STORED_LAYERS:,}")
 
-    def read(layer: int, box: Box) -> Tensor:
-        return assemble(Box((layer, *box.start), (1, *box.size)), chunks)[0]
+def _by_index(chunks: list[tuple[Box, Read]], stack: tuple[int, ...]) -> dict[tuple[int, ...], list[tuple[Box, Read]]]:
+    """The chunks of each tensor in a stack of this shape, so that a read need not look through all the others."""
+    found: dict[tuple[int, ...], list[tuple[Box, Read]]] = {at: [] for at in itertools.product(*map(range, stack))}
+    for box, read in chunks:
+        for index in itertools.product(*map(range, box.start[: len(stack)], box.stop)):
+            found[index].append((box, read))
+    return found
 
-    return {
-        name.replace(LAYERS, f"{LAYERS}{layer}."): Lazy(shape[1:], dtype, functools.partial(read, layer))
-        for layer in range(shape[0])
-    }
+
+def _read_in_stack(chunks: list[tuple[Box, Read]], index: tuple[int, ...], box: Box) -> Tensor:
+    ones = (1,) * len(index)
+    return assemble(Box((*index, *box.start), (*ones, *box.size)), chunks).reshape(box.size)

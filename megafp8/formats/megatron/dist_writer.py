@@ -20,7 +20,7 @@ from megafp8.parallel import Box
 
 _CHUNKS_A_BLOB = 4  # Megatron compares each shard that it wants with every blob of the tensor, so they should be few.
 
-Stacked = Lazy | list[Lazy]  # A list has one for each layer, and the layer becomes the first axis.
+Stacked = dict[tuple[int, ...], Lazy]  # By the index in the leading axes: none, the layer, the expert, or those two.
 
 
 class _Blob(NamedTuple):
@@ -29,7 +29,7 @@ class _Blob(NamedTuple):
     key: dcp.MetadataIndex
     tensor: Lazy
     box: Box
-    size: tuple[int, ...]  # That of the box, with an axis for the layer if the tensor is stacked.
+    size: tuple[int, ...]  # That of the box, after an axis of length 1 for each of the stack's.
 
     @property
     def size_bytes(self) -> int:
@@ -70,17 +70,17 @@ def write_torch_dist(folder: Path, tensors: Mapping[str, Stacked], objects: Mapp
 
 def _planned(key: str, stacked: Stacked) -> tuple[dcp.TensorStorageMetadata, list[_Blob]]:
     """A tensor's entry in the index, and its blobs."""
-    layers = stacked if isinstance(stacked, list) else [stacked]
-    dtype, blobs = layers[0].dtype, []
+    blobs = []
     chunks: list[dcp.ChunkStorageMetadata] = []
-    for layer, tensor in enumerate(layers):
+    for leading, tensor in stacked.items():
         for box in row_chunks(tensor.shape, _CHUNKS_A_BLOB):
-            place = Box((layer, *box.start), (1, *box.size)) if isinstance(stacked, list) else box
+            place = Box((*leading, *box.start), (1,) * len(leading) + box.size)
             index = dcp.MetadataIndex(key, place.start, len(chunks))
             chunks.append(dcp.ChunkStorageMetadata(torch.Size(place.start), torch.Size(place.size)))
             blobs.append(_Blob(index, tensor, box, place.size))
-    shape = (len(layers), *layers[0].shape) if isinstance(stacked, list) else stacked.shape
-    return dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(shape), chunks), blobs
+    last = max(stacked)
+    shape = torch.Size([*(number + 1 for number in last), *stacked[last].shape])
+    return dcp.TensorStorageMetadata(dcp.TensorProperties(stacked[last].dtype), shape, chunks), blobs
 
 
 def _by_file(blobs: list[_Blob], file_bytes: int) -> Iterator[list[_Blob]]:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,22 +18,24 @@ from megafp8.checkpoint.manifest import TOKENIZER
 from megafp8.checkpoint.new_folder import staged_folder
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.files import open_synced, sync_folder, write_synced
-from megafp8.formats.exporting import finite, require_exportable, shared_dtype
+from megafp8.formats.exporting import finite, require_exportable, shared_dtype, written_dtype
 from megafp8.formats.megatron.args import model_args
 from megafp8.formats.megatron.dist import COMMON
 from megafp8.formats.megatron.dist_writer import Stacked, write_torch_dist
 from megafp8.formats.megatron.export_flags import Flags, command_line, model_flags
 from megafp8.formats.megatron.export_run import Form, exported_run
-from megafp8.formats.megatron.names import LAYERS, tensor_map
+from megafp8.formats.megatron.names import EXPERTS, LAYERS, LONE_NORM, STACKED_EXPERTS, second_names, tensor_map
 from megafp8.formats.megatron.progress import RELEASE
 from megafp8.formats.megatron.tokenizer import exported_tokenizer
+from megafp8.formats.tensor_map import EXPERT_BIAS, split_name
 from megafp8.model.runtime import DTYPES
 from megafp8.optim.slots import weights_by_slot
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 # The arguments of a checkpoint that one process saved, without the state of its random generators.
 _WRITER = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "no_save_rng": True}
-_SAVED_PARSED = "window_size", "no_rope_freq", "window_attn_skip_freq"  # Text only on a command line.
+_SAVED_PARSED = "window_size", "no_rope_freq", "window_attn_skip_freq", "moe_layer_freq"  # Text only in flags.
+_LAYER, _EXPERT = (re.compile(rf"{re.escape(prefix)}(\d+)\.") for prefix in (LAYERS, EXPERTS))
 
 
 class Exported(NamedTuple):
@@ -79,8 +82,8 @@ def export(
 def _tensors(checkpoint: Checkpoint, dtype: torch.dtype, form: Form | None) -> dict[str, Stacked]:
     """Beside the optimizer's state, the weights are its masters once rounded, as they are after any step."""
     masters = f"{MASTER}/" if form and checkpoint.has_masters else ""
-    shapes = checkpoint.shapes()
-    tensors = _stacked(checkpoint, masters, shapes, dtype)
+    tensors = _stacked(checkpoint, masters, checkpoint.shapes(), dtype)
+    shapes = {name: shape for name, shape in checkpoint.shapes().items() if split_name(name).kind != EXPERT_BIAS}
     slots = weights_by_slot(shapes, checkpoint.uses_muon) if form else {}
     kinds = {slot: (f"{slot}/", names) for slot, names in slots.items()}
     if form and form.value:
@@ -92,27 +95,56 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype, form: Form | None) -> d
 
 
 def _stacked(checkpoint: Checkpoint, prefix: str, names: Iterable[str], dtype: torch.dtype) -> dict[str, Stacked]:
-    """These logical tensors with this prefix, under keys without the layers' numbers."""
-    shapes = checkpoint.shapes()
-    logical = {
-        name: finite(prefix + name, Lazy(shapes[name], dtype, functools.partial(checkpoint.read, prefix + name)))
-        for name in names
-    }
-    single: dict[str, Stacked] = {}
-    layers = defaultdict(list)
-    for key, tensor in tensor_map(checkpoint.model).stored(logical).items():
-        if key.startswith(LAYERS):
-            layers[LAYERS + key.removeprefix(LAYERS).partition(".")[2]].append(tensor)
-        else:
-            single[key] = tensor
-    return {**single, **layers}
+    """These logical tensors with this prefix, under the keys of their stacks."""
+    model, shapes, logical = checkpoint.model, checkpoint.shapes(), {}
+    for name in names:
+        read = functools.partial(checkpoint.read, prefix + name)
+        logical[name] = finite(prefix + name, Lazy(shapes[name], written_dtype(name, dtype), read))
+    stored = tensor_map(model).stored(logical)
+    stored |= {second: stored[key] for key, second in second_names(model).items() if key in stored}
+    stacks: dict[str, Stacked] = defaultdict(dict)
+    stacks_layers = _stacks_layers(model)
+    for key, tensor in stored.items():
+        stack, index = _place(key, stacks_layers)
+        stacks[stack][index] = tensor
+    return stacks
+
+
+def _stacks_layers(model: ModelConfig) -> bool:
+    """Megatron numbers its layers' keys instead where only some have experts."""
+    return not model.num_experts or all(model.expert_layers)
+
+
+def _place(key: str, stacks_layers: bool) -> tuple[str, tuple[int, ...]]:
+    """The key without the numbers that are axes, and those numbers."""
+    index = []
+    if stacks_layers and (layer := _LAYER.match(key)):
+        index.append(int(layer[1]))
+        key = _LAYER.sub(LAYERS, key)
+    if expert := _EXPERT.search(key):
+        index.append(int(expert[1]))
+        key = _EXPERT.sub(STACKED_EXPERTS, key)
+    return key, tuple(index)
 
 
 def _extra_states(model: ModelConfig) -> list[str]:
     """Megatron wants one for each linear layer, and Transformer Engine for each norm that stands alone."""
-    modules = ["self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2"]
-    if model.qk_layernorm:
-        modules += ["self_attention.q_layernorm", "self_attention.k_layernorm"]
-    count = model.num_layers
-    keys = [f"{LAYERS}{module}._extra_state/shard_{layer}_{count}" for module in modules for layer in range(count)]
-    return [*keys, "decoder.final_layernorm._extra_state/shard_0_1"]
+    attention = ["linear_qkv", "linear_proj", *(["q_layernorm", "k_layernorm"] if model.qk_layernorm else [])]
+    mlps = [f"{EXPERTS}{expert}." for expert in range(model.num_experts or 0)]
+    if model.moe_shared_expert_intermediate_size:
+        mlps.append("mlp.shared_experts.")
+    stacks: dict[str, list[tuple[int, ...]]] = defaultdict(list, {"decoder.final_layernorm.": [(0,)]})
+    stacks_layers = _stacks_layers(model)
+    for layer, has_experts in enumerate(model.expert_layers):
+        modules = [f"self_attention.{module}." for module in attention]
+        modules += [f"{mlp}linear_fc{number}." for mlp in (mlps if has_experts else ["mlp."]) for number in (1, 2)]
+        if has_experts:
+            modules.append(LONE_NORM)
+        for module in modules:
+            stack, index = _place(f"{LAYERS}{layer}.{module}", stacks_layers)
+            stacks[stack].append(index or (0,))
+    keys = []
+    for stack, indices in stacks.items():
+        counts = ".".join(str(number + 1) for number in indices[-1])
+        keys += [f"{stack}_extra_state/shard_{'.'.join(map(str, index))}_{counts}" for index in indices]
+    return keys

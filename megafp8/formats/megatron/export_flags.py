@@ -9,7 +9,7 @@ from megafp8.config import Config, ModelConfig, PrecisionConfig
 from megafp8.config.config import sections
 from megafp8.config.data import DEFAULT_SPLIT
 from megafp8.config.flags import build, changed_flags, flag_fields, spelling
-from megafp8.config.layer_patterns import pattern_of
+from megafp8.config.layer_patterns import expert_pattern, pattern_of
 from megafp8.config.model import REPLACED_BY_YARN, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron.reader import MegatronCheckpoint
@@ -20,7 +20,7 @@ Flags = dict[str, Any]  # By field name.
 # Megatron holds these at their defaults.
 _FIXED = ("rope_scaling_original_context", "rope_scaling_low_freq_factor", "rope_scaling_high_freq_factor")
 _WHOLE_NUMBERS = ("rotary_base", "rotary_seq_len_interpolation_factor")
-_RUN_SECTIONS = ("random", "precision", "optimizer", "muon", "batch", "data", "fim")
+_RUN_SECTIONS = ("random", "precision", "optimizer", "muon", "balancing", "batch", "data", "fim")
 # Of those sections. The schedule gives the run's length, and the rest choose how it is stored or started.
 _LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embedding_init_method_std
     init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers
@@ -48,6 +48,8 @@ def model_flags(model: ModelConfig) -> Flags:
     if has_yarn:  # Megatron has no defaults for some of these.
         flags |= {name: getattr(model, name) for name in YARN}
         flags["no_yarn_correction_range_round_to_int"] = not model.yarn_correction_range_round_to_int
+    if model.num_experts:  # Megatron's router would otherwise compute in the activations' type.
+        flags |= {"moe_layer_freq": expert_pattern(model.expert_layers), "moe_router_dtype": "fp32"}
     return flags | {
         "no_rope_freq": pattern_of([bool(model.rotary_size) and not each for each in model.rotary_layers], nth=True),
         "window_attn_skip_freq": pattern_of([window == model.window for window in model.windows], nth=False),
@@ -92,10 +94,14 @@ def run_flags(recorded: Flags) -> Flags:
         names = [name for name in names if "fp8" not in name]
     if recorded.get("optimizer") != "muon":
         names = [name for name in names if not name.startswith("muon_")]
+    if not recorded.get("num_experts"):
+        names = [name for name in names if not name.startswith("moe_")]
     flags = {name: recorded[name] for name in names if recorded.get(name, defaults[name]) not in (defaults[name], [])}
     if steps := flags.get("step_batch_size_schedule"):  # Megatron takes it as one word, and in place of the batch size.
         flags["step_batch_size_schedule"] = steps if isinstance(steps, str) else " ".join(steps)
         flags.pop("global_batch_size", None)
+    if "moe_expert_capacity_factor" in flags:  # Its default dispatcher is not made for dropping tokens.
+        flags["moe_token_dispatcher_type"] = "alltoall"
     if flags.get("data_args_path"):  # Megatron has this default only for --data-path.
         flags.setdefault("split", DEFAULT_SPLIT)
     return flags | {name: recorded[name] for name in ("eval_iters", "eval_interval") if name in recorded}

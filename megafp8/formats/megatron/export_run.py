@@ -1,5 +1,6 @@
 """What Megatron needs beside the tensors to go on with a run: counters, scheduler and optimizer groups."""
 
+import copy
 import dataclasses
 import enum
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from megafp8.optim.loss_scale import LossScale
 from megafp8.optim.slots import weights_by_slot
 
 _SHARDING = "fully_reshardable"  # The distributed optimizer's one form that loads at any layout.
+_EP = "expert_model_parallel_size"
 _ONLY_ADAMS = "betas", "eps", "step", "bias_correction", "decoupled_weight_decay"  # Of the fields of a group.
 
 
@@ -83,6 +85,8 @@ def exported_run(checkpoint: Checkpoint, given: Flags) -> ExportedRun:
     run.form = Form.of(flags)
     run.flags["use_distributed_optimizer"] = run.form is Form.DISTRIBUTED
     run.common["optimizer"] = _optimizer_state(run.form, schedule, progress, flags)
+    if checkpoint.model.num_experts:
+        _fit_to_expert_ranks(run, checkpoint, flags, given)
     sharding = {"distrib_optim_sharding_type": _SHARDING} if run.form is Form.DISTRIBUTED else {}
     run.common["content_metadata"] = sharding | {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if unknown := [spelling(name) for name in ("adam_beta1", "adam_beta2", "adam_eps") if name not in flags]:
@@ -103,6 +107,30 @@ def _why_no_state(checkpoint: Checkpoint) -> str | None:
     if any(f"{slot}/{name}" not in stored for slot, names in slots.items() for name in names):
         return "frozen tensors have none, and Megatron trains them all"
     return None
+
+
+def _fit_to_expert_ranks(run: ExportedRun, checkpoint: Checkpoint, flags: Flags, given: Flags) -> None:
+    """At any EP above 1 Megatron gives the routed experts a second optimizer, and then it loads only a chain of two."""
+    ranks = flags.get(_EP, 1)
+    if (checkpoint.model.num_experts or 0) % ranks:
+        raise UserError(f"{spelling(_EP)} {ranks} does not divide the model's {checkpoint.model.num_experts} experts.")
+    if ranks > 1 and checkpoint.uses_muon:
+        if _EP in given:
+            raise UserError(f"Muon's state cannot be written for {spelling(_EP)} {ranks}. Drop that flag.")
+        run.notes.append(f"the run had {spelling(_EP)} {ranks}, but Muon's state is written for a run without it")
+    elif ranks > 1:
+        dense, routed = run.common["optimizer"], copy.deepcopy(run.common["optimizer"])
+        inner = routed.get("optimizer", routed)
+        decayed, *_, undecayed = inner["param_groups"]
+        groups = [decayed] if checkpoint.model.disable_bias_linear else [decayed, undecayed]
+        inner["param_groups"] = [group | {"is_expert_parallel": True} for group in groups]
+        run.common["optimizer"] = {0: dense, 1: routed}
+        run.flags[_EP] = ranks
+        run.notes.append(f"Megatron loads the optimizer's state at any {spelling(_EP)} above 1; for 1, give that here")
+    elif not checkpoint.uses_muon:
+        run.notes.append(f"Megatron loads the optimizer's state only at {spelling(_EP)} 1; for more, give that here")
+    else:
+        run.notes.append(f"Megatron loads Muon's state only at {spelling(_EP)} 1")
 
 
 def _notes_on_muon(recorded: Flags, given: Flags) -> list[str]:

@@ -3,8 +3,10 @@
 import functools
 
 from megafp8.config import Config
+from megafp8.config.balancing import WITHOUT_EXPERTS
 from megafp8.config.flags import spelling
-from megafp8.config.megatron import MegatronParser, table
+from megafp8.config.megatron import MegatronParser, Rule, table
+from megafp8.formats.megatron.expert_args import has_experts
 from megafp8.formats.settings import Settings
 
 # Most arguments are named after their flags. These are not, and none of them needs a word.
@@ -46,12 +48,22 @@ def notes_on_unknown(args: Settings) -> tuple[str, ...]:
     """Also on switches that are on, though their flags are refused here. What is off, zero or empty does nothing."""
     values = {str(key): value for key, value in args.values.items() if value}
     named = {key: value for key, value in values.items() if not is_known(key) or (value is True and _is_refused(key))}
+    if has_experts(args):
+        named |= {key: value for key, value in values.items() if _needs_dense_model(key)}
     return tuple(Settings(args.source, named).notes_on_unread(neutral={}))
 
 
 def _is_refused(key: str) -> bool:
-    rule = None if spelling(key) in _our_flags() else table("train").rule(spelling(key))
-    return rule is not None and rule.refused
+    return (rule := _rule(key)) is not None and rule.refused
+
+
+def _needs_dense_model(key: str) -> bool:
+    """Whether its flag is passed over only because a dense model has no use for it."""
+    return (rule := _rule(key)) is not None and rule.reason == WITHOUT_EXPERTS
+
+
+def _rule(key: str) -> Rule | None:
+    return None if spelling(key) in _our_flags() else table("train").rule(spelling(key))
 
 
 @functools.cache

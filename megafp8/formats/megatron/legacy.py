@@ -1,4 +1,4 @@
-"""Megatron-LM's legacy files: one `torch.save` for each tensor- and pipeline-parallel rank."""
+"""Megatron-LM's legacy files: one `torch.save` for each tensor-, pipeline- and expert-parallel rank."""
 
 import itertools
 import re
@@ -12,13 +12,17 @@ from megafp8.checkpoint.lazy import Lazy
 from megafp8.checkpoint.reading import parsing
 from megafp8.errors import UserError
 from megafp8.formats.megatron.args import saved_args
-from megafp8.formats.megatron.names import WEIGHTS, State, canonical, from_shards
+from megafp8.formats.megatron.expert_args import has_experts
+from megafp8.formats.megatron.names import EXPERTS, WEIGHTS, State, canonical, from_shards, is_routed
 from megafp8.formats.megatron.reader import MegatronCheckpoint
+from megafp8.formats.settings import Settings
+from megafp8.formats.tensor_map import EXPERT_BIAS
 from megafp8.formats.torch_file import load_saved
 from megafp8.optim.adamw import MOMENTS
 
 _FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
+_EXPERT = re.compile(rf"(?<={re.escape(EXPERTS)})\d+")
 _WORDS = re.compile(r"word_embeddings|output_layer")
 
 
@@ -26,6 +30,37 @@ class _Weight(NamedTuple):
     chunk: State  # The virtual stage that holds it.
     key: str
     shape: tuple[int, ...]
+
+
+class _Layout(NamedTuple):
+    tp: int
+    pp: int
+    etp: int
+    ep: int
+    local_experts: int
+
+    @classmethod
+    def of(cls, args: Settings) -> "_Layout":
+        tp, pp = args.count("tensor_model_parallel_size"), args.count("pipeline_model_parallel_size", default=1)
+        if not has_experts(args):
+            args.choice("expert_model_parallel_size", 1)
+            return cls(tp, pp, etp=tp, ep=1, local_experts=0)
+        args.choice("moe_extended_tp", False)
+        etp, ep = args.count("expert_tensor_parallel_size", default=tp), args.count("expert_model_parallel_size", 1)
+        if tp % etp:
+            raise args.unsupported("expert_tensor_parallel_size", "Several ranks wrote to each file. Use torch_dist.")
+        return cls(tp, pp, etp, ep, local_experts=args.count("num_experts") // ep if ep > 1 else 0)
+
+    def folder(self, rank: int, stage: int) -> str:
+        name = f"mp_rank_{rank % self.tp:02d}"
+        if self.pp > 1:
+            name += f"_{stage:03d}"
+        if self.ep > 1:
+            name += f"_{rank // self.etp % self.ep:03d}"
+        return name
+
+    def __str__(self) -> str:
+        return f"TP {self.tp}, PP {self.pp} and EP {self.ep}" if self.ep > 1 else f"TP {self.tp} and PP {self.pp}"
 
 
 def open_legacy(path: Path) -> MegatronCheckpoint:
@@ -38,30 +73,34 @@ def open_legacy(path: Path) -> MegatronCheckpoint:
                 f"{path} has checkpoint_version {version}, whose Q, K and V are in an older order. "
                 "Load and save it once with Megatron-LM."
             )
-        args.choice("expert_model_parallel_size", 1)
-        tp = args.count("tensor_model_parallel_size")
-        pp = args.count("pipeline_model_parallel_size", default=1)
-        unread = set(folders)
-        ranks = []
-        for rank in range(tp):
-            stages = []
-            for stage in range(pp):
-                folder = f"mp_rank_{rank:02d}_{stage:03d}" if pp > 1 else f"mp_rank_{rank:02d}"
-                stages.append(_chunks(path / folder / _FILE))
-                unread.discard(folder)
-            ranks.append(_all_stages(stages))
-        state: State = {}
-        for kind in ranks[0]:
-            if all(kind in rank for rank in ranks):
-                keys = dict.fromkeys(key for rank in ranks for key in rank[kind])
-                state[kind] = {key: _joined(path, key, [rank[kind].get(key) for rank in ranks]) for key in keys}
+        layout = _Layout.of(args)
+        state, read = _whole_state(path, layout, args.switch("swiglu"))
         before_core = "language_model" in common.get("model", common.get("model0"))
-        checkpoint = MegatronCheckpoint(
-            path, "Megatron legacy", args, common, state, shards=tp, before_core=before_core
-        )
-    if unread:
-        checkpoint.notes += (f"it was saved at TP {tp} and PP {pp}, so {', '.join(sorted(unread))} was not read",)
+        checkpoint = MegatronCheckpoint(path, "Megatron legacy", args, common, state, before_core=before_core)
+    if unread := sorted(set(folders) - read):
+        checkpoint.notes += (f"it was saved at {layout}, so {', '.join(unread)} was not read",)
     return checkpoint
+
+
+def _whole_state(path: Path, layout: _Layout, swiglu: bool) -> tuple[State, set[str]]:
+    """With the folders that it came from. The ranks of one stage count from 0, both for TP and for the experts."""
+    ranks, read = [], set()
+    for rank in range(max(layout.tp, layout.etp * layout.ep)):
+        stages = []
+        for stage in range(layout.pp):
+            stages.append(_chunks(path / layout.folder(rank, stage) / _FILE))
+            read.add(layout.folder(rank, stage))
+        ranks.append(_all_stages(stages))
+    state: State = {}
+    for kind in ranks[0]:
+        if all(kind in rank for rank in ranks):
+            tensors = [rank[kind] for rank in ranks]
+            state[kind] = _joined(path, tensors[: layout.tp], swiglu, routed=False)
+            for ep_rank in range(layout.ep):
+                own = _joined(path, tensors[ep_rank * layout.etp :][: layout.etp], swiglu, routed=True)
+                first = ep_rank * layout.local_experts
+                state[kind] |= {_renumbered(key, _EXPERT, first): tensor for key, tensor in own.items()}
+    return state, read
 
 
 def _chunks(path: Path) -> list[State]:
@@ -74,7 +113,18 @@ def _chunks(path: Path) -> list[State]:
         chunks = [
             {WEIGHTS: canonical(dict(_flattened(content[key], prefix="", seen=set())))} for key in keys or ["model"]
         ]
-        _add_optimizer_state(chunks, content.get("optimizer") or {})
+        saved = content.get("optimizer") or {}
+        weights = [
+            _Weight(chunk, key, tensor.shape)
+            for chunk in chunks
+            for key, tensor in chunk[WEIGHTS].items()
+            if not key.endswith(EXPERT_BIAS)
+        ]
+        if isinstance(saved, list):  # Under expert parallelism, the routed experts have a second optimizer.
+            for own, routed in zip(saved, (False, True), strict=False):
+                _add_optimizer_state([weight for weight in weights if is_routed(weight.key) == routed], own)
+        else:
+            _add_optimizer_state(weights, saved)
     return chunks
 
 
@@ -92,7 +142,7 @@ def _flattened(nested: dict[str, Any], prefix: str, seen: set[int]) -> Iterator[
             yield prefix + key, value
 
 
-def _add_optimizer_state(chunks: list[State], saved: Any) -> None:
+def _add_optimizer_state(weights: list[_Weight], saved: Any) -> None:
     """Put each parameter's optimizer state into its chunk, under the parameter's name.
 
     Torch's optimizers number their parameters, and do not name them. Each of Megatron's groups is one class of them,
@@ -102,7 +152,6 @@ def _add_optimizer_state(chunks: list[State], saved: Any) -> None:
     inner = saved.get("optimizer", saved) if isinstance(saved, dict) else {}
     if not inner.get("state"):
         return
-    weights = [_Weight(chunk, key, tensor.shape) for chunk in chunks for key, tensor in chunk[WEIGHTS].items()]
     matrices = [weight for weight in weights if len(weight.shape) == 2]
     classes = [
         matrices,
@@ -128,18 +177,22 @@ def _all_stages(stages: list[list[State]]) -> State:
     for chunk in itertools.chain.from_iterable(zip(*stages, strict=True)):
         for kind, tensors in chunk.items():
             for key, tensor in tensors.items():
-                state[kind][_renumbered(key, first)] = tensor
+                state[kind][_renumbered(key, _LAYER, first)] = tensor
         layers = {match[0] for key in chunk[WEIGHTS] if (match := _LAYER.search(key))}
         first += len(layers)
     return dict(state)
 
 
-def _renumbered(key: str, first_layer: int) -> str:
-    return _LAYER.sub(lambda match: str(first_layer + int(match[0])), key)
+def _renumbered(key: str, number: re.Pattern[str], first: int) -> str:
+    return number.sub(lambda match: str(first + int(match[0])), key)
 
 
-def _joined(path: Path, key: str, shares: list[Lazy | None]) -> Lazy:
-    found = [share for share in shares if share]
-    if len(found) < len(shares) or len({share.shape for share in found}) > 1:
-        raise UserError(f"The ranks' files in {path} disagree on {key}. Check that they are from one checkpoint.")
-    return from_shards(key, found)
+def _joined(path: Path, ranks: list[dict[str, Lazy]], swiglu: bool, routed: bool) -> dict[str, Lazy]:
+    """The routed experts' tensors that these ranks share, or the other ones."""
+    whole = {}
+    for key in dict.fromkeys(key for rank in ranks for key in rank if is_routed(key) == routed):
+        shares = [rank[key] for rank in ranks if key in rank]
+        if len(shares) < len(ranks) or len({share.shape for share in shares}) > 1:
+            raise UserError(f"The ranks' files in {path} disagree on {key}. Check that they are from one checkpoint.")
+        whole[key] = from_shards(key, shares, swiglu)
+    return whole

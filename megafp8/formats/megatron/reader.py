@@ -9,7 +9,7 @@ from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference
 from megafp8.formats.megatron import args as megatron_args
 from megafp8.formats.megatron.buckets import Buckets
 from megafp8.formats.megatron.known_args import notes_on_unknown
-from megafp8.formats.megatron.names import EMBEDDING, OUTPUT, WEIGHTS, State, logical_tensors
+from megafp8.formats.megatron.names import EMBEDDING, OUTPUT, WEIGHTS, State, logical_tensors, without_copies
 from megafp8.formats.megatron.progress import saved_progress
 from megafp8.formats.megatron.state import StateReader
 from megafp8.formats.megatron.tokenizer import saved_tokenizer
@@ -26,10 +26,9 @@ class MegatronCheckpoint(ForeignCheckpoint):
         common: dict[str, Any],
         state: State,
         buckets: Buckets | None = None,
-        shards: int = 1,
         before_core: bool = False,
     ) -> None:
-        """`common` is all that is not a model's tensor. SwiGLU's matrix is `shards` times gate rows, then up rows."""
+        """`common` is all that is not a model's tensor."""
         self.path = path
         self.format = format
         self.args = args
@@ -37,7 +36,8 @@ class MegatronCheckpoint(ForeignCheckpoint):
         rows = Stock(path, state.get(WEIGHTS, {})).take(EMBEDDING).shape[0]
         self.model = megatron_args.architecture(args, rows, before_core)
         self.dropouts = megatron_args.dropouts(args)
-        weights = logical_tensors(path, self.model, state[WEIGHTS], shards)
+        state = {kind: without_copies(self.model, tensors) for kind, tensors in state.items()}
+        weights = logical_tensors(path, self.model, state[WEIGHTS])
         self.tensors = dict(weights)  # The optimizer's state joins them.
         self.notes = notes_on_unknown(args)
         # The copies of a tied embedding on the first and last stages can drift apart, so this is no reason to refuse.
@@ -47,13 +47,15 @@ class MegatronCheckpoint(ForeignCheckpoint):
         self.uses_muon = args.values.get("optimizer") in ("muon", "dist_muon")
         self.progress = saved_progress(path, args, common)
         if self.progress and common.get("optimizer"):
-            reader = StateReader(path, args, self.model, state, shards, weights)
+            reader = StateReader(path, args, self.model, state, weights)
             self._add_state(reader, common["optimizer"], buckets)
 
     def tokenizer(self) -> tuple[TokenizerConfig, Tokenizer] | None:
         return saved_tokenizer(self.args, self.path)
 
     def _add_state(self, reader: StateReader, optimizer: Any, buckets: Buckets | None) -> None:
+        if isinstance(optimizer, dict):  # A chain has them by number, as when the experts have one of their own.
+            optimizer = optimizer.get(0, optimizer)
         sharding = optimizer.get("param_state_sharding_type") if isinstance(optimizer, dict) else None
         is_distributed = bool(sharding or buckets) or self.args.switch("use_distributed_optimizer")
         state = {}

@@ -29,7 +29,8 @@ _RENAMED = {
 }
 _CODE = "_target_", "transformer_layer_spec"
 _PLAIN_CODE = re.compile(
-    r"(GPT|Llama[23]?\d*|Mistral|Qwen[23]\d*)Model(Provider|Config)\w*|(default|local|transformer_engine)_layer_spec"
+    r"(GPT|Llama[23]?\d*|M(is|ix)tral|Qwen[23]\d*(MoE)?|GLM(MoE|45(Air)?))Model(Provider|Config)\w*"
+    r"|(default|local|transformer_engine)_layer_spec|get_gpt_decoder_block_spec"
 )
 # By the function's name, and whether it is gated.
 _ACTIVATIONS: dict[tuple[str, bool], dict[str, bool]] = {

@@ -5,7 +5,7 @@ places. So a wrong decoding stops a run before its first step, and costs no pass
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from megafp8.checkpoint.interface import MASTER
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.config import ModelConfig
 from megafp8.errors import UserError
-from megafp8.formats.megatron.buckets import ORDERS, Buckets, Mismatch, count_ranks, unpack
+from megafp8.formats.megatron.buckets import Buckets, Mismatch, arrangements, unpack
 from megafp8.formats.megatron.names import OUTPUT, WEIGHTS, State, logical_tensors, tensor_map
 from megafp8.formats.settings import Settings
+from megafp8.formats.tensor_map import EXPERT_BIAS, split_name
 from megafp8.optim.adamw import MOMENTS
 from megafp8.optim.slots import weights_by_slot
 from megafp8.parallel import Box
@@ -26,7 +27,7 @@ from megafp8.parallel import Box
 _KINDS = (*MOMENTS, MASTER)
 # Narrower moments are scaled, and narrower masters may be mere remainders.
 _PLAIN_TYPES = {(MASTER, torch.float32), *((kind, t) for kind in MOMENTS for t in (torch.float32, torch.bfloat16))}
-_EXCHANGED = ("layers.0.attention_out.weight", "layers.0.attention_norm.weight")  # By the two orders of a layer.
+_IN_FP8 = "q", "attention_out", "up", "down", "experts.up", "experts.down", "shared.up", "shared.down"
 # An FP8 parameter is saved as its E4M3 value in 16 bits. That is off by 2^-4 of itself, or by a step near zero.
 _FP8_RELATIVE, _FP8_NEAR_ZERO = 0.07, 2**-10
 
@@ -34,13 +35,13 @@ _FP8_RELATIVE, _FP8_NEAR_ZERO = 0.07, 2**-10
 class StateReader:
     """Gives logical tensors such as `exp_avg/NAME`, or none if the state is not in the form that is asked for."""
 
-    def __init__(
-        self, path: Path, args: Settings, model: ModelConfig, state: State, shards: int, weights: dict[str, Lazy]
-    ) -> None:
+    def __init__(self, path: Path, args: Settings, model: ModelConfig, state: State, weights: dict[str, Lazy]) -> None:
         """`weights` are those of `state`, by logical name."""
-        self._path, self._args, self._model, self._state, self._shards = path, args, model, state, shards
-        self._weights = weights
-        self._fp8 = _fp8_parameters(args, model)
+        self._path, self._args, self._model, self._state = path, args, model, state
+        self._weights = {name: each for name, each in weights.items() if split_name(name).kind != EXPERT_BIAS}
+        # The expert bias is no parameter, and is saved in FP32. So it is its own master.
+        self._own_masters = {f"{MASTER}/{name}": weights[name] for name in weights if name not in self._weights}
+        self._fp8 = _fp8_parameters(args, model, weights)
 
     def named(self, is_distributed: bool, uses_muon: bool) -> dict[str, Lazy]:
         """From tensors that are shaped like the weights."""
@@ -49,9 +50,10 @@ class StateReader:
         if not all(found[slot] for slot in slots) or self._args.switch("use_precision_aware_optimizer"):
             return {}
         tensors = {name: each for of_kind in found.values() for name, each in of_kind.items()}
+        own_masters = self._own_masters if found[MASTER] else {}
         if not is_distributed:
-            return tensors
-        return {
+            return own_masters | tensors
+        return own_masters | {
             name: replace(each, read=functools.partial(self._read, lambda: tensors, name))
             for name, each in tensors.items()
         }
@@ -62,7 +64,7 @@ class StateReader:
         if not types <= _PLAIN_TYPES or any(bucket.keys() != set(_KINDS) for bucket in buckets.values()):
             return {}
         decoded = functools.cache(lambda: self._decode(buckets))
-        return {
+        return self._own_masters | {
             f"{kind}/{name}": Lazy(weight.shape, dtype, functools.partial(self._read, decoded, f"{kind}/{name}"))
             for kind, dtype in types
             for name, weight in self._weights.items()
@@ -76,16 +78,12 @@ class StateReader:
             return {}  # A tied embedding may have a copy under that key.
         if any(stored[key].shape != weights[key].shape for key in keys):
             return {}
-        # The weights stand in for the tensors that this kind lacks, since only a whole model can be taken apart.
-        logical = logical_tensors(self._path, self._model, weights | stored, self._shards)
-        return {f"{kind}/{name}": logical[name] for name in names}
+        return self._logical(kind, stored, names)
 
-    def _logical(self, state: State, shards: int) -> dict[str, Lazy]:
-        return {
-            f"{kind}/{name}": tensor
-            for kind, stored in state.items()
-            for name, tensor in logical_tensors(self._path, self._model, stored, shards).items()
-        }
+    def _logical(self, kind: str, stored: dict[str, Lazy], names: Iterable[str]) -> dict[str, Lazy]:
+        """The weights stand in for the tensors that this kind lacks, since only a whole model can be taken apart."""
+        logical = logical_tensors(self._path, self._model, self._state[WEIGHTS] | stored)
+        return {f"{kind}/{name}": logical[name] for name in names}
 
     def _read(self, tensors: Callable[[], dict[str, Lazy]], name: str, box: Box) -> Tensor:
         kind, _, weight = name.partition("/")
@@ -102,23 +100,20 @@ class StateReader:
 
     def _decode(self, buckets: Buckets) -> dict[str, Lazy]:
         """Nothing records whose layers made the parameters, so the weights decide."""
-        ranks = count_ranks(buckets)
-        sizes = [tp for tp in range(1, ranks + 1) if ranks % tp == 0]
-        if "tensor_model_parallel_size" in self._args.values:
-            sizes = [self._args.count("tensor_model_parallel_size")]
         reasons: dict[str, None] = {}
-        for tp in sizes:
-            for order in ORDERS:
-                try:
-                    state = unpack(buckets, self._state[WEIGHTS], self._model, order, tp, self._fp8)
-                    tensors = self._logical(state, shards=tp)
-                    for name in _EXCHANGED:
-                        shape = self._weights[name].shape
-                        row = Box(Box.whole(shape).start, (1,) * (len(shape) - 1) + shape[-1:])
-                        self._prove(name, row, tensors[f"{MASTER}/{name}"].read(row))
-                    return tensors
-                except Mismatch as why:
-                    reasons[str(why)] = None
+        for arrangement in arrangements(buckets, self._args, self._model):
+            try:
+                state = unpack(buckets, self._state[WEIGHTS], self._model, arrangement, self._fp8)
+                tensors = self._logical(MASTER, state[MASTER], self._weights)
+                for name in _telling(self._model):
+                    shape = self._weights[name].shape
+                    row = Box(Box.whole(shape).start, (1,) * (len(shape) - 1) + shape[-1:])
+                    self._prove(name, row, tensors[f"{MASTER}/{name}"].read(row))
+                for kind in MOMENTS:
+                    tensors |= self._logical(kind, state[kind], self._weights)
+                return tensors
+            except Mismatch as why:
+                reasons[str(why)] = None
         raise Mismatch(", or ".join(reasons))
 
     def _prove(self, name: str, box: Box, masters: Tensor) -> None:
@@ -133,7 +128,7 @@ class StateReader:
         raise Mismatch(f"the masters of {key} do not round to its saved values")
 
 
-def _fp8_parameters(args: Settings, model: ModelConfig) -> set[str]:
+def _fp8_parameters(args: Settings, model: ModelConfig, names: Iterable[str]) -> set[str]:
     """The keys of those that the run held in FP8."""
     if not args.switch("fp8_param_gather"):
         return set()
@@ -141,6 +136,18 @@ def _fp8_parameters(args: Settings, model: ModelConfig) -> set[str]:
     if args.switch("first_last_layers_bf16"):
         first = args.values.get("num_layers_at_start_in_bf16", 1)
         end -= args.values.get("num_layers_at_end_in_bf16", 1)
-    table, parts = tensor_map(model), ("q", "attention_out", "up", "down")
-    layers = [layer for layer in range(model.num_layers) if first <= layer < end]
-    return {table.key(f"layers.{layer}.{part}.weight") for layer in layers for part in parts}
+    table, layers = tensor_map(model), [layer for layer in range(model.num_layers) if first <= layer < end]
+    return {
+        table.key(name)
+        for name in names
+        if (parts := split_name(name)).kind == "weight" and parts.part in _IN_FP8 and parts.layer in layers
+    }
+
+
+def _telling(model: ModelConfig) -> list[str]:
+    """Weights of which one at least lies elsewhere under any other arrangement."""
+    names = ["layers.0.attention_out.weight", "layers.0.attention_norm.weight"]
+    if model.num_experts and any(model.expert_layers):
+        layer = model.expert_layers.index(True)
+        names += [f"layers.{layer}.experts.{expert}.down.weight" for expert in (0, model.num_experts - 1)]
+    return names

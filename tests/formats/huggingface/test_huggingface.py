@@ -111,7 +111,7 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        (dict(model_type="mixtral"), "model_type to 'mixtral'"),
+        (dict(model_type="olmoe"), "model_type to 'olmoe'"),
         (dict(hidden_act="gelu"), "hidden_act"),
         (dict(rope_parameters=dict(rope_type="longrope", factor=4.0)), "rope_type to 'longrope'"),
         (dict(rope_scaling=dict(type="dynamic", factor=4.0)), "'dynamic'"),

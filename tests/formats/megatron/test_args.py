@@ -182,7 +182,7 @@ def test_without_either_the_flags_do(golden, tmp_path, capsys):
     ("changes", "named"),
     [
         ({"activation_func": {"_target_": "megatron.core.activations.fast_gelu"}}, "gated activation_func fast_gelu"),
-        ({"num_moe_experts": 8}, "num_experts"),
+        ({"num_moe_experts": 8, "moe_latent_size": 4}, "moe_latent_size"),
         ({"position_embedding_type": "mrope"}, "position_embedding_type"),
         ({"position_embedding_type": "yarn", "rotary_percent": 0.5}, "--rotary-percent 0.5"),
         ({"position_embedding_type": "yarn", "yarn_beta_fast": "32"}, "yarn_beta_fast should be a number"),

@@ -141,7 +141,7 @@ def test_a_legacy_resume_takes_adam_s_state_and_the_fp32_masters(golden, tmp_pat
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda content: vars(content["args"]).update(num_experts=8), "num_experts to 8"),
+        (lambda content: vars(content["args"]).update(num_experts=[8]), "DeepSpeed"),
         (lambda content: vars(content["args"]).update(position_embedding_type="alibi"), "position_embedding_type"),
         (lambda content: content.update(checkpoint_version=1.0), "checkpoint_version 1.0"),
         (lambda content: content.pop("args"), "without Megatron's arguments"),
