@@ -32,6 +32,7 @@ class Gpu:
     host_gb_per_second: float = 32  # To the host's memory, over PCIe 4 or, at 64, PCIe 5.
     per_node: int = 8
     block_scales: bool = False  # Whether its FP8 products take a scale for each block. If not, those are decoded.
+    capability: int = 8  # The first number of its compute capability, which says what grouped products it has.
     driver_name: str | None = None  # The part of the driver's name that tells this card. Without it, a run has no MFU.
     variants: tuple[Variant, ...] = ()
 
@@ -48,6 +49,7 @@ GPUS = {
         network_gb_per_second=50,
         host_gb_per_second=64,
         block_scales=True,
+        capability=9,
         driver_name="H100",
         variants=(Variant("H100 PCIe", bf16_tflops=756), Variant("H100 NVL", bf16_tflops=835)),
     ),
@@ -62,6 +64,7 @@ GPUS = {
         network_gb_per_second=50,
         host_gb_per_second=64,
         block_scales=True,
+        capability=9,
         driver_name="H200",
         variants=(Variant("H200 NVL", bf16_tflops=835),),
     ),
@@ -75,6 +78,7 @@ GPUS = {
         link_gb_per_second=900,
         network_gb_per_second=50,
         host_gb_per_second=64,
+        capability=10,
     ),
     "a100-40": Gpu(
         name="A100 40GB",

@@ -113,5 +113,10 @@ def this_card() -> Gpu:
     known = gpu_like(card.name)
     fp8_tflops = (known.fp8_tflops or 2 * known.bf16_tflops) if (card.major, card.minor) >= (8, 9) else 0
     return dataclasses.replace(
-        known, name=card.name, memory_bytes=card.total_memory, fp8_tflops=fp8_tflops, block_scales=card.major == 9
+        known,
+        name=card.name,
+        memory_bytes=card.total_memory,
+        fp8_tflops=fp8_tflops,
+        block_scales=card.major == 9,
+        capability=card.major,
     )

@@ -14,9 +14,7 @@ class Imbalance(NamedTuple):
     bound: str | None  # What keeps every run within the factor. None if it is only an allowance.
 
     def __str__(self) -> str:
-        load = (
-            f"The plan gives a rank's experts {self.factor:.3g} times their even share of tokens, in every layer."
-        )
+        load = f"The plan gives a rank's experts {self.factor:.3g} times their even share of tokens, in every layer."
         if self.bound:
             return f"{load} They cannot get more, since {self.bound}."
         return f"{load} A router may send more; {FLAG} changes this allowance."

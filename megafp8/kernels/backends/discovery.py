@@ -125,7 +125,7 @@ def _fp8_products(device: torch.device, cublaslt: Kernel | None, products: GpuGe
 
 def grouped_offers(device: torch.device) -> list[Offer]:
     """Only a model with experts asks for them, so that no other pays for their check or depends on it."""
-    found = gpu_grouped.kernels_for(torch.cuda.get_device_capability(device)) if device.type == "cuda" else []
+    found = gpu_grouped.kernels_for(torch.cuda.get_device_capability(device)[0]) if device.type == "cuda" else []
     return [Offer(kernel.__name__, source, kernel, BF16_ERROR) for kernel, source in found]
 
 

@@ -13,9 +13,11 @@ from megafp8.kernels.arguments import Kernel
 from megafp8.kernels.fp8_tensor import Fp8Tensor
 
 
-def kernels_for(capability: tuple[int, int]) -> list[tuple[Kernel, str]]:
-    """Each with its source. On other cards PyTorch would loop as we do, but read the device for every product."""
-    major, _ = capability
+def kernels_for(major: int) -> list[tuple[Kernel, str]]:
+    """By the first number of a card's compute capability, each with its source.
+
+    On other cards PyTorch would loop as we do, but read the device for every product.
+    """
     found: list[tuple[Kernel, str]] = []
     if major in (9, 10):
         found += [(grouped_rows, "F.grouped_mm"), (grouped_columns, "F.grouped_mm")]

@@ -15,6 +15,7 @@ from megafp8.hardware import Gpu
 from megafp8.kernels import Fp8Tensor, Kernels
 from megafp8.kernels.arguments import Kernel, tensors_in
 from megafp8.kernels.attention.definition import AttentionBackward, DryAttention, Mask
+from megafp8.kernels.definitions.grouped import GROUPED
 from megafp8.parallel import Traffic
 from megafp8.planner.dry_run.waits import Event, Route
 
@@ -118,6 +119,15 @@ class Meter:
             moved = operand_bytes + _bytes((out, bias)) + accumulate * out.nbytes
             self._add(2 * math.prod(out.shape) * a.shape[1], rate, moved)
 
+        def multiply_groups(a: Any, b: Any, ends: Tensor, out: Tensor, *fast: bool) -> None:
+            dtype = next(tensors_in(a)).dtype
+            rate = self._rate(dtype) * (FP8_GEMM_SHARE if dtype.itemsize == 1 else GEMM_SHARE)
+            self._add(2 * math.prod(a.shape) * out.shape[-1], rate, _bytes((a, b, out)))
+            if out.dim() == 3:  # A weight's gradient, which PyTorch then adds to an FP32 matrix.
+                self._add(0, 1.0, 5 * out.nbytes)
+
+        if name in GROUPED:
+            return multiply_groups
         if name.startswith("gemm"):
             return multiply
         return normalise if name == "norm_forward" else stream

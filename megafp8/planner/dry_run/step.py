@@ -18,6 +18,7 @@ from megafp8.engine.memory import MemoryUse, Tracker, cache_bytes, measured, mea
 from megafp8.engine.observer import Observer
 from megafp8.engine.shelves import ACTIVATIONS
 from megafp8.hardware import Gpu
+from megafp8.kernels.backends.gpu_grouped import kernels_for
 from megafp8.model import Runtime, Stage
 from megafp8.model.runtime import DTYPES
 from megafp8.model.stream import stream_dtype
@@ -57,6 +58,14 @@ def has_fp8_gemm(config: Config, gpu: Gpu) -> bool:
     return bool(gpu.fp8_tflops) or config.compute.device == "cpu"
 
 
+def grouped_sources(config: Config, gpu: Gpu) -> dict[str, str]:
+    """The grouped products that a run would have, as `Kernels.sources` lists them."""
+    compute = config.compute
+    if compute.device == "cpu" or compute.kernels == "reference" or config.precision.dtype_name != "bf16":
+        return {}
+    return {kernel.__name__: source for kernel, source in kernels_for(gpu.capability)}
+
+
 def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, primed: bool = False) -> DryRun:
     """A step of `microbatches`, on any of the ranks at this place in the pipeline: they all hold the same shapes.
 
@@ -87,6 +96,7 @@ def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Me
     parallel = config.parallel
     grid = Grid.build(parallel, config.model.kv_heads, pipeline_rank * parallel.world_size // parallel.pp)
     meter = Meter(gpu, has_fp8_gemm(config, gpu), grid.world.traffic)
+    meter.kernels.sources = grouped_sources(config, gpu)
     dtype, imbalance = DTYPES[config.precision.dtype_name], planned_imbalance(config).factor
     return Engine(config, Runtime(META, dtype, meter.kernels, meter, grid, meter.user_code, imbalance)), meter
 
