@@ -8,7 +8,7 @@ from torch import Tensor
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.errors import UserError
-from megafp8.formats.tensor_map import EXPERT_BIAS, split_name
+from megafp8.optim.slots import is_expert_bias
 from megafp8.parallel import Box
 from megafp8.tokenizer.tokenizers import Tokenizer
 
@@ -29,13 +29,13 @@ def require_exportable(checkpoint: Checkpoint, tokenizer: Tokenizer | None, prog
 
 def shared_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """The weights' type if they share one, or else FP32."""
-    dtypes = {checkpoint.dtype(name) for name in checkpoint.shapes() if split_name(name).kind != EXPERT_BIAS}
+    dtypes = {checkpoint.dtype(name) for name in checkpoint.shapes() if not is_expert_bias(name)}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
 def written_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
     """Of a logical tensor among weights of `dtype`. The expert bias moves by steps that 16 bits would lose."""
-    return torch.float32 if split_name(name).kind == EXPERT_BIAS else dtype
+    return torch.float32 if is_expert_bias(name) else dtype
 
 
 def finite(key: str, tensor: Lazy) -> Lazy:

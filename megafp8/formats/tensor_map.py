@@ -7,7 +7,6 @@ from typing import NamedTuple
 from megafp8.checkpoint.lazy import Lazy, interleaved, stripes, transposed
 
 Take = Callable[[str, tuple[int, ...]], Lazy]  # Gives the tensor of this key, which must have this shape.
-EXPERT_BIAS = "expert_bias"  # The router's third kind of tensor. It is FP32 in any model, and no optimizer has it.
 
 
 class NameParts(NamedTuple):

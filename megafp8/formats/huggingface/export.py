@@ -73,7 +73,7 @@ def export(
         cast, kept = _linear_keys(model, bf16_layers)
         matrices = {key: tensors[key] for key in cast}
         form = fp8.form_for(matrices.values())
-        config["quantization_config"] = form.config_without([key.removesuffix(".weight") for key in kept])
+        config["quantization_config"] = form.config_without(_modules(kept))
         entries |= {key: _in_fp8(key, matrix, form) for key, matrix in matrices.items()}
     split = split_state_dict_into_shards_factory(
         entries,
@@ -144,23 +144,33 @@ def _chunks(tensor: Lazy) -> Iterator[Tensor]:
 
 
 def _linear_keys(model: ModelConfig, bf16_layers: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Of the blocks' matrices: those to be cast, and those of the linear layers that the patterns name."""
+    """Of the blocks' matrices: those to be cast, and the rest, such as those of the layers that the patterns name."""
     if is_gpt2(model):
         raise UserError(
             "A GPT-2 model cannot be exported with --dtype fp8: transformers keeps its matrices in Conv1D layers, "
             "for which no FP8 form is loaded. Use --dtype bf16."
         )
     config = Config.of_model(model, NO_EXTENSION).replace(bf16_layers=tuple(bf16_layers))
-    table, named = tensor_map(model), bf16_linears(config)
+    table, named = tensor_map(model), set(bf16_linears(config))
+    # Servers fuse a layer's routed experts into one module, which is in FP8 as a whole or not at all.
+    fused = tuple(linear.rpartition(".")[0] + "." for linear in named if ".experts." in linear)
     cast: list[str] = []
     kept: list[str] = []
     for linear, weights in linear_layers(config).items():
-        (kept if linear in named else cast).extend(map(table.key, weights))
+        (kept if linear in named or linear.startswith(fused) else cast).extend(map(table.key, weights))
     if not cast:
         raise UserError(
             f"--bf16-layers {' '.join(bf16_layers)} leaves no layer in FP8. Narrow it, or use --dtype bf16."
         )
-    return cast, kept
+    routers = [name for name in logical_shapes(model) if name.endswith((".router.weight", ".shared_gate.weight"))]
+    return cast, [*kept, *map(table.key, routers)]
+
+
+def _modules(keys: list[str]) -> list[str]:
+    """Those that have these matrices. transformers 5 has a layer's experts in one, under the same name in any family."""
+    modules = [key.removesuffix(".weight") for key in keys]
+    layers = dict.fromkeys(module.split(".")[2] for module in modules if ".experts." in module)
+    return [*modules, *(f"model.layers.{layer}.mlp.experts" for layer in layers)]
 
 
 def _in_fp8(key: str, matrix: Lazy, form: fp8.Form) -> _Entry:

@@ -2,7 +2,8 @@
 
 from megafp8.config import ModelConfig
 from megafp8.formats.huggingface.experts import family_of
-from megafp8.formats.tensor_map import EXPERT_BIAS, Stored, TensorMap
+from megafp8.formats.tensor_map import Stored, TensorMap
+from megafp8.model.experts.router import EXPERT_BIAS
 
 HEAD = "lm_head"
 

@@ -27,9 +27,8 @@ from megafp8.formats.megatron.export_run import Form, exported_run
 from megafp8.formats.megatron.names import EXPERTS, LAYERS, LONE_NORM, STACKED_EXPERTS, second_names, tensor_map
 from megafp8.formats.megatron.progress import RELEASE
 from megafp8.formats.megatron.tokenizer import exported_tokenizer
-from megafp8.formats.tensor_map import EXPERT_BIAS, split_name
 from megafp8.model.runtime import DTYPES
-from megafp8.optim.slots import weights_by_slot
+from megafp8.optim.slots import is_expert_bias, weights_by_slot
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 # The arguments of a checkpoint that one process saved, without the state of its random generators.
@@ -83,7 +82,7 @@ def _tensors(checkpoint: Checkpoint, dtype: torch.dtype, form: Form | None) -> d
     """Beside the optimizer's state, the weights are its masters once rounded, as they are after any step."""
     masters = f"{MASTER}/" if form and checkpoint.has_masters else ""
     tensors = _stacked(checkpoint, masters, checkpoint.shapes(), dtype)
-    shapes = {name: shape for name, shape in checkpoint.shapes().items() if split_name(name).kind != EXPERT_BIAS}
+    shapes = {name: shape for name, shape in checkpoint.shapes().items() if not is_expert_bias(name)}
     slots = weights_by_slot(shapes, checkpoint.uses_muon) if form else {}
     kinds = {slot: (f"{slot}/", names) for slot, names in slots.items()}
     if form and form.value:

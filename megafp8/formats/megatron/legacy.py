@@ -16,9 +16,9 @@ from megafp8.formats.megatron.expert_args import has_experts
 from megafp8.formats.megatron.names import EXPERTS, WEIGHTS, State, canonical, from_shards, is_routed
 from megafp8.formats.megatron.reader import MegatronCheckpoint
 from megafp8.formats.settings import Settings
-from megafp8.formats.tensor_map import EXPERT_BIAS
 from megafp8.formats.torch_file import load_saved
 from megafp8.optim.adamw import MOMENTS
+from megafp8.optim.slots import is_expert_bias
 
 _FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
@@ -118,7 +118,7 @@ def _chunks(path: Path) -> list[State]:
             _Weight(chunk, key, tensor.shape)
             for chunk in chunks
             for key, tensor in chunk[WEIGHTS].items()
-            if not key.endswith(EXPERT_BIAS)
+            if not is_expert_bias(key)
         ]
         if isinstance(saved, list):  # Under expert parallelism, the routed experts have a second optimizer.
             for own, routed in zip(saved, (False, True), strict=False):

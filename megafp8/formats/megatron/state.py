@@ -19,9 +19,9 @@ from megafp8.errors import UserError
 from megafp8.formats.megatron.buckets import Buckets, Mismatch, arrangements, unpack
 from megafp8.formats.megatron.names import OUTPUT, WEIGHTS, State, logical_tensors, tensor_map
 from megafp8.formats.settings import Settings
-from megafp8.formats.tensor_map import EXPERT_BIAS, split_name
+from megafp8.formats.tensor_map import split_name
 from megafp8.optim.adamw import MOMENTS
-from megafp8.optim.slots import weights_by_slot
+from megafp8.optim.slots import is_expert_bias, weights_by_slot
 from megafp8.parallel import Box
 
 _KINDS = (*MOMENTS, MASTER)
@@ -38,7 +38,7 @@ class StateReader:
     def __init__(self, path: Path, args: Settings, model: ModelConfig, state: State, weights: dict[str, Lazy]) -> None:
         """`weights` are those of `state`, by logical name."""
         self._path, self._args, self._model, self._state = path, args, model, state
-        self._weights = {name: each for name, each in weights.items() if split_name(name).kind != EXPERT_BIAS}
+        self._weights = {name: each for name, each in weights.items() if not is_expert_bias(name)}
         # The expert bias is no parameter, and is saved in FP32. So it is its own master.
         self._own_masters = {f"{MASTER}/{name}": weights[name] for name in weights if name not in self._weights}
         self._fp8 = _fp8_parameters(args, model, weights)
