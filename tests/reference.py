@@ -15,6 +15,9 @@ class Variant:
     def activate(self, weights, at, standard, *inner):
         return standard(*inner)
 
+    def route(self, model, logits, bias):
+        return expert_shares(model, logits, bias)
+
     def after(self, weights, name, branch):
         return branch
 
@@ -67,6 +70,20 @@ def reference_logits(model, weights, microbatch, product=F.linear, variant=None,
         outputs = product(x, torch.cat(matrices)).split([len(matrix) for matrix in matrices], dim=-1)
         return [out + weights.get(f"{name}.bias", 0) for name, out in zip(names, outputs, strict=True)]
 
+    def mlp(x, at):
+        inner = linears(x, *([at + "gate"] if model.swiglu else []), at + "up")
+        return linears(variant.activate(weights, at, _ACTIVATIONS[model.activation], *inner), at + "down")[0]
+
+    def mixture(x, at):
+        """Every expert takes every token, and most of them count for nothing."""
+        logits = F.linear(x, weights[at + "router.weight"], weights.get(at + "router.bias"))
+        shares = variant.route(model, logits, weights.get(at + "router.expert_bias", 0))
+        out = sum(shares[..., [expert]] * mlp(x, f"{at}experts.{expert}.") for expert in range(model.num_experts))
+        if not model.moe_shared_expert_intermediate_size:
+            return out
+        gate = F.linear(x, weights[at + "shared_gate.weight"]).sigmoid() if model.moe_shared_expert_gate else 1
+        return out + gate * mlp(x, at + "shared.")
+
     x = weights["embedding.weight"][torch.tensor(microbatch.tokens)]
     if "positions.weight" in weights:
         x = x + weights["positions.weight"][torch.tensor(microbatch.position_ids)]
@@ -81,10 +98,27 @@ def reference_logits(model, weights, microbatch, product=F.linear, variant=None,
         context = variant.attend(weights, at, q, k, v, model.windows[layer], microbatch.document_starts)
         x = x + variant.after(weights, at + "attention_after", linears(context.flatten(2), at + "attention_out")[0])
         x = variant.between(weights, at, x, microbatch, losses)
-        inner = linears(norm(x, at + "mlp_norm"), *([at + "gate"] if model.swiglu else []), at + "up")
-        activated = variant.activate(weights, at, _ACTIVATIONS[model.activation], *inner)
-        x = x + variant.after(weights, at + "mlp_after", linears(activated, at + "down")[0])
+        branch = (mixture if model.expert_layers[layer] else mlp)(norm(x, at + "mlp_norm"), at)
+        x = x + variant.after(weights, at + "mlp_after", branch)
     return F.linear(norm(x, "final_norm"), weights.get("output.weight", weights["embedding.weight"]))
+
+
+def expert_shares(model, logits, bias):
+    """Each expert's weight for each token, which is 0 unless it is chosen."""
+    k, kind = model.moe_router_topk, model.moe_router_score_function
+    scores = {"softmax": logits.softmax(-1), "sigmoid": logits.sigmoid(), "sqrtsoftplus": F.softplus(logits).sqrt()}[
+        kind
+    ]
+    by_logits = kind == "softmax" and not model.moe_router_pre_softmax
+    keys = (logits if by_logits else scores + bias).detach()
+    if best := model.moe_router_group_topk:
+        groups = keys.unflatten(-1, (model.moe_router_num_groups, -1))
+        values = groups.topk(k // best).values.sum(-1)
+        keys = groups.where((values >= values.topk(best).values[..., -1:]).unsqueeze(-1), -torch.inf).flatten(-2)
+    shares = scores * torch.zeros_like(keys).scatter(-1, keys.topk(k).indices, 1)
+    if by_logits or (kind != "softmax" and k > 1):
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    return shares * (model.moe_router_topk_scaling_factor or 1)
 
 
 def attention(q, k, v, window, document_starts, bias=0):
@@ -129,5 +163,6 @@ def assert_tensors_close(ours, theirs, tolerance=1e-5):
     for name, expected in theirs.items():
         peer = theirs[name.replace(".k.bias", ".q.bias").replace(".k_norm.bias", ".q_norm.bias")]
         scale = expected.double().norm() if expected.norm() > 1e-4 * peer.norm() else peer.double().norm()
-        errors[name] = float((ours[name].double() - expected.double()).norm() / scale)
+        difference = (ours[name].double() - expected.double()).norm()
+        errors[name] = float(difference / scale) if difference else 0.0  # An idle expert's gradient is exactly zero.
     assert {name: error for name, error in errors.items() if not error <= tolerance} == {}

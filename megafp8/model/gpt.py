@@ -13,6 +13,7 @@ from megafp8.config import ComputeConfig, Config
 from megafp8.fp8 import Amaxes, Fp8State
 from megafp8.model.block import Adapter, BlockBuilder, block_specs
 from megafp8.model.embedding import Embedding, vocabulary_matrix
+from megafp8.model.experts.grouped import GroupedLinear
 from megafp8.model.freezing import is_frozen
 from megafp8.model.guide import STAY, Guide, Stop
 from megafp8.model.inputs import Inputs
@@ -149,7 +150,7 @@ class GPT:
 
         self.stages: list[Stage] = []
         self.adapters: list[Adapter] = []  # Around the users' modules.
-        self.linears: dict[str, Linear] = {}  # The blocks', by name.
+        self.linears: dict[str, Linear | GroupedLinear] = {}  # The blocks', by name.
         for stage in own_stages:
             embedding = Embedding(config, runtime) if stage == 0 else None
             blocks = []

@@ -5,20 +5,18 @@ from functools import partial
 
 from torch import Tensor
 
-from megafp8.fp8 import Amaxes, Source
+from megafp8.fp8 import Amaxes
 from megafp8.kernels import Fp8Tensor
 from megafp8.kernels.definitions.sinks import Input
 from megafp8.kernels.fp8_tensor import tensors_of
 from megafp8.model.core import Core, CoreBackward
-from megafp8.model.dropout import Dropout
 from megafp8.model.inputs import Inputs
 from megafp8.model.layer import Residual
-from megafp8.model.linear import Linear, add_bias_gradient
+from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
+from megafp8.model.outlet import Outlet
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Gradient, Tape
-from megafp8.model.stream import StreamType
-from megafp8.model.user.branches import TokenBranch
 
 
 @dataclass(slots=True)
@@ -29,7 +27,7 @@ class Saved:
     core: CoreBackward | None  # It holds the inner tensors. None if they are to be rebuilt.
     first_amax: Tensor | None
     second_amax: Tensor | None
-    branch: Tensor | None  # The input of `after`.
+    for_outlet: list[Tensor]
     inputs: Inputs
     amaxes: Amaxes
 
@@ -46,22 +44,15 @@ class Sublayer:
     first: Linear  # Column-parallel.
     core: Core
     second: Linear  # Row-parallel.
-    bias: Parameter | None
-    after: TokenBranch | None  # A user's module on the branch, between the bias and the dropout.
-    dropout: Dropout
-    stream_type: StreamType
+    outlet: Outlet
     saves_fp8: bool  # Save the norm's input and the MLP's inner activations in one byte.
     recomputes: bool  # Save only the norm's input, exactly, and rebuild the rest.
     postpones: bool  # Leave the first layer's weight gradient to the layer before, which must be a sublayer.
 
     @property
     def parameters(self) -> list[Parameter]:
-        found = [*self.norm.parameters, *self.first.parameters, *self.core.parameters, *self.second.parameters]
-        if self.bias:
-            found.append(self.bias)
-        if self.after:
-            found += self.after.module.parameters
-        return found
+        parts = self.norm, self.first, self.core, self.second, self.outlet
+        return [parameter for part in parts for parameter in part.parameters]
 
     def forward(self, stream: Residual, inputs: Inputs, amaxes: Amaxes, tape: Tape | None, replay: bool) -> Residual:
         """In a `replay` the backward pass follows at once, so there is nothing to gain from saving less."""
@@ -73,17 +64,11 @@ class Sublayer:
         middle, core_backward = self.core.forward(inner, inputs, keeps_core, compress)
         branch, second_amax = self.second.forward(middle, amaxes)
         if tape is not None:
-            core = core_backward if keeps_core else None
-            saved = Saved(saved_x or x, core, first_amax, second_amax, branch if self.after else None, inputs, amaxes)
+            inputs.guide.note_saved(*tensors_of(saved_x or x))
+            core, for_outlet = core_backward if keeps_core else None, self.outlet.saved(branch, inputs)
+            saved = Saved(saved_x or x, core, first_amax, second_amax, for_outlet, inputs, amaxes)
             tape.append(partial(self._backward, saved))
-            inputs.guide.note_saved(*tensors_of(saved.x), *([branch] if self.after else []))
-        bias = self.bias.read() if self.bias else None
-        if self.after:
-            if bias is not None:
-                branch += bias
-            branch, bias = self.after.forward(branch, inputs, replay), None
-        widened = self.stream_type.widened
-        return self.dropout.forward(widened(branch), None if bias is None else widened(bias), x, inputs)
+        return self.outlet.forward(x, branch, inputs, replay)
 
     def _backward(self, saved: Saved, gradient: Gradient) -> Gradient:
         """Nothing waits for a weight gradient, so those run while a transfer is on its way.
@@ -95,7 +80,7 @@ class Sublayer:
         amaxes = saved.amaxes
         if saved.core is None:
             saved.core = self._rebuilt_core(saved)
-        second = self.second.backward(self._branch_gradient(gradient, saved), amaxes)
+        second = self.second.backward(self.outlet.backward(gradient, saved.for_outlet, saved.inputs), amaxes)
         normed = self.first.input_again(self.norm.forward(saved.x), saved.first_amax)
         if gradient.postponed:
             gradient.postponed()
@@ -106,21 +91,9 @@ class Sublayer:
         second.add_weight_gradient(middle)
         if not self.postpones:
             first.add_weight_gradient(normed)
-        # The sublayer before this one casts the result as it is, unless dropout or a rounding comes between.
-        is_cast_as_it_is = not (self.dropout.rate or self.stream_type.is_wider)
-        amax = amaxes.take() if self.second.recipe.measures and is_cast_as_it_is else None
+        amax = amaxes.take() if self.second.recipe.measures and self.outlet.keeps_amax else None
         x_grad = self.norm.backward(normed_grad.wait(), saved.x, gradient.x, amax)
         return Gradient(x_grad, amax, partial(first.add_weight_gradient, normed) if self.postpones else None)
-
-    def _branch_gradient(self, gradient: Gradient, saved: Saved) -> Source:
-        grad = self.stream_type.narrowed(self.dropout.backward(gradient.x, saved.inputs))
-        if self.after:
-            assert saved.branch is not None
-            grad = self.after.backward(saved.branch, grad, saved.inputs)
-            saved.branch = None
-        if self.bias:
-            add_bias_gradient(self.bias, grad, self.first.kernels)
-        return Source.of(grad, gradient.amax if grad is gradient.x else None)
 
     def _rebuilt_core(self, saved: Saved) -> CoreBackward:
         inner, _ = self.first.forward(self.norm.forward(saved.x), saved.amaxes, saved.first_amax)

@@ -20,7 +20,7 @@ def sort_pairs(
     call.writes(places, INT32, shape)
     (rows,) = call.writes(pairs, INT32, (...,))
     call.require(alignment >= 0 and rows % max(1, alignment) == 0, "the rows must be a multiple of `alignment`")
-    most = chosen.numel() + experts * alignment
+    most = (chosen.numel() // alignment + experts) * alignment if alignment else chosen.numel()
     call.require_of(pairs, most <= rows < 2**31, f"must have from {most} to 2^31 rows, enough for any choices")
 
 

@@ -12,6 +12,7 @@ from megafp8.fp8 import Fp8State
 from megafp8.model.experts.grouped import GroupedLinear
 from megafp8.model.freezing import Stack, is_frozen
 from megafp8.model.init import matrix_init
+from megafp8.model.linear_names import mlp_inputs
 from megafp8.model.parameter import Init, Kind, Parameter, replicated, split
 from megafp8.model.runtime import Runtime
 from megafp8.parallel import Piece
@@ -45,7 +46,7 @@ def expert_linears(
         fp8_wgrad = not (f"{prefix}.{name}" in fp8.linears and config.precision.no_fp8_wgrad)
         return GroupedLinear(weight, bias, count, recipe, runtime, fp8_wgrad, owns_bias)
 
-    inner = ("gate", "up") if model.swiglu else ("up",)
+    inner = mlp_inputs(model)
     return {
         f"{prefix}.mlp_in": linear(
             "mlp_in",
