@@ -13,7 +13,7 @@ from megafp8.kernels.definitions.sinks import Input
 
 @dataclass(frozen=True)
 class Pairs:
-    """The two tables of `kernels/definitions/dispatch.py`. Wherever there are `weights`, they are FP32 `[tokens, k]`."""
+    """The two tables of `kernels/definitions/dispatch.py`. All `weights` are FP32 `[tokens, k]`."""
 
     places: Tensor  # int32 [tokens, k]: each pair's row, or -1 if it was dropped.
     pairs: Tensor  # int32 [rows]: each row's pair, or -1 if it is padding.
