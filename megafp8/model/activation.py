@@ -8,9 +8,8 @@ from megafp8.fp8 import Source
 from megafp8.kernels import GROUP, Fp8Tensor, Kernels, Sink
 from megafp8.kernels.definitions.sinks import Input
 from megafp8.kernels.fp8_tensor import tensors_of
-from megafp8.model.core import CoreBackward
+from megafp8.model.core import CoreBackward, Following
 from megafp8.model.inputs import Inputs
-from megafp8.model.linear import Linear
 from megafp8.model.operands import Operand
 
 NOWHERE = Sink()
@@ -39,7 +38,7 @@ class Activation:
     def _write(self, x: Tensor, saved: Fp8Tensor | None, sink: Sink) -> None:
         self.kernels.activation_forward(x, self.kind, sink, saved)
 
-    def _backward(self, x: Input, grad: Tensor, after: Linear, amax: Tensor | None) -> tuple[Source, Operand]:
+    def _backward(self, x: Input, grad: Tensor, after: Following, amax: Tensor | None) -> tuple[Source, Operand]:
         kernel, kind = self.kernels.activation_backward, self.kind
         activated, operand = after.room_for_input(grad, amax)
 

@@ -11,9 +11,8 @@ from megafp8.config import Config
 from megafp8.fp8 import Source
 from megafp8.kernels.attention.definition import AttentionBackward
 from megafp8.kernels.definitions.random import make_key
-from megafp8.model.core import CoreBackward
+from megafp8.model.core import CoreBackward, Following
 from megafp8.model.inputs import Inputs
-from megafp8.model.linear import Linear
 from megafp8.model.norm import Norm
 from megafp8.model.operands import Operand
 from megafp8.model.runtime import Runtime
@@ -86,7 +85,7 @@ class AttentionCore:
         table: Tensor | None,
         originals: Sequence[Tensor],
         grad: Tensor,
-        after: Linear,
+        after: Following,
         amax: Tensor | None,
     ) -> tuple[Source, Operand]:
         x_grad = self._joined(attend_backward(grad.view(*shape)), (context.shape[0], self._width), table)

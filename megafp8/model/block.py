@@ -170,12 +170,9 @@ class BlockBuilder:
         activation = Activation(model.activation, width // grid.tp.size, self._runtime.kernels)
         gate = None
         if model.moe_shared_expert_gate:
-            piece = replicated(
-                f"layers.{self._layer}.shared_gate.weight", (1, model.hidden_size), grid.tp, partial=True
-            )
-            gate = Parameter(
-                piece.name, [piece], "matrix", matrix_init(self._config, *piece.shape, branches=1), grid.data
-            )
+            name, shape = f"layers.{self._layer}.shared_gate.weight", (1, model.hidden_size)
+            init = matrix_init(self._config, *shape, branches=1)
+            gate = Parameter(name, [replicated(name, shape, grid.tp, partial=True)], "matrix", init, grid.data)
         return SharedExpert(first, activation, self._row_linear(SHARED, width), gate)
 
     def _norm(self, spec: LayerSpec) -> Norm:

@@ -18,6 +18,7 @@ from torch import Tensor
 from megafp8.arithmetic import round_up
 from megafp8.fp8.gemm import Matrix
 from megafp8.kernels.definitions.random import make_key, random_bits
+from megafp8.model.experts.grouped import GroupedLinear
 from megafp8.model.freezing import parts_of
 from megafp8.model.linear import Linear
 from megafp8.model.parameter import Parameter
@@ -30,7 +31,7 @@ HARMLESS_ERROR = 0.2  # Of a gradient in FP8 against BF16. In a sound model it i
 class Sketches:
     """One for each linear layer that trains. They are views of `flat`, FP32."""
 
-    def __init__(self, linears: Mapping[str, Linear], device: torch.device) -> None:
+    def __init__(self, linears: Mapping[str, Linear | GroupedLinear], device: torch.device) -> None:
         self._linears = {name: linear for name, linear in linears.items() if linear.weight.trains}
         shapes = [_sketch_shape(_pieces(linear)) for linear in self._linears.values()]
         sizes = [math.prod(shape) for shape in shapes]
@@ -93,7 +94,7 @@ def relative_error(difference: float, reference: float) -> float:
     return math.sqrt(difference / reference)
 
 
-def _pieces(linear: Linear) -> list[Piece]:
+def _pieces(linear: Linear | GroupedLinear) -> list[Piece]:
     return [piece for weight in parts_of(linear.weight) for piece in weight.pieces]
 
 

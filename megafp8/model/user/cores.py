@@ -14,9 +14,8 @@ from megafp8.kernels import Fp8Tensor
 from megafp8.kernels.attention.definition import AttentionBackward, Mask
 from megafp8.kernels.definitions.sinks import Input
 from megafp8.kernels.fp8_tensor import tensors_of
-from megafp8.model.core import CoreBackward
+from megafp8.model.core import CoreBackward, Following
 from megafp8.model.inputs import Inputs
-from megafp8.model.linear import Linear
 from megafp8.model.operands import Operand
 from megafp8.model.runtime import Runtime
 from megafp8.model.user.branches import documents
@@ -48,7 +47,7 @@ class UserActivation:
         return Source.of(fresh(out.x, x.dtype)), partial(self._backward, saved, inputs)
 
     def _backward(
-        self, saved: Input, inputs: Inputs, grad: Tensor, after: Linear, amax: Tensor | None
+        self, saved: Input, inputs: Inputs, grad: Tensor, after: Following, amax: Tensor | None
     ) -> tuple[Source, Operand]:
         if isinstance(saved, Tensor):
             x = saved
