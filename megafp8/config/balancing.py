@@ -32,7 +32,7 @@ class BalancingConfig:
     moe_planned_imbalance: float | None = flag(
         None, "Plan for a rank's experts to get X times their even share; the capacity, or 1.5, if unset.", at_least=1
     )
-    moe_per_layer_logging: bool = flag(False, "Record each layer's auxiliary losses too.")
+    moe_per_layer_logging: bool = flag(False, "Draw each layer's auxiliary losses and loads in TensorBoard too.")
 
     @property
     def types(self) -> tuple[str, ...]:

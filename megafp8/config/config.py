@@ -94,20 +94,21 @@ class Config:
         idle = dict(values.get(IDLE, ()))
         if "nproc" in values:
             idle["--nproc"] = "only `megafp8 train` starts ranks"
+        if not (values.get("num_experts") or unread_model or values.get("use_checkpoint_args")):
+            idle |= _idle_without_experts(values)
+            values = {name: value for name, value in values.items() if name not in EXPERT_FLAGS}
         built: dict[str, Any] = {name: build(section, values) for name, section in sections().items()}
-        config = cls(
+        return cls(
             **built,
             user_code=built["extension"].loaded(),
             given=frozenset(values) - {IDLE, UNSET, "model", "nproc"},
             idle=tuple(idle.items()),
             unread_model=unread_model,
         )
-        may_have_experts = config.model.num_experts or unread_model or config.checkpoint.use_checkpoint_args
-        return config if may_have_experts else config.without_expert_flags()
 
     def without_expert_flags(self) -> "Config":
-        """For a dense model. They are named as idle, and neither a checkpoint nor a later launch meets their values."""
-        idle = dict(self.idle) | {spelling(name): WITHOUT_EXPERTS for name in EXPERT_FLAGS if name in self.given}
+        """As `from_values` makes it for a dense model, once a checkpoint has shown that this is one."""
+        idle = dict(self.idle) | _idle_without_experts(self.given)
         return dataclasses.replace(
             self,
             model=self.model.without_idle_experts(),
@@ -152,6 +153,11 @@ class Config:
     @property
     def bf16_gradients(self) -> bool:
         return (self.parallel.grad_reduce_in_bf16 and self.precision.bf16) or self.optimizer.main_grads_dtype == "bf16"
+
+
+def _idle_without_experts(given: Collection[str]) -> dict[str, str]:
+    """Their values are then dropped, so that no checkpoint records them, and a change to them is none to the run."""
+    return {spelling(name): WITHOUT_EXPERTS for name in EXPERT_FLAGS if name in given}
 
 
 @functools.cache

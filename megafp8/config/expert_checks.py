@@ -22,7 +22,7 @@ def expert_cases(config: Config) -> Iterator[tuple[object, str, str]]:
     model, balancing = config.model, config.balancing
     weighting = "moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor"
     groups = "moe_router_num_groups moe_router_group_topk"
-    yield not model.num_experts, WITHOUT_EXPERTS, " ".join(EXPERT_FLAGS)
+    yield not model.num_experts, WITHOUT_EXPERTS, " ".join(set(EXPERT_FLAGS) - {"num_experts"})
     yield balancing.uses_sinkhorn, "Sinkhorn has its own choices and weights", f"{weighting} {groups}"
     yield model.moe_router_score_function != "softmax", "without softmax scores", "moe_router_pre_softmax"
     yield not model.moe_router_group_topk, "without --moe-router-group-topk", "moe_router_num_groups"
@@ -31,8 +31,8 @@ def expert_cases(config: Config) -> Iterator[tuple[object, str, str]]:
     yield not balancing.coefficients, "without a balancing loss", "moe_aux_loss_coeff"
     yield balancing.capacity_factor is None, "no token is dropped", "moe_token_drop_policy"
     yield config.parallel.ep == 1, "without expert parallelism", "moe_planned_imbalance"
-    has_losses = any(balancing.coefficients.values()) or balancing.moe_z_loss_coeff is not None
-    yield not has_losses, "without an auxiliary loss", "moe_per_layer_logging"
+    draws = config.log.tensorboard_dir or config.log.wandb_project
+    yield not draws, "without --tensorboard-dir or --wandb-project", "moe_per_layer_logging"
     yield config.compute.recompute_granularity == "full", "whole blocks are rebuilt", "moe_layer_recompute"
 
 

@@ -197,9 +197,9 @@ class TrainingParser(MegatronParser):
     def _parsed(self, key: str, words: Sequence[str]) -> Values:
         try:
             values = super().read(words)
-            for name, value in values.items():
-                if isinstance(value, _Unfit) and name.startswith("moe_"):  # A dense model takes any value of these.
-                    return values
+            if key.startswith("moe-"):  # A dense model takes any value of these, so they are judged with the rest.
+                return values
+            for value in values.values():
                 if isinstance(value, _Unfit):  # A file is read a key at a time, so there every value must fit.
                     self.error(value.problem)
             for section in self._sections:

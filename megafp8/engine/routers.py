@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from megafp8.config import Config
 from megafp8.data.loader import Microbatch
+from megafp8.errors import UserError
 from megafp8.model import GPT, Runtime
 from megafp8.model.block import block_specs
-from megafp8.model.experts.ledger import Balance, Ledger
+from megafp8.model.experts.ledger import Balance, Ledger, columns_of
 from megafp8.model.experts.router import EXPERT_BIAS
 from megafp8.model.freezing import is_frozen
 from megafp8.model.linear_names import within_block
@@ -16,7 +17,9 @@ from megafp8.parallel.totals import to_device
 class Routers:
     """A dense model has none, and then no ledger either."""
 
-    def __init__(self, model: GPT, config: Config, runtime: Runtime) -> None:
+    def __init__(self, model: GPT, config: Config, runtime: Runtime, other_losses: Sequence[str]) -> None:
+        if config.model.num_experts and (taken := [each for each in columns_of(config) if each in other_losses]):
+            raise UserError(f"The extension has a loss called {taken[0]}, as the routers do. Give it another name.")
         self._config, self._runtime = config, runtime
         self._names = [  # Of the whole model's.
             f"layers.{block}.{within_block(spec, 'router')}"

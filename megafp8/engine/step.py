@@ -47,6 +47,11 @@ class Outcome:
     def loss(self) -> float:
         return self.losses[LM_LOSS]
 
+    @property
+    def logged_losses(self) -> dict[str, float]:
+        """With the routers', which follow the language loss."""
+        return {LM_LOSS: self.loss, **(self.balance.mean_losses if self.balance else {}), **self.losses}
+
 
 class LossSums(NamedTuple):
     """Of a global batch's unmasked tokens."""
@@ -68,8 +73,8 @@ class Engine:
         if config.parallel.streams:
             guides = [StreamingGuide(stage, self.optimizer, config, runtime.link) for stage in self.model.stages]
             self.model.stages = [replace(stage, guide=g) for stage, g in zip(self.model.stages, guides, strict=True)]
-        self.routers = Routers(self.model, config, runtime)
         self.loss_names = loss_names(config)
+        self.routers = Routers(self.model, config, runtime, self.loss_names)
         own_tokens = config.batch.micro_batch_size * config.data.seq_length // (self.grid.cp.size * self.grid.sp.size)
         self.pipeline = Pipeline((own_tokens, config.model.hidden_size), self.model.stream_dtype, runtime)
         self._observers: list[Observer] = []

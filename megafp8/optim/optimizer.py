@@ -128,8 +128,8 @@ class Optimizer:
         return count
 
     def _counted(self) -> Iterator[tuple[Flat, slice]]:
-        """The held elements that no other rank also counts, a few at a time."""
-        for bucket in self.buckets:
+        """The held elements that no other rank also counts, a few at a time. An expert bias is no weight."""
+        for bucket in (each for each in self.buckets if not each.storage.stays_fp32):
             for counted in bucket.offsets.counted:
                 for span in cut(counted, MEASURED_AT_ONCE):
                     yield bucket.held, span

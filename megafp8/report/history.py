@@ -21,7 +21,19 @@ MOST_TENSORS = 6
 _TRAIN_FIELDS = ("lm_loss", "grad_norm", "learning_rate", "tokens_per_second", "consumed_tokens")
 # Any other field of a row of losses is taken for a loss that the run adds.
 _STANDARD_FIELDS = {"kind", "iteration", *_TRAIN_FIELDS, "consumed_samples", "step_seconds", "sources"}
-_KNOWN_KINDS = {"train", "valid", "test", "fp8", "layer_stats", "fp8_audit", "memory", "config", "event", "warning"}
+_KNOWN_KINDS = {
+    "train",
+    "valid",
+    "test",
+    "fp8",
+    "layer_stats",
+    "fp8_audit",
+    "experts",
+    "memory",
+    "config",
+    "event",
+    "warning",
+}
 _parse_start = json.JSONDecoder().raw_decode
 
 
@@ -64,6 +76,8 @@ class History:
             self._add_tensor(row)
         elif kind == "layer_stats":
             self.layers.add_statistics(row)
+        elif kind == "experts":
+            self.layers.add_experts(row)
         elif kind == "fp8_audit":
             self.layers.add_audit(row)
         elif kind == "memory":

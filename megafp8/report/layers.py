@@ -1,4 +1,4 @@
-"""What a run measured of each layer: its statistics, and the errors that the FP8 audit found."""
+"""What a run measured of each layer: its statistics, its experts' loads, and the errors that the FP8 audit found."""
 
 import math
 import re
@@ -15,6 +15,7 @@ MOST_KINDS = 12  # Of linear layer.
 # A block's place is its number. These two lie below the first block and above the last.
 EMBEDDING, OUTPUT = -1, 10**6
 _STATISTICS = ("activation_rms", "activation_amax", "activation_grad_rms", "grad_norm", "underflow", "saturated")
+_OF_EXPERTS = ("peak_load", "idle_experts", "dropped")
 _WITHIN_BLOCK = re.compile(r"layers\.([0-9]{1,5})(?:\.(.+))?", re.DOTALL)
 
 Places = Callable[[list[float]], list[float]]  # Where steps lie on the axis.
@@ -91,11 +92,15 @@ class ByLayer:
 class Layers:
     def __init__(self) -> None:
         self.statistics = ByLayer(*_STATISTICS, "update_ratio")
+        self.experts = ByLayer(*_OF_EXPERTS)
         self.errors: dict[str, ByLayer] = {}  # By the linear layer's name within its block.
         self.loss_gap = Series("loss_gap")
 
     def __bool__(self) -> bool:
-        return bool(self.statistics.series or self.errors)
+        return bool(self.statistics.series or self.experts.series or self.errors)
+
+    def with_figure(self, name: str) -> ByLayer:
+        return self.experts if name in _OF_EXPERTS else self.statistics
 
     def add_statistics(self, row: Mapping[str, Any]) -> None:
         place = _place(str(row.get("layer")))
@@ -105,6 +110,10 @@ class Layers:
         if (weights := _cell(row, "weight_norm")) > 0 and "update_norm" in row:
             figures["update_ratio"] = _cell(row, "update_norm") / weights
         self.statistics.add(row["iteration"], place, figures)
+
+    def add_experts(self, row: Mapping[str, Any]) -> None:
+        if (place := _place(str(row.get("layer")))) is not None:
+            self.experts.add(row["iteration"], place, row)
 
     def add_audit(self, row: Mapping[str, Any]) -> None:
         step, errors, gap = row["iteration"], row.get("errors"), _cell(row, "loss_gap")
@@ -120,6 +129,7 @@ class Layers:
     def undo_from(self, step: float) -> None:
         """A step's audit comes before its `train` row, so that of this step is the new one already."""
         self.statistics.drop_after(step - 1)
+        self.experts.drop_after(step - 1)
         self._drop_audits_after(step)
 
     def _drop_audits_after(self, step: float) -> None:

@@ -21,6 +21,9 @@ MOST_RUNS = 4  # That have maps.
 DECADES = 6  # Of a scale. Smaller values have its lowest colour.
 COLOURS = {"zero": "#88888830", "not finite": "#e5484d"}
 TITLES = {
+    "peak_load": "Experts: greatest load, over an even share",
+    "idle_experts": "Experts: how many got no token",
+    "dropped": "Experts: share of the choices that were dropped",
     "activation_rms": "Activations: root mean square",
     "activation_amax": "Activations: greatest magnitude",
     "activation_grad_rms": "Activations' gradient: root mean square",
@@ -42,7 +45,7 @@ def layer_charts(runs: Sequence[History], axis: Axis) -> list[Chart]:
 
     charts = []
     for name, title in TITLES.items():
-        sources = [(titled(title, run), run.layers.statistics, index) for index, run in shown.items()]
+        sources = [(titled(title, run), run.layers.with_figure(name), index) for index, run in shown.items()]
         charts += _on_one_scale(sources, name, axis)
     kinds = dict.fromkeys(kind for run in shown.values() for kind in run.layers.errors)
     sources = [

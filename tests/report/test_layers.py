@@ -120,3 +120,18 @@ def test_a_linear_layers_name_stays_text(tmp_path):
     page = Page(written(tmp_path / "m", audited(1, {f"layers.0.{markup}{number}": 1 for number in range(20)})))
     assert "script" not in {tag for tag, _ in page.elements} and len(page.titles()) == 1 + layers.MOST_KINDS
     assert page.titles()[1].endswith(f"{markup}0")
+
+
+def test_the_experts_loads_are_drawn_by_layer_and_a_rollback_undoes_them(tmp_path):
+    def loads(at, layer, peak, dropped=0.0):
+        row = {"kind": "experts", "iteration": at, "layer": f"layers.{layer}", "loads": [1, 2]}
+        return row | {"peak_load": peak, "idle_experts": layer, "dropped": dropped}
+
+    first = step(1), loads(1, 1, 1.0), loads(1, 2, 1.0)
+    undone = step(2), loads(2, 1, 9.0, dropped=0.5), loads(2, 2, 9.0)
+    page = Page(written(tmp_path / "m", *first, *undone, step(2), loads(2, 1, 1.0), loads(2, 2, 2.0)))
+    found = pictures(page)
+    assert list(found) == [maps.TITLES["peak_load"], maps.TITLES["idle_experts"]]
+    expected = np.array([[LEAST, LEAST], [LEAST, MOST]]).repeat(layers.COLUMNS // 2, axis=1)
+    assert has_colour(found[maps.TITLES["peak_load"]], expected)
+    assert "Largest at the end: layers.2, 2" in page.texts

@@ -27,6 +27,12 @@ COLUMNS = {
 ROUTER_Z_LOSS = "z_loss"
 
 
+def columns_of(config: Config) -> list[str]:
+    """Those that a run logs. A balancing loss that is listed with a coefficient of 0 is not computed, and shows 0."""
+    balancing = [COLUMNS[name] for name in config.balancing.coefficients]
+    return balancing if config.balancing.moe_z_loss_coeff is None else [*balancing, ROUTER_Z_LOSS]
+
+
 @dataclass(frozen=True)
 class Balance:
     """A step's figures, over all ranks. Each array has a row for each router of the whole model."""
@@ -75,9 +81,7 @@ class Ledger:
         tokens, replicas = sequences * length, grid.dp.size
         self._pairs = microbatches * replicas * tokens * k
         self._losses = [name for name, coefficient in balancing.coefficients.items() if coefficient]
-        self._columns = [COLUMNS[name] for name in balancing.coefficients]
-        if balancing.moe_z_loss_coeff is not None:
-            self._columns.append(ROUTER_Z_LOSS)
+        self._columns = columns_of(config)
 
         # What turns a sum of terms into this rank's share of one microbatch's value.
         per_term = {

@@ -18,6 +18,7 @@ from megafp8.model.inputs import LM_LOSS
 from megafp8.model.outline import outline
 from megafp8.optim import Rates
 from megafp8.training.evaluation import Evaluation
+from megafp8.training.logs.experts import expert_series, layer_rows
 from megafp8.training.logs.metrics import Metrics
 from megafp8.training.logs.pace import Pace
 from megafp8.training.run import Run
@@ -80,7 +81,7 @@ class Reporter:
         return {
             "kind": "train",
             "iteration": self._run.progress.iteration,
-            **facts.outcome.losses,
+            **facts.outcome.logged_losses,
             "grad_norm": facts.outcome.grad_norm,
             "learning_rate": facts.rates.lr,
             "consumed_samples": self._run.progress.consumed_samples,
@@ -102,7 +103,7 @@ class Reporter:
         interval.tokens += tokens
         if applied:
             interval.applied += 1
-            for name, loss in outcome.losses.items():
+            for name, loss in outcome.logged_losses.items():
                 interval.losses[name] += loss
         if outcome.tokens and not math.isfinite(outcome.loss):
             interval.non_finite += 1
@@ -110,6 +111,8 @@ class Reporter:
             # Megatron's line stays exactly as its users' scripts know it, so the rest has a line of its own.
             lines = self._line(facts), self._pace.line(interval.tokens / interval.seconds)
             say(self._control, "\n".join(lines), last_rank=True)
+            for fields in layer_rows(outcome.balance) if outcome.balance else ():
+                self.metrics.row("experts", iteration, **fields)
             self._interval, self._first = _Interval(), False
         return row
 
@@ -162,7 +165,9 @@ class Reporter:
     def _series(self, facts: StepFacts, seconds: float) -> dict[str, float]:
         """Under Megatron's tags."""
         config, device = self._config, self._run.engine.runtime.device
-        series = {_log_name(name): loss for name, loss in facts.outcome.losses.items()}
+        series = {_log_name(name): loss for name, loss in facts.outcome.logged_losses.items()}
+        if balance := facts.outcome.balance:
+            series |= expert_series(balance, by_layer=self._run.config.balancing.moe_per_layer_logging)
         series |= {"grad-norm": facts.outcome.grad_norm, "learning-rate": self._next_lr(), "batch-size": facts.samples}
         if not config.no_log_loss_scale_to_tensorboard:
             series["loss-scale"] = facts.loss_scale
