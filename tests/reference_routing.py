@@ -1,4 +1,4 @@
-"""Megatron's routing and auxiliary losses from their equations, in float64 under autograd, on dense masks.
+"""Sinkhorn, capacity and the auxiliary losses from their equations, in float64 under autograd, on dense masks.
 
 It shares no code with the package, and reads the flags as they were typed.
 """
@@ -7,6 +7,8 @@ import math
 
 import torch
 import torch.nn.functional as F
+
+from tests.reference import Variant, expert_shares, reference_logits
 
 SCORES = {"softmax": lambda z: z.softmax(-1), "sigmoid": torch.sigmoid, "sqrtsoftplus": lambda z: F.softplus(z).sqrt()}
 COLUMNS = {"aux_loss": "load_balancing_loss", "seq_aux_loss": "seq_load_balancing_loss"}
@@ -25,17 +27,8 @@ def routed(config, z, bias=0, training=True):
         taken = top(sinkhorn(z.detach()) if training else z, k)
         weights = (z.softmax(-1) if k > 1 else z.sigmoid()) * taken
     else:
-        scores, is_softmax = SCORES[model.moe_router_score_function](z), model.moe_router_score_function == "softmax"
-        keys = (z if is_softmax and not model.moe_router_pre_softmax else scores + bias).detach()
-        if kept := model.moe_router_group_topk:
-            groups = keys.view(len(z), model.moe_router_num_groups, -1)
-            eligible = top(groups.topk(k // kept).values.sum(-1), kept)
-            keys = groups.where(eligible[..., None], -math.inf).flatten(1)
-        taken = top(keys, k)
-        weights = scores * taken
-        if not model.moe_router_pre_softmax if is_softmax else k > 1:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        weights = weights * (model.moe_router_topk_scaling_factor or 1)
+        weights = expert_shares(model, z, bias)
+        taken = weights > 0
     if (factor := balancing.moe_expert_capacity_factor or -1) > 0:
         room = min(len(z), math.ceil(len(z) * k / z.shape[1] * factor))
         by_weight = balancing.moe_token_drop_policy == "probs"
@@ -74,3 +67,39 @@ def auxiliary(config, z):
         value = z.logsumexp(-1).square().mean()
         objective, logged["z_loss"] = objective + balancing.moe_z_loss_coeff * value, float(value.detach())
     return objective, logged
+
+
+class _Balanced(Variant):
+    """Keeps what the routers of one microbatch saw and did."""
+
+    def __init__(self, config):
+        self.config, self.logits, self.loads = config, [], []
+
+    def route(self, model, logits, bias):
+        shares, taken = routed(self.config, logits.flatten(0, 1), bias)
+        self.logits.append(logits)
+        self.loads.append(taken.sum(0))
+        return shares.view_as(logits)
+
+
+def balanced_step(config, weights, by_replica):
+    """The logged losses, each layer's loads and every gradient, from each replica's microbatches."""
+    weights = {name: tensor.double().requires_grad_() for name, tensor in weights.items()}
+    sums, counts, seen = [], [], []
+    for microbatch in (each for together in zip(*by_replica, strict=True) for each in together):
+        seen.append(_Balanced(config))
+        logits = reference_logits(config.model, weights, microbatch, variant=seen[-1])
+        losses = F.cross_entropy(logits.transpose(1, 2), torch.tensor(microbatch.labels), reduction="none")
+        sums.append((losses * torch.tensor(microbatch.loss_mask)).sum())
+        counts.append(int(microbatch.loss_mask.sum()))
+    by_layer = torch.stack([torch.stack(each.logits) for each in seen], dim=1).unflatten(1, (-1, len(by_replica)))
+    terms, logged = zip(*(auxiliary(config, z) for z in by_layer), strict=True)
+    if config.optimizer.calculate_per_token_loss:
+        objective = (sum(sums) + sum(terms) * len(sums) * losses.numel()) / sum(counts)
+    else:
+        objective = sum(total / count for total, count in zip(sums, counts, strict=True)) / len(sums) + sum(terms)
+    objective.backward()
+    means = {name: sum(each[name] for each in logged) / len(logged) for name in logged[0]}
+    gradients = {name: each.grad for name, each in weights.items() if each.grad is not None}
+    loads = sum(torch.stack(each.loads) for each in seen)
+    return {"lm_loss": float(sum(sums).detach()) / sum(counts), **means}, loads, gradients
