@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from megafp8.checkpoint.history import Command, History
 from megafp8.config import CheckpointConfig, Config
+from megafp8.config.config import EXPERT_FLAGS
 from megafp8.config.flags import spelling
 from megafp8.errors import UserError
 from megafp8.formats.detect import HubName, Place
@@ -54,10 +55,19 @@ def command_of(config: Config, places: Places) -> Command:
     return command
 
 
+def _before_experts(command: Command) -> Command:
+    """As a release without experts recorded it. That took their flags in a dense run, and kept no trace of them."""
+    if "num_experts" in command:
+        return command
+    return {
+        name: value for name, value in command.items() if name not in (*EXPERT_FLAGS, "expert_tensor_parallel_size")
+    }
+
+
 def decide(flags: CheckpointConfig, command: Command, places: Places) -> Origin:
     save, name_in_save = places.save, _name_in_save(places)
     newest = save.listing.newest() if save else None
-    if save and newest and newest.command == command:
+    if save and newest and newest.command in (command, _before_experts(command)):
         notes = _notes_on_going_on(flags, name_in_save)
         return Origin(tuple(save.listing.offered()), resumes=True, goes_on=True, command=command, own=True, notes=notes)
 

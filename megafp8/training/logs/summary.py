@@ -114,7 +114,8 @@ def _layout(config: Config) -> str:
         parts.append(_sharding(parallel))
     if offloaded := [part for part in OFFLOADABLE if part in parallel.offloaded]:
         parts.append(f"on the host: {', '.join(offloaded)}")
-    if kind := config.compute.recompute_granularity:
+    if config.compute.recompute_granularity or config.compute.recomputed:
+        kind = config.compute.recompute_granularity or "selective"
         parts.append(" ".join([f"{kind} recomputation", *config.compute.recomputed]))
     return "; ".join(parts)
 
