@@ -22,7 +22,7 @@ def expert_cases(config: Config) -> Iterator[tuple[object, str, str]]:
     model, balancing = config.model, config.balancing
     weighting = "moe_router_score_function moe_router_pre_softmax moe_router_topk_scaling_factor"
     groups = "moe_router_num_groups moe_router_group_topk"
-    yield not model.num_experts, WITHOUT_EXPERTS, " ".join(set(EXPERT_FLAGS) - {"num_experts"})
+    yield not model.num_experts, WITHOUT_EXPERTS, " ".join(name for name in EXPERT_FLAGS if name != "num_experts")
     yield balancing.uses_sinkhorn, "Sinkhorn has its own choices and weights", f"{weighting} {groups}"
     yield model.moe_router_score_function != "softmax", "without softmax scores", "moe_router_pre_softmax"
     yield not model.moe_router_group_topk, "without --moe-router-group-topk", "moe_router_num_groups"

@@ -55,7 +55,7 @@ def test_with_experts_each_is_honoured_named_as_idle_or_refused(megatron):
 
 def test_a_file_s_values_are_judged_only_with_experts(tmp_path):
     (path := tmp_path / "run.yaml").write_text("moe-ffn-hidden-size: 0\nmoe-router-load-balancing-type: [other]")
-    assert "--moe-router-load-balancing-type, --moe-ffn-hidden-size (without" in settled("--config", path).notes[0]
+    assert "--moe-ffn-hidden-size, --moe-router-load-balancing-type (without" in settled("--config", path).notes[0]
     with pytest.raises(UserError, match="--moe-ffn-hidden-size: must be at least 1"):
         settled(EXPERTS, "--config", path)
     path.write_text("num-experts: 4\nmoe-layer-freq: [0, 1]")
