@@ -1,6 +1,6 @@
 """Run many small steps with every guard and output on, and watch the process for leaks. Needs Linux's /proc.
 
-python benchmarks/endurance.py [--steps N]
+python benchmarks/endurance.py [--steps N] [--experts [--ranks 2]]
 """
 
 import argparse
@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
+
 import megafp8.cli
 from megafp8.engine import Engine
 
@@ -23,6 +25,8 @@ FLAGS = """--num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 
     --tokenizer-type NullTokenizer --vocab-size 64 --mock-data --eval-interval 25 --eval-iters 1 --log-interval 10
     --save-interval 25 --keep-checkpoints 2 --spike-action rollback --stall-timeout-seconds 600
     --check-weight-hash-across-dp-replicas-interval 25"""
+# The experts' loads, and so the shapes of their products and of the ranks' transfers, change at every step.
+EXPERTS = "--num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --hidden-size 64 --seq-length 128"
 SETTLED = 100  # The step that the later ones are compared with.
 ALLOWED_GROWTH = 0.01
 
@@ -56,17 +60,35 @@ def watch(steps: int, folder: Path, *extra_flags: str) -> dict[int, Held]:
     return samples
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5000)
-    with tempfile.TemporaryDirectory() as folder:
-        samples = watch(parser.parse_args().steps, Path(folder), "--async-save", "--tensorboard-dir", folder)
-    print(f"{'step':>6}", *(f"{name:>9}" for name in Held._fields))
-    for step, sample in samples.items():
-        print(f"{step:6}", *(f"{value:9,}" for value in sample))
+def judge(rank: int, ranks: int, steps: int, folder: str, flags: list[str]) -> None:
+    """Print what one rank held, and exit with an error if any of it grew."""
+    if ranks > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    saves = Path(folder, "run")
+    saves.mkdir(exist_ok=True)
+    samples = watch(steps, saves, "--async-save", "--tensorboard-dir", str(saves), *flags)
+    lines = [[f"{'step':>6}", *(f"{name:>9}" for name in Held._fields), f"on rank {rank}"]]
+    lines += [[f"{step:6}", *(f"{value:9,}" for value in sample)] for step, sample in samples.items()]
+    print("\n".join(map(" ".join, lines)), flush=True)
     first, *_, last = samples.values()
     if grown := [name for name, a, b in zip(Held._fields, first, last, strict=True) if b > a * (1 + ALLOWED_GROWTH)]:
         sys.exit(f"These grew by more than {ALLOWED_GROWTH:.0%}: {', '.join(grown)}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--experts", action="store_true", help="train a mixture of experts")
+    parser.add_argument("--ranks", type=int, default=1, help="data-parallel ranks, which also share out the experts")
+    options = parser.parse_args()
+    flags = f"{EXPERTS} --expert-model-parallel-size {options.ranks}".split() if options.experts else []
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = options.ranks, options.steps, folder, flags
+        if options.ranks == 1:
+            judge(0, *arguments)
+        else:
+            torch.multiprocessing.spawn(judge, arguments, nprocs=options.ranks)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What FP8 costs in accuracy, on real text. The exit status is 1 if a figure passes its limit.
 
 python -m benchmarks.numerics training [--plot FILE]    # held-out loss against BF16, three seeds
+python -m benchmarks.numerics experts                   # the same for a mixture of experts
 python -m benchmarks.numerics gradients                 # of the model that `training` made, against FP32
 python -m benchmarks.numerics pretrained                # of SmolLM2-135M, against FP32
 """
@@ -37,6 +38,13 @@ RECIPES = {
     "blockwise": f"{FP8} --fp8-recipe blockwise",
     "tensorwise, FP8 moments": f"{FP8} --use-precision-aware-optimizer --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8",
 }
+MIXTURE = """--num-layers 2 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 192 --moe-aux-loss-coeff 0.01
+    --eval-interval 800"""
+MIXTURES = {
+    "experts, BF16": f"{MIXTURE} --bf16",
+    "experts, hybrid": f"{MIXTURE} {FP8}",
+    "experts, e4m3": f"{MIXTURE} --bf16 --fp8-format e4m3",  # What a Hopper card multiplies in one launch.
+}
 SEEDS = (1, 2, 3)
 Checks = Iterator[tuple[str, float, float]]  # What was measured, the figure, and its upper limit.
 
@@ -45,7 +53,7 @@ def trained(recipe: str, seed: int) -> Path:
     """The folder of a finished run. One that is there already is kept."""
     folder = FOLDER / f"{recipe}-{seed}".replace(", ", "-").replace(" ", "-")
     if not (folder / "DONE").exists():
-        flags = f"{MODEL} {RECIPES[recipe]} --seed {seed} --save {folder} --metrics-file {folder}/metrics.jsonl"
+        flags = f"{MODEL} {(RECIPES | MIXTURES)[recipe]} --seed {seed} --save {folder} --metrics-file {folder}/metrics.jsonl"
         with contextlib.redirect_stdout(io.StringIO()):
             megafp8.train(megafp8.Config.from_args([*flags.split(), *python_docs("build/corpus")]))
     return folder
@@ -66,6 +74,15 @@ def training(plot: str | None) -> Checks:
         yield f"{recipe}: mean gap", gaps.mean(), 0.025
     if plot:
         draw(plot)
+
+
+def experts(plot: str | None) -> Checks:
+    exact, *recipes = MIXTURES
+    baseline = losses(exact, "test")[:, -1]
+    print("BF16's held-out loss:", baseline.round(3))
+    for recipe in recipes:
+        gaps = losses(recipe, "test")[:, -1] - baseline
+        yield f"{recipe}: mean of the gaps {gaps.round(3)}", gaps.mean(), 0.025
 
 
 def draw(path: str, window: int = 25) -> None:
@@ -137,7 +154,7 @@ def pretrained(plot: str | None, name: str = "HuggingFaceTB/SmolLM2-135M") -> Ch
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (training, gradients, pretrained)}
+    cases = {case.__name__: case for case in (training, experts, gradients, pretrained)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--plot", metavar="FILE")

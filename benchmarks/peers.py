@@ -4,12 +4,14 @@ python -m benchmarks.peers [CASE ...] [--rounds N] [--peers bf16|fp32 ...] [--ag
 """
 
 import argparse
+import itertools
 import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch.nn.utils import parametrize
 
 from benchmarks.megatron_peer import megatron_step
 from benchmarks.steppers import LLAMA, Step, our_step, settings, step_tokens, transformers_step
@@ -24,6 +26,13 @@ WIDE = f"""{S} --num-layers 2 --hidden-size 768 --ffn-hidden-size 2048 --num-att
     --vocab-size 8192 --seq-length 1024 --micro-batch-size 1"""  # The parameters and heads of GPT-2 small's layer.
 LONG = f"{S} --num-layers 2 --vocab-size 8192 --seq-length 2048 --micro-batch-size 1"
 SMALL = f"{S} --num-layers 2 --hidden-size 256 --ffn-hidden-size 704 --vocab-size 1024 --seq-length 256"
+# Both mixtures give a token as much work as an MLP of twice model S's width.
+MIXTURE = f"{S} --num-layers 2 --vocab-size 8192"
+MIXTURES = {
+    "8 experts": f"{MIXTURE} --num-experts 8 --moe-router-topk 2",
+    "64 experts": f"{MIXTURE} --num-experts 64 --moe-router-topk 8 --moe-ffn-hidden-size 352",
+}
+EXPERTS_GOAL = 1.3
 FP8 = "--fp8-format hybrid"
 LEAN = (
     "--fp8-activations --use-precision-aware-optimizer --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8 --grad-reduce-in-bf16"
@@ -102,6 +111,40 @@ def parallel(rounds: int, precisions: list[str]) -> None:
         race(f"Model S, {title}", flags, {"ours": ours(flags, 2)} | peers(flags, precisions, 2), rounds)
 
 
+def use_experts(implementation: str, precision: str, model: torch.nn.Module) -> None:
+    """Give one of transformers' expert paths its best conditions."""
+    model.set_experts_implementation(implementation)
+    for experts in (block.mlp.experts for block in model.model.layers):
+        if implementation == "eager":  # Its shapes change at every step. The rest of the model can still be compiled.
+            experts.forward = torch.compiler.disable(experts.forward)
+        elif precision == "bf16":  # Autocast does not reach the grouped product, which would stay in FP32.
+            for name in "gate_up_proj", "down_proj":
+                parametrize.register_parametrization(experts, name, InBf16(), unsafe=True)
+
+
+class InBf16(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.bfloat16()
+
+
+def experts(rounds: int, precisions: list[str]) -> None:
+    """`batched_mm` is left out: it copies an expert's weights for every token, which here takes over 15 GB."""
+    for title, flags in MIXTURES.items():
+        field = {"ours": ours(flags), "ours, FP8 GEMMs": ours(f"{flags} --fp8-format e4m3")}
+        others = {}
+        for precision, implementation, compiled in itertools.product(
+            precisions, ("eager", "grouped_mm"), (False, True)
+        ):
+            typed, adapt = flags + " --bf16" * (precision == "bf16"), partial(use_experts, implementation, precision)
+            name = ", ".join([f"HF {implementation}", *(["compiled"] if compiled else []), precision])
+            step = partial(build, transformers_step, typed, adapt=adapt, compiled=compiled)
+            others[name] = Contestant(step, (*COMPILER, "transformers.models.mixtral.modeling_mixtral"))
+        results = race(title, flags, field | others, rounds)
+        fastest = min(others, key=lambda name: statistics.median(results[name].seconds))
+        ratio = spread(results["ours"].speed_over(results[fastest]))
+        print(f"Our speed over the fastest peer's ({fastest}): {ratio}; the goal is {EXPERTS_GOAL}")
+
+
 def scaling(rounds: int, precisions: list[str]) -> None:
     sizes = {"base": "", "layers": "--num-layers 20", "microbatches": "--global-batch-size 20"}
     results = take_turns({name: ours(f"{SMALL} {flags}") for name, flags in sizes.items()}, 3 * rounds, 1)
@@ -143,7 +186,7 @@ def host(rounds: int, precisions: list[str], against: Path | None = None) -> Non
         print(f"Host time a layer, forward and backward, {name}: {statistics.median(milliseconds[0]):.2f} ms{beside}")
 
 
-CASES = {"s": model_s, "shapes": shapes, "parallel": parallel, "scaling": scaling, "host": host}
+CASES = {"s": model_s, "shapes": shapes, "experts": experts, "parallel": parallel, "scaling": scaling, "host": host}
 
 
 def main() -> None:

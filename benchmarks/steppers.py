@@ -5,6 +5,7 @@ losses agree up to rounding. A call returns once the loss is known, when a GPU m
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 
 from megafp8 import Config
 from megafp8.checkpoint.restore import restore
+from megafp8.config import ModelConfig
 from megafp8.config.checks import checked
 from megafp8.data.loader import Microbatch
 from megafp8.engine import Engine
@@ -91,7 +93,7 @@ def transformers_step(
     """
     model, dtype, adam = _transformers_model(config, device), DTYPES[config.precision.dtype_name], config.optimizer
     adapt(model)
-    matrices, vectors = ([p for p in model.parameters() if p.dim() == rank] for rank in (2, 1))
+    matrices, vectors = [p for p in model.parameters() if p.dim() > 1], [p for p in model.parameters() if p.dim() == 1]
     groups = [dict(params=matrices, weight_decay=config.rate.weight_decay), dict(params=vectors, weight_decay=0.0)]
     optimizer = torch.optim.AdamW(groups, config.rate.lr, (adam.adam_beta1, adam.adam_beta2), adam.adam_eps, fused=True)
 
@@ -135,5 +137,16 @@ def _transformers_model(config: Config, device: torch.device) -> torch.nn.Module
     described = GPT(config, Runtime(meta, torch.float32, Kernels.select(meta, "reference"), DryAttention()))
     read, weights = initial_weights(described.parameters, config.random.seed, device), model.state_dict()
     for name, shape in logical_shapes(config.model).items():
-        weights[tensor_map(config.model).key(name)].copy_(read(name, Box.whole(shape)))
+        _place_of(name, weights, config.model).copy_(read(name, Box.whole(shape)))
     return model.train()
+
+
+def _place_of(name: str, weights: dict[str, torch.Tensor], model: ModelConfig) -> torch.Tensor:
+    """In memory, unlike on disk, every family calls its mixture `mlp`, and stacks its experts."""
+    if not (found := re.fullmatch(r"(layers\.\d+)\.experts\.(\d+)\.(gate|up|down)\.weight", name)):
+        return weights[tensor_map(model).key(name).replace("block_sparse_moe", "mlp")]
+    layer, expert, part = found.groups()
+    if part == "down":
+        return weights[f"model.{layer}.mlp.experts.down_proj"][int(expert)]
+    gate, up = weights[f"model.{layer}.mlp.experts.gate_up_proj"][int(expert)].chunk(2)
+    return gate if part == "gate" else up
