@@ -53,7 +53,8 @@ def trained(recipe: str, seed: int) -> Path:
     """The folder of a finished run. One that is there already is kept."""
     folder = FOLDER / f"{recipe}-{seed}".replace(", ", "-").replace(" ", "-")
     if not (folder / "DONE").exists():
-        flags = f"{MODEL} {(RECIPES | MIXTURES)[recipe]} --seed {seed} --save {folder} --metrics-file {folder}/metrics.jsonl"
+        precision = (RECIPES | MIXTURES)[recipe]
+        flags = f"{MODEL} {precision} --seed {seed} --save {folder} --metrics-file {folder}/metrics.jsonl"
         with contextlib.redirect_stdout(io.StringIO()):
             megafp8.train(megafp8.Config.from_args([*flags.split(), *python_docs("build/corpus")]))
     return folder

@@ -3,6 +3,7 @@
 The FP8 side is the step itself, which is only watched. The other side runs after it, in a twin of the model, with the
 same dropout and the same weight on the loss. Every data-parallel replica takes part, since they may share the weights,
 but only the first one's figures count. So they are those of the global batch's first microbatch, whatever the layout.
+Only routed experts differ: their figures are of every replica's first microbatch together.
 """
 
 import functools
@@ -17,6 +18,7 @@ from torch import Tensor
 from megafp8.engine.observer import Observer
 from megafp8.engine.step import Engine
 from megafp8.model import Inputs, Parameter, Stage, Tape
+from megafp8.model.experts.choices import given_choices, noted_choices
 from megafp8.model.inputs import LM_LOSS
 from megafp8.model.outline import linear_layers
 from megafp8.model.patterns import matches
@@ -54,12 +56,12 @@ class StepAudit:
         """Surrounds one `Engine.compute_gradients`. The result is complete when the block ends."""
         engine, findings, first = self._engine, Findings(), _FirstMicrobatch()
         in_fp8 = Sketches(engine.model.linears, engine.runtime.device)
-        with engine.observed_by(first), in_fp8.taken():
+        with engine.observed_by(first), in_fp8.taken(), noted_choices(engine.model) as choices:
             yield findings
         ledger = first.inputs.ledger.blank() if first.inputs.ledger else None
         inputs = replace(first.inputs, totals=Totals(engine.loss_names, engine.runtime.device), ledger=ledger)
         in_bf16 = Sketches(self._twin.linears, engine.runtime.device)
-        with self._lender.lending(), self._twin.one_microbatch(), in_bf16.taken():
+        with self._lender.lending(), self._twin.one_microbatch(), in_bf16.taken(), given_choices(self._twin, choices):
             engine.pipeline.execute(self._twin.stages, 1, lambda _: inputs, training=True, after_forward=lambda: None)
         sums = self._sums(in_fp8, in_bf16, first.loss, inputs)
         if sums["tokens"]:
@@ -72,9 +74,8 @@ class StepAudit:
     def _sums(self, in_fp8: Sketches, in_bf16: Sketches, fp8_loss: Tensor | None, inputs: Inputs) -> dict[str, float]:
         """Over the first replica's ranks. This reads the device, once."""
         grid = self._engine.grid
-        for sketches in (in_fp8, in_bf16) if in_fp8.by_name else ():
-            for group in grid.tp, grid.cp:
-                group.all_reduce(sketches.flat).wait()
+        for sketches in in_fp8, in_bf16:
+            sketches.sum_over_ranks(grid)
         squares = [each for name in self._names for each in (f"{name} error", name)]
         totals = Totals(["fp8 loss", "bf16 loss", "tokens", *squares], self._engine.runtime.device)
         speaks = grid.dp.rank == 0 and grid.tp.rank == 0

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from megafp8.extension.definition import ParameterInfo
 from megafp8.fp8 import WeightMemo
-from megafp8.fp8.gemm import Matrix
 from megafp8.kernels import Kernels
 from megafp8.kernels.definitions.random import make_key
 from megafp8.parallel import SOLO, Box, Grid, Group, Piece
@@ -18,7 +17,7 @@ from megafp8.parallel import SOLO, Box, Grid, Group, Piece
 # A linear layer's matrix; a gain or a bias; the embedding or the output matrix; the table of learned positions;
 # or any parameter of a user's module.
 Kind = Literal["matrix", "vector", "words", "positions", "extension"]
-ProductHook = Callable[[Matrix, Matrix], None]  # Takes the columns of the output's gradient, and the input's.
+ProductHook = Callable[..., None]  # Takes the columns of the output's gradient, the input's, and any experts' runs.
 BoxReader = Callable[[str, Box], Tensor]  # Gives this box of this logical tensor.
 
 

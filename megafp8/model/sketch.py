@@ -16,28 +16,24 @@ import torch
 from torch import Tensor
 
 from megafp8.arithmetic import round_up
-from megafp8.fp8.gemm import Matrix
 from megafp8.kernels.definitions.random import make_key, random_bits
 from megafp8.model.experts.grouped import GroupedLinear
 from megafp8.model.freezing import parts_of
 from megafp8.model.linear import Linear
 from megafp8.model.parameter import Parameter
-from megafp8.parallel import Piece
+from megafp8.parallel import SOLO, Grid, Group, Piece
 
 SIDE = 256
 HARMLESS_ERROR = 0.2  # Of a gradient in FP8 against BF16. In a sound model it is about 0.05 to 0.15.
 
 
 class Sketches:
-    """One for each linear layer that trains. They are views of `flat`, FP32."""
+    """One for each linear layer that trains, in FP32. A rank's experts count as rows of one matrix of all experts."""
 
     def __init__(self, linears: Mapping[str, Linear | GroupedLinear], device: torch.device) -> None:
         self._linears = {name: linear for name, linear in linears.items() if linear.weight.trains}
-        shapes = [_sketch_shape(_pieces(linear)) for linear in self._linears.values()]
-        sizes = [math.prod(shape) for shape in shapes]
-        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
-        views = (part.view(shape) for part, shape in zip(self.flat.split(sizes), shapes, strict=True))
-        self.by_name = dict(zip(self._linears, views, strict=True))
+        self.by_name = dict.fromkeys(self._linears, torch.empty(0))
+        self._dense, self._routed = self._allocated(Linear, device), self._allocated(GroupedLinear, device)
         self._signs: dict[tuple[int, int, int], Tensor] = {}
 
     @contextmanager
@@ -46,7 +42,8 @@ class Sketches:
         hooked = []
         for name, linear in self._linears.items():
             pieces = _pieces(linear)
-            starts = itertools.accumulate((piece.shape[0] for piece in pieces), initial=0)
+            first = _experts_ranks(linear).rank * _height(linear)
+            starts = itertools.accumulate((piece.shape[0] for piece in pieces), initial=first)
             first_rows = {piece.name: start for piece, start in zip(pieces, starts, strict=False)}
             for weight in parts_of(linear.weight):
                 weight.on_product = functools.partial(self._add, weight, self.by_name[name], first_rows)
@@ -57,15 +54,30 @@ class Sketches:
             for weight in hooked:
                 weight.on_product = None
 
+    def sum_over_ranks(self, grid: Grid) -> None:
+        """Over those that share a microbatch. Experts mix the replicas' tokens, so theirs are summed over all."""
+        for flat, groups in (self._dense, (grid.tp, grid.cp)), (self._routed, (grid.experts, grid.expert_data)):
+            for group in groups if len(flat) else ():
+                group.all_reduce(flat).wait()
+
     def squares_against(self, reference: "Sketches") -> Tensor:
         """FP64 `[linears, 2]`: the squared norm of each one's difference from the reference's, and of that itself."""
-        squares = self.flat.new_zeros(len(self.by_name), 2, dtype=torch.float64)
+        squares = self._dense.new_zeros(len(self.by_name), 2, dtype=torch.float64)
         for row, (name, ours) in zip(squares, self.by_name.items(), strict=True):
             theirs = reference.by_name[name]
             row.copy_(torch.stack([ours - theirs, theirs]).double().square_().sum(dim=(1, 2)))
         return squares
 
-    def _add(self, weight: Parameter, sketch: Tensor, first_rows: Mapping[str, int], *operands: Matrix) -> None:
+    def _allocated(self, kind: type, device: torch.device) -> Tensor:
+        """One flat buffer, of which the sketches of this kind of layer are views."""
+        shapes = {name: _sketch_shape(linear) for name, linear in self._linears.items() if isinstance(linear, kind)}
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+        for (name, shape), part in zip(shapes.items(), flat.split(sizes), strict=True):
+            self.by_name[name] = part.view(shape)
+        return flat
+
+    def _add(self, weight: Parameter, sketch: Tensor, first_rows: Mapping[str, int], *operands: object) -> None:
         """`first_rows` says where each logical matrix starts in the whole layer's, which stacks them."""
         weight.on_product = None
         for piece in weight.pieces:
@@ -98,5 +110,15 @@ def _pieces(linear: Linear | GroupedLinear) -> list[Piece]:
     return [piece for weight in parts_of(linear.weight) for piece in weight.pieces]
 
 
-def _sketch_shape(pieces: list[Piece]) -> tuple[int, int]:
-    return min(SIDE, sum(piece.shape[0] for piece in pieces)), min(SIDE, pieces[0].shape[1])
+def _height(linear: Linear | GroupedLinear) -> int:
+    """Of the logical matrices that this rank has a share of."""
+    return sum(piece.shape[0] for piece in _pieces(linear))
+
+
+def _experts_ranks(linear: Linear | GroupedLinear) -> Group:
+    """Those whose logical matrices follow one another in the whole layer's."""
+    return linear.grid.ep if isinstance(linear, GroupedLinear) else SOLO
+
+
+def _sketch_shape(linear: Linear | GroupedLinear) -> tuple[int, int]:
+    return min(SIDE, _experts_ranks(linear).size * _height(linear)), min(SIDE, _pieces(linear)[0].shape[1])

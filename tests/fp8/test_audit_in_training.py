@@ -126,7 +126,7 @@ def sketched_gradients(*flags):
     sketches = Sketches(run.engine.model.linears, torch.device("cpu"))
     with sketches.taken():
         engines.step(run, apply=False)
-    return sketches.flat
+    return torch.cat([sketch.flatten() for sketch in sketches.by_name.values()])
 
 
 @pytest.mark.slow

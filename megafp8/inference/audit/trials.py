@@ -23,6 +23,9 @@ from megafp8.inference.audit.blame import Blame, blames, own_squares
 from megafp8.inference.audit.samples import as_inputs
 from megafp8.inference.flags import Casting
 from megafp8.model import Gradient, Parameter, Runtime, Tape, unwind
+from megafp8.model.experts.choices import given_choices, noted_choices
+from megafp8.model.experts.router import Choice
+from megafp8.model.experts.runs import Runs
 from megafp8.model.inputs import LM_LOSS
 from megafp8.model.outline import bf16_linears, loss_names
 from megafp8.model.sketch import Sketches, relative_error
@@ -68,11 +71,15 @@ class Trials:
         self._microbatches, self._control = microbatches, control
         self._own = range(control.rank, len(microbatches), control.size)
         self._exact = self._twin(config)
+        self._in_bf16: dict[int, tuple[Tensor, Sketches]] = {}
+        self._choices: dict[int, dict[str, Choice]] = {}  # The routers' in BF16, which each trial repeats.
         self._tried: dict[Casting, Trial] = {}
 
     def take_in_bf16(self) -> float:
         """Call this first. Returns the mean loss."""
-        self._in_bf16 = {number: self._sketched(self._exact, number) for number in self._own}
+        for number in self._own:
+            with noted_choices(self._exact) as self._choices[number]:
+                self._in_bf16[number] = self._sketched(self._exact, number)
         self._bf16_loss = self._mean_loss({number: loss for number, (loss, _) in self._in_bf16.items()})
         return self._bf16_loss
 
@@ -97,10 +104,12 @@ class Trials:
         states = [Fp8State(self._with(each), by_block, runtime.kernels, runtime.device) for each in castings]
         found: dict[str, Tensor] = {}
 
-        def examine(name: str, weight: Parameter, grad_columns: Matrix, x_columns: Matrix) -> None:
+        def examine(
+            name: str, weight: Parameter, grad_columns: Matrix, x_columns: Matrix, runs: Runs | None = None
+        ) -> None:
             assert isinstance(grad_columns, Tensor) and isinstance(x_columns, Tensor)
             recipes = [state.recipe(*places[name]) for state in states]
-            found[name] = own_squares(recipes, x_columns.t(), weight.read(), grad_columns.t(), runtime.kernels)
+            found[name] = own_squares(recipes, x_columns.t(), weight.read(), grad_columns.t(), runtime.kernels, runs)
 
         squares = {}
         for name, linear in linears.items():
@@ -118,7 +127,8 @@ class Trials:
             if history := twin.fp8.history:  # The microbatch before stands for the step before.
                 self._loss(twin, number - 1)
                 history.commit(primed=bool((history.current > 0).all()))
-            losses[number], sketches = self._sketched(twin, number)
+            with given_choices(twin, self._choices[number]):
+                losses[number], sketches = self._sketched(twin, number)
             squares[number] = sketches.squares_against(self._in_bf16[number][1])
         errors = [relative_error(*pair) for pair in self._sum(squares).tolist()]
         errors = [math.inf if math.isnan(error) else error for error in errors]  # So that any other compares as less.

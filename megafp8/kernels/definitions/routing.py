@@ -124,6 +124,11 @@ def sinkhorn(logits: Tensor, bias: Tensor) -> None:
     bias.copy_(columns.log())
 
 
+def weights_of(logits: Tensor, chosen: Tensor, score: str, normalised: bool) -> Tensor:
+    """What `route` would give these choices, before its scale. It is no operation, since only audits need it."""
+    return _weights(logits, _scores(logits, score), chosen.long(), score, normalised)
+
+
 def _scores(logits: Tensor, score: str) -> Tensor:
     if score == "softmax":
         return logits.softmax(dim=1)

@@ -3,7 +3,7 @@
 The input and the gradient are cast whole, as any layer's are. Each expert's weights have scales of their own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -46,6 +46,7 @@ class GroupedLinear:
         self.experts = experts
         self.recipe = recipe
         self.kernels = runtime.kernels
+        self.grid = runtime.grid
         self.parameters = [*parts_of(weight), *parts_of(bias)]
         self._weight_recipe = recipe if fp8_wgrad else Recipe()
         self._owns_bias = owns_bias
@@ -121,7 +122,7 @@ class GroupedLinear:
 
         for part in self._add_product(self.weight, product):
             if part.on_product:
-                part.on_product(grad_columns, x_columns)
+                part.on_product(grad_columns, x_columns, runs)
             part.grad_ready()
 
     def _add_bias_gradient(self, bias: Parameter | Stack, grad: Tensor, runs: Runs) -> None:
@@ -135,17 +136,18 @@ class GroupedLinear:
         for part in self._add_product(bias, product):
             part.grad_ready()
 
-    def _add_product(self, tensor: Parameter | Stack, product: Callable[[Tensor, bool], None]) -> list[Parameter]:
-        """Returns the parameters that it has added to. If only some train, they take their rows of the whole."""
+    def _add_product(self, tensor: Parameter | Stack, product: Callable[[Tensor, bool], None]) -> Iterator[Parameter]:
+        """Yields each parameter once it has been added to. If only some train, they take their rows of the whole."""
         if isinstance(tensor, Parameter):
             tensor.add_product(product, self.kernels)
-            return [tensor]
+            yield tensor
+            return
         whole, trained = self._like.new_empty(tensor.shape, dtype=torch.float32), trained_rows(tensor)
         if trained:
             product(whole, False)
         for part, rows in trained:
             part.add_product(partial(add_or_copy, whole[rows]), self.kernels)
-        return [part for part, _ in trained]
+            yield part
 
     def _weight(self, transposed: bool) -> Matrix:
         return stacked_weight(self.recipe, self.weight.read(), self.experts, self.weight.memo, transposed)

@@ -3,6 +3,7 @@
 Its product takes operands in the model's type and is never rounded to that, so logits, scores and weights are FP32.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from megafp8.config import Config
 from megafp8.fp8.gemm import multiply
+from megafp8.kernels.definitions.routing import weights_of
 from megafp8.model.experts.capacity import capacity_of, over_capacity
 from megafp8.model.experts.ledger import Votes
 from megafp8.model.init import matrix_init
@@ -20,6 +22,11 @@ from megafp8.model.parameter import Init, Kind, Parameter, replicated
 from megafp8.model.runtime import Runtime
 
 EXPERT_BIAS = "expert_bias"  # Its name, after the router's.
+
+
+class Choice(NamedTuple):
+    wanted: Tensor  # Int32 [tokens, k]
+    dropped: Tensor | None  # Which of those were over an expert's capacity.
 
 
 class _Saved(NamedTuple):
@@ -70,6 +77,8 @@ class Router:
             self.expert_bias = parameter(EXPERT_BIAS, shape[:1], "vector", Init(), trains=False)
             self.expert_bias.stays_fp32 = True  # BF16 would lose steps of 0.001 once it had reached 0.5.
         self.parameters = [each for each in (self.weight, self.bias, self.expert_bias) if each]
+        self.on_choice: Callable[[Choice], object] | None = None  # These two are an audit's: see `choices.py`.
+        self.given: Choice | None = None
 
         self._score, self._scale = model.moe_router_score_function, model.moe_router_topk_scaling_factor or 1.0
         is_softmax = self._score == "softmax"
@@ -99,14 +108,21 @@ class Router:
         bias = self._choice_bias(logits, inputs)
         self._kernels.route(logits, bias, *choosing, *weighting, *place, wanted, weights, loads, votes)
 
-        chosen, dropped = wanted, None
-        if factor := self._balancing.capacity_factor:
+        dropped = None
+        if self.given:
+            wanted, dropped = self.given
+            weights = weights_of(logits, wanted, self._score, self._normalised) * self._scale
+        elif factor := self._balancing.capacity_factor:
             capacity = capacity_of(wanted.numel(), self._experts, factor)
             dropped = over_capacity(
                 wanted, weights if self._balancing.moe_token_drop_policy == "probs" else None, capacity
             )
-            chosen, weights = wanted.masked_fill(dropped, -1), weights.masked_fill_(dropped, 0)
             loads = None if loads is None else loads.clamp_(max=capacity)
+        if self.on_choice:
+            self.on_choice(Choice(wanted, dropped))
+        chosen = wanted
+        if dropped is not None:
+            chosen, weights = wanted.masked_fill(dropped, -1), weights.masked_fill_(dropped, 0)
         if not recorded:
             return Routing(chosen, weights, self, None)
         shared_votes = ledger.share_votes(votes) if ledger and votes is not None else None
