@@ -1,5 +1,7 @@
 """What the FP8 flags and `--freeze` do to routed experts, in whole steps."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -38,11 +40,10 @@ def test_the_weight_cache_changes_no_bit_and_casts_once_a_step(recipe, corpus):
     flags = SHARED, corpus, recipe
     assert_identical(engines.trajectory(*flags, "--fp8-weight-cache").weights, engines.trajectory(*flags).weights)
     run = engines.build(*flags, "--fp8-weight-cache --bf16-layers qkv attention_out shared")
-    kernels, casts = run.engine.runtime.kernels, []
-    for name in "quantize_stacked", "quantize_blocks_stacked":
-        setattr(kernels, name, lambda *arguments, cast=getattr(kernels, name): casts.append(cast(*arguments)))
-    engines.step(run, apply=False)
-    assert len(casts) == len(ROUTED) and cache_bytes(run.engine) == 2 * 4 * 3 * 24 * 32
+    kernels, name = run.engine.runtime.kernels, "quantize_stacked" if recipe == DELAYED else "quantize_blocks_stacked"
+    with mock.patch.object(kernels, name, wraps=getattr(kernels, name)) as cast:
+        engines.step(run, apply=False)
+    assert cast.call_count == len(ROUTED) and cache_bytes(run.engine) == 2 * 4 * 3 * 24 * 32
 
 
 @pytest.mark.parametrize(
