@@ -130,7 +130,8 @@ class Group:
             output_split_sizes=[rows * width for rows in received],
             input_split_sizes=[rows * width for rows in sent],
         )
-        return self._start(UNEVEN, (len(x) - sent[self.rank]) * width * x.itemsize, out, x, collective)
+        leaving, arriving = ((sum(rows) - rows[self.rank]) * width * x.itemsize for rows in (sent, received))
+        return self._start(UNEVEN, leaving, out, x, collective, arriving)
 
     def broadcast(self, x: Tensor, source: int) -> Pending:
         """Overwrite `x` with that rank's."""
@@ -180,12 +181,15 @@ class Group:
         works = [SimpleNamespace(wait=observe((self.name, kind), sent_bytes))] if observe else []
         return Pending(out, works, held)
 
-    def _start(self, kind: str, sent_bytes: int, out: Tensor, x: Tensor, collective: Callable[..., Any]) -> Pending:
+    def _start(
+        self, kind: str, sent_bytes: int, out: Tensor, x: Tensor, collective: Callable[..., Any], arriving: int = 0
+    ) -> Pending:
+        """If more bytes are `arriving` than are sent, a dry run takes the time of those."""
         # Gloo reduces the wrong elements of a strided view, without an error.
         assert x.is_contiguous() and out.is_contiguous(), f"{kind} needs contiguous tensors"
         self._count(kind, sent_bytes)
         if self.handle is None:
-            return self._dry(kind, sent_bytes, out, [x])
+            return self._dry(kind, max(sent_bytes, arriving), out, [x])
         return Pending(out, [collective(_wire(out), _wire(x), group=self.handle, async_op=True)], [x], self.traffic)
 
 

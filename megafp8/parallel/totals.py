@@ -9,6 +9,8 @@ from torch import Tensor
 
 from megafp8.parallel.group import Group, Pending, Traffic
 
+HOST_READ = "host", "read"  # The route by which a dry run knows a copy that the host itself waits for.
+
 
 class Totals:
     """Every rank names the same sums in the same order, also those that it adds nothing to."""
@@ -76,7 +78,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 def to_host(x: Tensor, traffic: Traffic) -> Pending:
     """A copy whose `wait` holds the host until a GPU has made it, but not for the work that is queued after it."""
     if not x.is_cuda:
-        return Pending(x)
+        return Pending(x, [SimpleNamespace(wait=traffic.observe(HOST_READ, x.nbytes))] if traffic.observe else [])
     host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
     copied = torch.cuda.current_stream(x.device).record_event()
     return Pending(host, [SimpleNamespace(wait=copied.synchronize)], traffic=traffic)

@@ -16,6 +16,7 @@ from megafp8.model.linear_names import fp8_linears
 from megafp8.model.outline import bf16_linears, frozen_names, outline
 from megafp8.model.twin import reference_config
 from megafp8.parallel.host import TO_CARD, TO_HOST
+from megafp8.parallel.totals import HOST_READ
 from megafp8.pipeline.schedules import rank_order
 from megafp8.planner.dry_run.repeats import Effect
 from megafp8.planner.dry_run.step import ROUNDS, boundary_like, microbatch_count
@@ -191,6 +192,8 @@ def exposed_traffic(part: Part, parallel: ParallelConfig, gpu: Gpu) -> float:
     total = 0.0
     for effect in part.forward, part.backward:
         stalls = exposed_seconds([event for event in effect.events if not is_streamed(event.route)], on_wire)
+        if any(event.route == HOST_READ for event in effect.events):  # Then the stalls include those for the host.
+            stalls = max(0.0, stalls - (effect.work.seconds - effect.work.device_seconds))
         total += max(stalls, _streaming_seconds(effect, parallel, gpu) - effect.work.seconds)
     return total
 

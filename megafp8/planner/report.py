@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 from megafp8.config import Config
 from megafp8.console import size_text, table_lines
 from megafp8.model.outline import active_parameter_count, flops_per_token, outline
+from megafp8.parallel import Traffic
 from megafp8.planner.dry_run import meter
-from megafp8.planner.dry_run.step import DryRun, has_fp8_gemm, microbatch_count
+from megafp8.planner.dry_run.step import DryRun, dry_meter, has_fp8_gemm, microbatch_count
+from megafp8.planner.dry_run.waits import READ_SECONDS
 from megafp8.planner.estimate import Estimate
+from megafp8.planner.expert_products import expert_products
 from megafp8.planner.imbalance import planned_imbalance
 from megafp8.planner.plan import Plan, margin
 from megafp8.planner.search.choices import Option, command_line, instructions
@@ -42,6 +45,7 @@ class Findings(NamedTuple):
             paragraphs.append(_speed_lines(plan, self.timing, self.budget))
         faster = [faster_line(self.typed, self.timing, way) for way in self.faster]
         paragraphs.append(_listed("Faster, and it still fits:", faster))
+        paragraphs.append(_listed("The experts' products:", self._products()))
         paragraphs.append([f"Warning: {warning}" for warning in self.warnings])
         if self.layouts is not None:
             paragraphs.append(_search_lines(self.typed, self.layouts, self.budget))
@@ -57,6 +61,7 @@ class Findings(NamedTuple):
             "active_parameters": active_parameter_count(self.plan.config),
             "assumptions": self._assumptions(),
             "shape_advice": shape_advice(self.plan.config),
+            "expert_products": self._products(),
             "advice": [self._option_fields(option) for option in self.advice or []],
             "faster": [self._option_fields(way.option) for way in self.faster],
             "warnings": self.warnings,
@@ -64,6 +69,9 @@ class Findings(NamedTuple):
         if self.layouts is not None:
             fields["layouts"] = [self._option_fields(option) for option in self.layouts]
         return fields
+
+    def _products(self) -> list[str]:
+        return expert_products(self.plan.config, dry_meter(self.plan.config, self.plan.gpu, Traffic()).kernels)
 
     def _assumptions(self) -> list[str]:
         return [*self.assumed, *_speed_assumptions(self.plan)]
@@ -184,6 +192,10 @@ def _speed_lines(plan: Plan, timing: Estimate, budget: Budget) -> list[str]:
 def _speed_assumptions(plan: Plan) -> list[str]:
     gpu = plan.gpu
     host = f"{meter.BANDWIDTH_SHARE:.0%} of {gpu.host_gb_per_second:g} GB/s to and from the host, for all GPUs at once"
+    experts = (
+        f"that grouped products reach {meter.GROUPED_SHARE:.0%} of a GEMM's rate, that reading the experts' counts "
+        f"takes {READ_SECONDS * 1e6:.0f} microseconds, and that each layer waits for a rank with the planned imbalance"
+    )
     fp8 = f", FP8 ones {meter.FP8_GEMM_SHARE:.0%} of {gpu.fp8_tflops:g}" if gpu.fp8_tflops else ""
     return [
         f"for speed, that GEMMs reach {meter.GEMM_SHARE:.0%} of {gpu.bf16_tflops:g} TFLOP/s{fp8}, "
@@ -191,6 +203,7 @@ def _speed_assumptions(plan: Plan) -> list[str]:
         f"{meter.BANDWIDTH_SHARE:.0%} of {gpu.memory_gb_per_second:g} GB/s to memory, of {gpu.link_gb_per_second:g} "
         f"within a node of {gpu.per_node}, and of {gpu.network_gb_per_second:g} a GPU between nodes",
         *([host] if plan.config.parallel.offloaded else []),
+        *([experts] if plan.config.model.num_experts else []),
         "no time for evaluation, saving or failures",
     ]
 

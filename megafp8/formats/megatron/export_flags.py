@@ -25,7 +25,7 @@ _RUN_SECTIONS = ("random", "precision", "optimizer", "muon", "balancing", "batch
 _LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embedding_init_method_std
     init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers
     fp8_stats_interval fp8_audit_interval use_precision_aware_optimizer main_grads_dtype exp_avg_dtype
-    exp_avg_sq_dtype"""
+    exp_avg_sq_dtype moe_planned_imbalance"""
 # Megatron lacks these, or trains otherwise under them.
 NOT_CARRIED = ("freeze", "sft", "rampup_batch_size", "z_loss_coeff", "use_z_loss", "bf16_layers")
 

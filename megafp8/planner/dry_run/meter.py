@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from megafp8.planner.dry_run.waits import Event, Route
 
 # Shares of the nominal rates. Those of GEMMs are 90% of the best that an H100 has been measured to reach.
 GEMM_SHARE, FP8_GEMM_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.72, 0.64, 0.5, 0.8
+GROUPED_SHARE = 0.8  # An assumption: of a GEMM's rate, what the experts' grouped products reach with their ragged runs.
 KERNEL_SECONDS = 4e-6  # For the device to start a kernel and to drain it.
 LAUNCH_SECONDS = 25e-6  # For Python to issue one. The host runs ahead, so this counts only when it is the slower.
 
@@ -67,6 +69,7 @@ class Meter:
         self.kernels = Kernels(lambda definition: self._kernel(definition.__name__), self.name, has_fp8_gemm)
         self._gpu, self._traffic = gpu, traffic
         self._flops, self._moved_bytes, self._seconds, self._launches = 0, 0, 0.0, 0
+        self._counts_pytorch = False
         self.events: list[Event] = []
         traffic.observe = self._transfer
 
@@ -90,9 +93,15 @@ class Meter:
 
         return out, backward
 
-    def user_code(self) -> TorchDispatchMode:
-        """Within this block, each of PyTorch's operations counts as a kernel."""
-        return _Operations(self._add_operation)
+    @contextmanager
+    def counting_pytorch(self) -> Iterator[None]:
+        """Within this block, each of PyTorch's operations counts as a kernel. Blocks may nest."""
+        was_counting, self._counts_pytorch = self._counts_pytorch, True
+        try:
+            with nullcontext() if was_counting else _Operations(self._add_operation):
+                yield
+        finally:
+            self._counts_pytorch = was_counting
 
     def _add_operation(self, flops: int, dtype: torch.dtype, moved_bytes: int) -> None:
         self._add(flops, self._rate(dtype if dtype.itemsize == 2 else torch.float32) * GEMM_SHARE, moved_bytes)
@@ -121,10 +130,8 @@ class Meter:
 
         def multiply_groups(a: Any, b: Any, ends: Tensor, out: Tensor, *fast: bool) -> None:
             dtype = next(tensors_in(a)).dtype
-            rate = self._rate(dtype) * (FP8_GEMM_SHARE if dtype.itemsize == 1 else GEMM_SHARE)
+            rate = self._rate(dtype) * (FP8_GEMM_SHARE if dtype.itemsize == 1 else GEMM_SHARE) * GROUPED_SHARE
             self._add(2 * math.prod(a.shape) * out.shape[-1], rate, _bytes((a, b, out)))
-            if out.dim() == 3:  # A weight's gradient, which PyTorch then adds to an FP32 matrix.
-                self._add(0, 1.0, 5 * out.nbytes)
 
         if name in GROUPED:
             return multiply_groups
@@ -133,9 +140,14 @@ class Meter:
         return normalise if name == "norm_forward" else stream
 
     def _transfer(self, route: Route, sent_bytes: int) -> Callable[[], None]:
-        start = Event(self._seconds, len(self.events), route, sent_bytes, waits=False)
-        self.events.append(start)
-        return lambda: self.events.append(start._replace(at=self._seconds, waits=True))
+        transfer = len(self.events)
+
+        def note(waits: bool) -> None:
+            issued = (self._launches + self._traffic.calls.total()) * LAUNCH_SECONDS
+            self.events.append(Event(self._seconds, transfer, route, sent_bytes, waits, issued))
+
+        note(waits=False)
+        return lambda: note(waits=True)
 
     def _rate(self, dtype: torch.dtype) -> float:
         gpu = self._gpu

@@ -24,7 +24,7 @@ from megafp8.model.runtime import DTYPES
 from megafp8.model.stream import stream_dtype
 from megafp8.optim import Rates
 from megafp8.optim.muon.matrices import Task
-from megafp8.parallel import Grid
+from megafp8.parallel import Grid, Traffic
 from megafp8.parallel.host import TO_HOST
 from megafp8.planner.dry_run.meter import Meter, Work
 from megafp8.planner.dry_run.repeats import Effect, Repeating
@@ -78,8 +78,10 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     offloaded_state = engine.runtime.link.host_bytes
     taken, tracker = _enough(config, microbatches), MetaTracker()
     shortcut = _Shortcut(config, taken, microbatches, tracker, meter)
+    # A layer of experts leaves some work to PyTorch, which matters only to a run that is timed.
+    between_kernels = meter.counting_pytorch() if primed and config.model.num_experts else nullcontext()
     audit = StepAudit(engine).taken() if config.precision.audit_interval else nullcontext()
-    with engine.observed_by(shortcut), measured(engine, tracker) as memory, audit:
+    with engine.observed_by(shortcut), measured(engine, tracker) as memory, audit, between_kernels:
         outcome = engine.compute_gradients([blank_microbatch(config)] * taken, iteration=1)
     cache = len(engine.model.fp8.cached_layers), cache_bytes(engine)
     with measured_too(engine, memory, MetaTracker()):
@@ -95,10 +97,16 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
 def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:
     parallel = config.parallel
     grid = Grid.build(parallel, config.model.kv_heads, pipeline_rank * parallel.world_size // parallel.pp)
-    meter = Meter(gpu, has_fp8_gemm(config, gpu), grid.world.traffic)
-    meter.kernels.sources = grouped_sources(config, gpu)
+    meter = dry_meter(config, gpu, grid.world.traffic)
     dtype, imbalance = DTYPES[config.precision.dtype_name], planned_imbalance(config).factor
-    return Engine(config, Runtime(META, dtype, meter.kernels, meter, grid, meter.user_code, imbalance)), meter
+    return Engine(config, Runtime(META, dtype, meter.kernels, meter, grid, meter.counting_pytorch, imbalance)), meter
+
+
+def dry_meter(config: Config, gpu: Gpu, traffic: Traffic) -> Meter:
+    """With the kernels that a run would have on this card."""
+    meter = Meter(gpu, has_fp8_gemm(config, gpu), traffic)
+    meter.kernels.sources = grouped_sources(config, gpu)
+    return meter
 
 
 def blank_microbatch(config: Config) -> Microbatch:

@@ -60,6 +60,11 @@ def applied(config: Config, changes: Changes) -> Config | None:
         return None
 
 
+def usual_fp8_format(config: Config) -> str:
+    """The experts' grouped products take no E5M2."""
+    return "e4m3" if config.model.num_experts else "hybrid"
+
+
 def recomputations(config: Config) -> Lever:
     """From the one that saves the least memory."""
     mlps = tuple(sorted({"moe" if has_experts else "mlp" for has_experts in config.model.expert_layers}))

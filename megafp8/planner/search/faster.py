@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from megafp8.config import Config
+from megafp8.hardware import Gpu
 from megafp8.parallel.grid import Uses
-from megafp8.planner.dry_run.step import has_fp8_gemm
+from megafp8.planner.dry_run.step import grouped_sources, has_fp8_gemm
 from megafp8.planner.estimate import estimate
 from megafp8.planner.parts import NO_RECOMPUTATION, Parts
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
-from megafp8.planner.search.choices import Changes, Lever, Option, applied, recomputations
+from megafp8.planner.search.choices import Changes, Lever, Option, applied, recomputations, usual_fp8_format
 
 LEAST_GAIN = 1.01  # A flag that gains less is not worth the mention.
 
@@ -50,6 +51,8 @@ def fp8_warning(config: Config, parts: Parts) -> str | None:
         return None
     if precision.recipe == "blockwise" and not parts.gpu.block_scales:
         cause = f"The {parts.gpu.name} decodes blockwise operands to BF16. Use --fp8-recipe tensorwise"
+    elif _recipe_forces_a_loop(config, parts.gpu):
+        cause = "Its experts are multiplied one at a time. Use --fp8-format e4m3 with one scale a tensor"
     else:
         cause = "Its products are too small to pay for the casts. Use a larger micro-batch or less TP"
     return (
@@ -58,13 +61,26 @@ def fp8_warning(config: Config, parts: Parts) -> str | None:
     )
 
 
+def _recipe_forces_a_loop(config: Config, gpu: Gpu) -> bool:
+    """Whether it alone keeps the experts' products from running in one launch."""
+    precision = config.precision
+    could_group = config.model.num_experts and "grouped_rows_fp8" in grouped_sources(config, gpu)
+    return bool(could_group) and (precision.fp8_format == "hybrid" or precision.recipe == "blockwise")
+
+
 def _recipes(config: Config, parts: Parts) -> Lever:
     precision = config.precision
     if not has_fp8_gemm(config, parts.gpu) or precision.dtype_name == "fp32":
         return []
     if not precision.fp8_format:
-        return [dict(fp8_format="hybrid")]
-    return [dict(fp8_recipe="delayed")] if precision.recipe == "tensorwise" else []
+        return [dict(fp8_format=usual_fp8_format(config))]
+    delayed: Lever = [dict(fp8_recipe="delayed")] if precision.recipe == "tensorwise" else []
+    if _recipe_forces_a_loop(config, parts.gpu):
+        grouped: Changes = dict(fp8_format="e4m3")
+        if precision.recipe == "blockwise":
+            grouped["fp8_recipe"] = "tensorwise"
+        return [*delayed, grouped, *(grouped | each for each in delayed)]
+    return delayed
 
 
 def _exact_levers(config: Config, per_node: int) -> list[Lever]:

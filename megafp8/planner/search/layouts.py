@@ -28,6 +28,7 @@ from megafp8.planner.search.choices import (
     applied,
     layouts,
     recomputations,
+    usual_fp8_format,
 )
 
 SHOWN = 5
@@ -112,7 +113,7 @@ def _precisions(config: Config, parts: Parts) -> list[Changes]:
     )
     small_state = FP8_MOMENTS if precision.fp16 else FP8_MOMENTS | BF16_GRADIENTS
     if has_fp8_gemm(config, parts.gpu):
-        fp8 = no_fp8 | dict(fp8_format=precision.fp8_format or "hybrid")
+        fp8 = no_fp8 | dict(fp8_format=precision.fp8_format or usual_fp8_format(config))
         return [no_fp8, fp8, fp8 | small_state]
     return [no_fp8, no_fp8 | small_state, no_fp8 | small_state | dict(fp8_activations=True)]
 

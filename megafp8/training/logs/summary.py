@@ -11,8 +11,8 @@ from megafp8.fp8.state import fp8_layers
 from megafp8.model.outline import active_parameter_count, bf16_linears, frozen_names, outline
 from megafp8.model.z_loss import Z_LOSS
 from megafp8.optim.storage import fp8_gather_obstacle
+from megafp8.planner.expert_products import expert_products
 from megafp8.training.changes import Reach
-from megafp8.training.logs.expert_products import expert_products
 from megafp8.training.run import Run
 
 ADAMS_FLAGS = ("adam_beta1", "adam_beta2", "adam_eps", "exp_avg_dtype", "exp_avg_sq_dtype")

@@ -13,7 +13,7 @@ from megafp8.kernels.checks.samples import SampleCalls
 from megafp8.kernels.definitions.grouped import GROUPED
 from megafp8.kernels.table import check, definition_of
 from megafp8.model.experts.runs import Runs
-from megafp8.training.logs.expert_products import expert_products
+from megafp8.planner.expert_products import expert_products
 from tests import runs
 from tests.kernels import cards
 from tests.kernels.harness import CPU

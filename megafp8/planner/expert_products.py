@@ -1,4 +1,4 @@
-"""The start-up summary's line on how the experts' products run, and on what would make them run faster."""
+"""How the experts' products run, and what would make them run faster: for a plan, and for the start-up summary."""
 
 from megafp8.config import Config
 from megafp8.fp8.grouped_gemm import Operands, loop_reason
