@@ -103,6 +103,11 @@ class ParallelConfig:
         return self.world_size // (self.etp * self.ep * self.pp)
 
     @property
+    def copy_ranks(self) -> int:
+        """The fewest ranks that can hold a layer."""
+        return math.lcm(self.tp * self.cp, max(1, self.ep * self.etp) if self.has_experts else 1)
+
+    @property
     def splits_tokens(self) -> bool:
         return self.sequence_parallel and self.tp > 1
 

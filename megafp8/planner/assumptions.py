@@ -71,7 +71,7 @@ def typed_config(values: dict[str, Any], model: str | None) -> tuple[Config, lis
 
 def completed(config: Config, gpus: int | None) -> tuple[Config, list[str]]:
     """`config` with all that a run learns at start-up, and stand-ins for the settings that take no memory."""
-    rate, batch = config.rate, config.batch
+    parallel, rate, batch = config.parallel, config.rate, config.batch
     assumed: list[str] = []
     if path := _checkpoint_path(config):
         config = reconciled(config, open_folder(path, flags=config))
@@ -79,7 +79,7 @@ def completed(config: Config, gpus: int | None) -> tuple[Config, list[str]]:
     else:
         vocabulary, assumed = _vocabulary(config)
         config = config.replace(vocabulary=vocabulary)
-    changes: dict[str, Any] = {"world_size": gpus or _ranks_of_one_copy(config)}
+    changes: dict[str, Any] = {"world_size": gpus or parallel.copy_ranks * parallel.pp}
     if config.compute.device == "auto":
         changes["device"] = "cuda"
     if rate.lr is None:
@@ -90,12 +90,6 @@ def completed(config: Config, gpus: int | None) -> tuple[Config, list[str]]:
     if config.eval.skip_train:
         assumed.append("a training step, which holds more activations than --skip-train will")
     return config.replace(**changes), assumed
-
-
-def _ranks_of_one_copy(config: Config) -> int:
-    parallel = config.parallel
-    for_experts = max(1, parallel.ep * parallel.etp) if config.model.num_experts else 1
-    return math.lcm(parallel.tp * parallel.cp, for_experts) * parallel.pp
 
 
 def _checkpoint_path(config: Config) -> Path | None:

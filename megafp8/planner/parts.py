@@ -95,10 +95,9 @@ class Parts:
             alone = alone.replace(**_BLOCKS_ONLY, **{} if parallel.shards_gradients else _FP32_GRADIENTS)
         if (key := (alone, kind, count)) not in self._parts:
             passes = alone.replace(**_FP32_MOMENTS)
-            shows_dp = parallel.streams or parallel.strategy in (GRADIENTS, WEIGHTS) or has_experts  # In a pass.
-            if not shows_dp:
+            if not _shows_dp_in_a_pass(alone):
                 holds_fp8 = fp8_gather_obstacle(alone) is None
-                ranks = replica * (3 if holds_fp8 else 1)
+                ranks = len(_KINDS) * alone.parallel.copy_ranks * (3 if holds_fp8 else 1)
                 passes = passes.replace(**_SHARDED_STATE, fp8_param_gather=holds_fp8, world_size=ranks)
             # The state depends on no size of the batch, so take one that every layout can split.
             # A user's module, though, may insist on the real length.
@@ -123,6 +122,12 @@ class Parts:
         if (key := (config, kind, microbatches)) not in self._runs:
             self._runs[key] = dry_run(config, self.gpu, _KINDS.index(kind), microbatches, primed=True)
         return self._runs[key]
+
+
+def _shows_dp_in_a_pass(config: Config) -> bool:
+    parallel = config.parallel
+    balances_globally = "global_aux_loss" in config.balancing.types
+    return parallel.streams or parallel.strategy in (GRADIENTS, WEIGHTS) or balances_globally
 
 
 def _attention_of(model: ModelConfig, layer: int) -> dict[str, Any]:
