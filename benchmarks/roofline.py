@@ -1,9 +1,11 @@
 """Count the launches and bytes of a layer, and estimate from them what a GPU would do. Nothing is timed.
 
 python -m benchmarks.roofline [--gpu h100] [--seq-length 1024] [--micro-batch-size 8]
+python -m benchmarks.roofline --experts [--gpu h100]
 
 First comes Llama-2-7B at those sizes, then a model of 1.5B at its best microbatch, then the share of a 70B layer that
-waits for tensor-parallel traffic. Each recipe gets the fastest flags that fit one card.
+waits for tensor-parallel traffic. Each recipe gets the fastest flags that fit one card. `--experts` gives
+Qwen3-30B-A3B on eight cards instead, with its traffic and its waits for the host.
 """
 
 import argparse
@@ -27,8 +29,10 @@ from megafp8.optim import Rates
 from megafp8.parallel import Traffic
 from megafp8.parallel.grid import Control
 from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, KERNEL_SECONDS, Meter, Work
-from megafp8.planner.dry_run.step import microbatch_count
+from megafp8.planner.dry_run.step import grouped_sources, microbatch_count
+from megafp8.planner.estimate import estimate as estimate_step
 from megafp8.planner.estimate import exposed_traffic
+from megafp8.planner.imbalance import planned_imbalance
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import plan_with_cache_fitted
 
@@ -43,6 +47,16 @@ RECIPES = {
     "FP8 tensorwise": "--bf16 --fp8-format hybrid",
     "FP8 delayed": "--bf16 --fp8-format hybrid --fp8-recipe delayed",
     "FP8 blockwise": "--bf16 --fp8-format e4m3 --fp8-recipe blockwise",
+}
+QWEN_MOE = f"""{PRESETS["qwen3-30b-a3b"]} {LEAN} --expert-model-parallel-size 8 --use-distributed-optimizer
+    --moe-aux-loss-coeff 1e-3"""  # As in examples/qwen3_30b_a3b.sh.
+QWEN_MOE_BATCH, QWEN_MOE_RANKS = 512, 8
+EXPERT_RECIPES = {
+    "FP8 tensorwise": "--bf16 --fp8-format e4m3 --fp8-weight-cache --micro-batch-size 2",
+    "FP8 delayed": "--bf16 --fp8-format e4m3 --fp8-recipe delayed --fp8-weight-cache --micro-batch-size 2",
+    "FP8 hybrid, looped": "--bf16 --fp8-format hybrid --fp8-weight-cache --micro-batch-size 2",
+    "FP8 blockwise, looped": "--bf16 --fp8-format e4m3 --fp8-recipe blockwise --fp8-weight-cache --micro-batch-size 2",
+    "BF16": "--bf16 --fp8-activations --micro-batch-size 2",
 }
 Costs = dict[str, np.ndarray]  # By operation: launches, bytes moved, arithmetic operations, estimated seconds.
 
@@ -96,11 +110,12 @@ class OwnOperations(TorchDispatchMode):
         return result
 
 
-def step_costs(flags: str, gpu: Gpu, layers: int, microbatches: int) -> Costs:
+def step_costs(flags: str, gpu: Gpu, layers: int, microbatches: int, ranks: int = 1) -> Costs:
     """Of a step after the first, on `meta` tensors."""
-    config, calls = settings(f"{flags} --num-layers {layers}", META), list[Call]()
+    config, calls = settings(f"{flags} --num-layers {layers}", META, ranks), list[Call]()
     runtime = make_runtime(config, META, Control())
-    runtime.attention = DryAttention()
+    runtime.attention, runtime.imbalance = DryAttention(), planned_imbalance(config).factor
+    runtime.kernels.sources = grouped_sources(config, gpu)
     watch(runtime, gpu, calls)
     engine = Engine(config, runtime)
     for iteration in 1, 2:
@@ -116,9 +131,9 @@ def step_costs(flags: str, gpu: Gpu, layers: int, microbatches: int) -> Costs:
     return costs
 
 
-def costs_of(flags: str, gpu: Gpu, layers: int, microbatches: int) -> tuple[Costs, float]:
+def costs_of(flags: str, gpu: Gpu, layers: int, microbatches: int, ranks: int = 1) -> tuple[Costs, float]:
     """What one more microbatch costs in one more layer, and the seconds of a whole step. Costs are linear in both."""
-    base, deeper, longer, both = (step_costs(flags, gpu, *size) for size in ((1, 1), (2, 1), (1, 2), (2, 2)))
+    base, deeper, longer, both = (step_costs(flags, gpu, *size, ranks) for size in ((1, 1), (2, 1), (1, 2), (2, 2)))
     layer = {name: both[name] - deeper[name] - longer[name] + base[name] for name in both}
     step = sum(
         base[name]
@@ -169,6 +184,13 @@ def fastest(model: str, options: Sequence[str], gpu: Gpu) -> Choice | None:
     return max(choices, key=lambda choice: choice.tokens_per_second, default=None)
 
 
+def print_operations(title: str, layer: Costs) -> None:
+    print(f"\n{title:22} launches  MB moved  estimated ms")
+    for name, (launches, moved, _, took) in [*layer.items(), ("total", sum(layer.values()))]:
+        if launches:
+            print(f"{name:22} {launches:8.0f} {moved / 1e6:9,.0f} {took * 1e3:13.2f}")
+
+
 def report(model: str, options: Sequence[str], gpu: Gpu, by_operation: bool) -> None:
     chosen = {}
     for recipe, precision in RECIPES.items():
@@ -179,9 +201,7 @@ def report(model: str, options: Sequence[str], gpu: Gpu, by_operation: bool) -> 
             continue
         chosen[recipe] = choice
         if by_operation:
-            print(f"\n{recipe:22} launches  MB moved  estimated ms")
-            for name, (launches, moved, _, took) in [*choice.layer.items(), ("total", sum(choice.layer.values()))]:
-                print(f"{name:22} {launches:8.0f} {moved / 1e6:9,.0f} {took * 1e3:13.2f}")
+            print_operations(recipe, choice.layer)
     if not chosen:
         return
     first_recipe, first = next(iter(chosen.items()))
@@ -210,12 +230,34 @@ def report_traffic(sizes: str, gpu: Gpu) -> None:
             print(f"{f'{recipe} {overlap}':40} {computes * 1e3:11.2f} {waits * 1e3:9.2f} {share:8.1%}")
 
 
+def report_experts(model: str, gpu: Gpu) -> None:
+    """One layer by operation in the first recipe, and then the planner's estimate of a step in each."""
+    title, precision = next(iter(EXPERT_RECIPES.items()))
+    print(f"One layer, forward and backward, on the busiest rank. Times are ESTIMATES for an {gpu.name}.")
+    print_operations(title, costs_of(f"{model} {precision}", gpu, 1, 1, QWEN_MOE_RANKS)[0])
+    print(f"\nESTIMATED tokens/s a GPU, at a global batch of {QWEN_MOE_BATCH}:")
+    print(f"{'':22} even loads  the usual allowance  needs, GB")
+    parts = Parts(gpu)
+    for recipe, precision in EXPERT_RECIPES.items():
+        config = settings(f"{model} {precision} --global-batch-size {QWEN_MOE_BATCH}", META, QWEN_MOE_RANKS)
+        plan = plan_with_cache_fitted(config, gpu)
+        even, usual = (
+            estimate_step(plan.config.replace(moe_planned_imbalance=imbalance), parts).tokens_per_second
+            for imbalance in (1.0, None)
+        )
+        speeds = f"{even / QWEN_MOE_RANKS:10,.0f} {usual / QWEN_MOE_RANKS:20,.0f}"
+        print(f"{recipe:22} {speeds} {plan.needed_bytes / 1e9:10.1f}{'' if plan.fits else ', which does not fit'}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpu", default="h100")
     parser.add_argument("--seq-length", type=int, default=1024)
     parser.add_argument("--micro-batch-size", type=int, default=8)
+    parser.add_argument("--experts", action="store_true")
     args = parser.parse_args()
+    if args.experts:
+        return report_experts(QWEN_MOE, gpu_named(args.gpu))
     gpu, tokens = gpu_named(args.gpu), args.micro_batch_size * args.seq_length
     length, batch = f"--seq-length {args.seq_length}", f"--micro-batch-size {args.micro_batch_size}"
     savings = "--no-fp8-activations", "--fp8-activations"

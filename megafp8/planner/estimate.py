@@ -238,13 +238,22 @@ def _rough_bytes(config: Config, rank: int, stages: list[list[Part]], costs: lis
     kept = round(max(itertools.accumulate(sign * costs[stage].kept_bytes for stage, sign in order)))
     own = [part for stage in stages[rank::ranks] for part in stage]
     resident = round(sum(cost.resident_bytes for cost in costs[rank::ranks]))
-    rise, neighbours = max(part.backward.rise_bytes for part in own), max(part.neighbour_bytes for part in own)
+    rise, neighbours = max(map(_rise_bytes, stages[rank::ranks])), max(part.neighbour_bytes for part in own)
     compute, together = config.compute, 1  # Blocks that are fetched at once, since they are recomputed as one.
     if config.parallel.streams and compute.recompute_granularity == "full" and compute.recompute_method != "block":
         together = min(compute.recompute_num_layers, len(own))
     passing = kept + together * (rise + neighbours)
     exchanging = max(part.state.peak_bytes - part.state.resident_bytes for part in own)
     return needed_bytes(config, MemoryUse(resident + max(passing, exchanging), resident, 0, 0, kept))
+
+
+def _rise_bytes(stage: Sequence[Part]) -> int:
+    """Of a backward pass. A part's comes after the later parts have let go of what they kept."""
+    rise = freed = 0
+    for part in reversed(stage):
+        rise = max(rise, part.backward.rise_bytes - freed)
+        freed += part.forward.kept_bytes
+    return rise
 
 
 @functools.lru_cache(maxsize=256)

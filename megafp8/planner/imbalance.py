@@ -14,7 +14,8 @@ class Imbalance(NamedTuple):
     bound: str | None  # What keeps every run within the factor. None if it is only an allowance.
 
     def __str__(self) -> str:
-        load = f"The plan gives a rank's experts {self.factor:.3g} times their even share of tokens, in every layer."
+        times = "" if self.factor == 1 else f"{self.factor:.3g} times "
+        load = f"The plan gives a rank's experts {times}their even share of the tokens, in every layer."
         if self.bound:
             return f"{load} They cannot get more, since {self.bound}."
         return f"{load} A router may send more; {FLAG} changes this allowance."

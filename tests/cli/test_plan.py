@@ -42,6 +42,9 @@ def test_an_example_fits_the_hardware_that_it_names(script, tmp_path):
     command = subprocess.check_output([script, "--gpu", card], env=environment | files, text=True)
     plan = planned(command)
     assert plan["fits"] and plan["gpus"] == int(count) and not plan["shape_advice"]
+    if plan["expert_imbalance"]:  # Its loads may be worse than planned, and its products must not take the loop.
+        assert needed(plan) <= 0.95 * plan["gpu_memory_bytes"] and plan["parameters"] == 30_532_122_624
+        assert ["in one launch" in line for line in plan["expert_products"]] == [True]
     assert not list(tmp_path.iterdir())
 
 
