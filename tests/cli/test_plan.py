@@ -138,6 +138,8 @@ def test_a_hugging_face_folder_needs_only_its_config(tmp_path):
         ("mistral-nemo-12b", 12_247_782_400),
         ("ministral-8b", 8_019_808_256),
         ("smollm3-3b", 3_075_098_624),
+        ("mixtral-8x7b", 46_702_792_704),
+        ("qwen3-30b-a3b", 30_532_122_624),
     ],
 )
 def test_a_preset_has_its_models_parameters(name, published):
