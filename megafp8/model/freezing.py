@@ -1,7 +1,7 @@
 """`--freeze`: which logical tensors do not train, and stacked parameters of which only some do."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -33,13 +33,16 @@ class Stack:
     scale = None  # Its parts are never held in FP8, since they must share a scale.
     trains = True
 
-    def __init__(self, whole: Parameter) -> None:
+    def __init__(self, whole: Parameter, key: Callable[[str], object] = lambda name: name) -> None:
+        """Neighbours whose names have one `key` stay one parameter. Its name, which FP8 moments go by, says which."""
         self.shape = whole.shape
-        self.parts = [
-            Parameter(piece.name, [piece], whole.kind, whole.init, whole.data_parallel) for piece in whole.pieces
-        ]
-        for part in self.parts:
+        self.parts = []
+        for _, alike in itertools.groupby(whole.pieces, key=lambda piece: key(piece.name)):
+            pieces = list(alike)
+            name = pieces[0].name if len(pieces) == 1 else f"{pieces[0].name}..{pieces[-1].name}"
+            part = Parameter(name, pieces, whole.kind, whole.init, whole.data_parallel)
             part.info = whole.info  # So that a user's optimizer chooses as it would for the whole.
+            self.parts.append(part)
 
     @property
     def memo(self) -> WeightMemo:

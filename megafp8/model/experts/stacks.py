@@ -34,8 +34,10 @@ def expert_linears(
         own = names[grid.ep.rank * count * len(parts) :][: count * len(parts)]
         kind: Kind = "matrix" if suffix == "weight" else "vector"
         whole = Parameter(f"{prefix}.{name}.{suffix}", list(map(share, own)), kind, init, grid.expert_data)
+        whole.info = whole.info._replace(shape=(grid.ep.size * whole.info.shape[0], *whole.info.shape[1:]))
+        frozen = partial(is_frozen, patterns=config.optimizer.freeze)
         # All experts count, and not just this rank's. Ranks that exchange tokens must agree on what a pass computes.
-        return Stack(whole) if len({is_frozen(each, config.optimizer.freeze) for each in names}) > 1 else whole
+        return Stack(whole, frozen) if len(set(map(frozen, names))) > 1 else whole
 
     def linear(
         name: str, parts: tuple[str, ...], weights: Share, biases: Share, init: Init, owns_bias: bool

@@ -60,7 +60,8 @@ class Matrix(NamedTuple):
 def matrices_of(bucket: Bucket, config: MuonConfig, grid: Grid) -> Iterator[Matrix]:
     for run in bucket.offsets.runs(slice(0, bucket.offsets.size)):
         if grid.is_for_experts(run.parameter.data_parallel):
-            yield from _in_batches(list(_each_alone(bucket, run, config, grid.etp)), grid.expert_data.size)
+            for _, alike in itertools.groupby(_each_alone(bucket, run, config, grid.etp), key=lambda each: each.shape):
+                yield from _in_batches(list(alike), grid.expert_data.size)
         else:
             yield from _each_alone(bucket, run, config, grid.tp)
 
@@ -76,7 +77,7 @@ def _each_alone(bucket: Bucket, run: Run, config: MuonConfig, tp: Group) -> Iter
 
 
 def _in_batches(matrices: list[Matrix], copies: int) -> Iterator[Matrix]:
-    """Of one stack of experts. Every rank that could own some gets a batch, and no batch is larger than a wave."""
+    """Of neighbours of one shape. Each rank that could own some gets a batch, and none is larger than a wave."""
     first = matrices[0]
     batches = max(copies * first.tp.size, ceil_div(len(matrices), max(1, WAVE // math.prod(first.shape))))
     for at in cut(slice(0, len(matrices)), ceil_div(len(matrices), batches)):
