@@ -91,16 +91,16 @@ def test_a_change_of_frozen_experts_keeps_the_others_fp8_moments(corpus, tmp_pat
 
 def rolled_back_and_straight(corpus, folder):
     flags = WITH_BIAS, corpus, FP8_MOMENTS, "--fp8-format hybrid --moe-ffn-hidden-size 32 --ffn-hidden-size 32"
-    flags += "--moe-shared-expert-intermediate-size 32 --train-iters 6 --lr-decay-style constant", layout(ep=2)
+    flags += "--moe-shared-expert-intermediate-size 32 --train-iters 11 --lr-decay-style constant", layout(ep=2)
     guarded = "--spike-action rollback --save-interval 2 --async-save"
-    train_with({(3, 4, 5): nan_gradient}, *flags, guarded, *resumable(folder / "faulty"))
-    train(*flags, "--iterations-to-skip 3 4 5 6 --save", folder / "straight")
+    train_with({(4, 5, 6): nan_gradient}, *flags, guarded, *resumable(folder / "faulty"))
+    train(*flags, "--iterations-to-skip", *range(3, 11), "--save", folder / "straight")
 
 
 @pytest.mark.slow
 def test_a_rollback_to_a_save_in_the_background_leaves_no_trace_of_the_fault(corpus, tmp_path):
     run_ranks(2, rolled_back_and_straight, corpus, tmp_path)
-    assert steps(tmp_path / "faulty", "rollback") == [5]
+    assert steps(tmp_path / "faulty", "rollback") == [6]
     assert_identical(stored_state(tmp_path / "faulty"), stored_state(tmp_path / "straight"))
 
 

@@ -10,6 +10,7 @@ from megafp8.parallel import Grid, Group
 from megafp8.parallel.grid import LARGE_ELEMENTS, Uses
 from megafp8.planner.plan import COMMUNICATOR_BYTES, margin
 from tests import engines
+from tests.model.experts.mixtures import BIASED, SHARED
 from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, config, layout
 
@@ -26,6 +27,8 @@ RUNS = [
     f"{LLAMA} {layout(sharded=True)} --num-distributed-optimizer-instances 2 --bf16 --grad-reduce-in-bf16 {FOUR}",
     f"{LLAMA} --use-megatron-fsdp {FOUR}",
     f"{LLAMA} {layout(tp=2, sharded=True)} --optimizer muon",
+    f"{BIASED} {layout(etp=2, sharded=True)} --num-layers 1 --bf16 --grad-reduce-in-bf16 {FOUR}",
+    f"{SHARED} {layout(tp=4, sp=True, ep=2, etp=1)} --num-layers 1 --use-megatron-fsdp --optimizer muon",
 ]
 
 
