@@ -19,6 +19,9 @@ T = TypeVar("T")
 Number = Callable[[str], Any]  # Reads one from a word.
 IDLE = "idle"  # The key, among the parsed values, of the flags that have no effect and the reasons.
 SHOWN_WORDS = 4
+# The starts of the fields whose flags were accepted before their features were built. While such a feature is off,
+# its flags still take any words, also in a file.
+LENIENT = ("muon_", "yarn_", "mscale", "moe_", "expert_tensor_parallel_size")
 
 
 def flag(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from megafp8.config.config import Config
-from megafp8.config.flags import flag_fields
+from megafp8.config.flags import flag_fields, spelling
 from megafp8.config.muon import MuonConfig
 
 _FOR_SPEED = ("--muon-use-syrk",)
@@ -20,7 +20,8 @@ def muon_problems(config: Config) -> Iterator[str]:
     if not config.optimizer.uses_muon:
         return
     # Beside Adam any such flag is passed over. Here it may be a fork's, which would change the updates.
-    unknown = [name for name, _ in config.idle if name.startswith("--muon-") and name not in _FOR_SPEED]
+    known = *_FOR_SPEED, *(spelling(field.name) for field in flag_fields(MuonConfig))
+    unknown = [name for name, _ in config.idle if name.startswith("--muon-") and name not in known]
     if unknown:
         yield f"Cannot honour {', '.join(unknown)}: Muon has no such setting here. `megafp8 train --help` lists them."
     if config.muon.muon_tp_mode == "blockwise" and config.parallel.tp > config.model.kv_heads:

@@ -6,6 +6,7 @@ Each key of a file becomes the words that it would be on a command line, and is 
 import argparse
 import contextlib
 import glob
+import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -14,7 +15,7 @@ from decimal import Decimal
 from typing import Any
 
 from megafp8.config.documents import Entry, Value, read_entries
-from megafp8.config.flags import IDLE, build, flag_fields, is_empty, spelling
+from megafp8.config.flags import IDLE, LENIENT, build, flag_fields, is_empty, spelling
 from megafp8.config.launch import LaunchFlags
 from megafp8.config.layers import UNSET, Values, layered
 from megafp8.config.megatron import ROPE, MegatronParser
@@ -66,13 +67,35 @@ class TrainingParser(MegatronParser):
         self.repeatable = ("config", UNSET)
 
     def read(self, argv: Sequence[str]) -> Values:
-        typed = super().read(argv)
+        words, unfit = self._apart_from_unfit(argv)
+        typed = super().read(words) | unfit
         if UNSET in typed:
             typed[UNSET] = self._unset_fields(typed[UNSET], has_use=bool(typed.keys() & {"config", "model"}))
         values: Values = {}
         for path in typed.pop("config", ()):
             values = layered(values, self._file_values(path))
         return self._without_unfit(layered(values, typed))
+
+    def _apart_from_unfit(self, argv: Sequence[str]) -> tuple[list[str], Values]:
+        """Take out each lenient flag that is followed by words, or a number of them, that it does not take."""
+        kept: list[str] = []
+        unfit: Values = {}
+        starts = [at for at, word in enumerate(argv) if at == 0 or re.match(r"-[-a-z]", word)]
+        for start, stop in itertools.pairwise([*starts, len(argv)]):
+            name, words = argv[start].partition("=")[0], argv[start:stop]
+            if field := self._lenient_field(name):
+                try:
+                    self._parsed(f"argument {name}", words)
+                except UserError as error:
+                    unfit[field] = _Unfit(str(error).removesuffix("."))
+                    continue
+                unfit.pop(field, None)  # The last one counts.
+            kept += words
+        return kept, unfit
+
+    def _lenient_field(self, name: str) -> str | None:
+        action = self._option_string_actions.get(name)
+        return action.dest if action and action.dest.startswith(LENIENT) else None
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
         """Scripts give a flag that has no work any value, such as 0 or -1. Only all the flags together tell."""
@@ -113,6 +136,7 @@ class TrainingParser(MegatronParser):
         problems: list[str] = []
         # As on a command line, Megatron's switch for RoPE wins wherever it stands.
         for entry in sorted(entries, key=lambda entry: _dashed(entry.key) == ROPE):
+            name = ""
             try:
                 name = self._flag_of(entry)
                 own = self._entry_values(name, entry.value)
@@ -121,6 +145,9 @@ class TrainingParser(MegatronParser):
                 if theirs != own:
                     raise UserError(f"{entry.key} is set already, by {earlier.key} at {earlier.place}. Keep one.")
             except UserError as error:
+                if field := self._lenient_field(name):
+                    values[field] = _Unfit(f"{entry.place}: {error}".removesuffix("."))
+                    continue
                 problems.append(f"{entry.place}: {error}")
                 if len(problems) == SHOWN_PROBLEMS:
                     break

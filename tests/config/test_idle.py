@@ -140,6 +140,38 @@ def test_a_bad_value_is_refused_if_its_flag_may_yet_have_work(flags):
         config(GPT, flags)
 
 
+@pytest.mark.parametrize(
+    ("words", "in_a_file", "wakes_it"),
+    [
+        ("--muon-nesterov true", "2", "--optimizer muon"),
+        ("--muon-momentum", "true", "--optimizer muon"),
+        ("--muon-momentum 0.9 0.95", "[0.9, 0.95]", "--optimizer dist_muon"),
+        ("--muon-num-ns-steps 5000", "5000", "--optimizer muon"),
+        ("--muon-scale-mode=other", "other", "--optimizer muon"),
+        ("--yarn-beta-fast 0", "0", "--position-embedding-type yarn"),
+        ("--mscale -1", "none", "--position-embedding-type yarn"),
+    ],
+)
+def test_a_flag_that_is_older_than_its_feature_takes_any_words_while_that_is_off(words, in_a_file, wakes_it, tmp_path):
+    name, run = words.replace("=", " ").split()[0], "--position-embedding-type rope --load folder"
+    (file := tmp_path / "flags.yaml").write_text(f"{name[2:]}: {in_a_file}\n")
+    for given, problem in (words, f"{name}|No flag takes"), (f"--config {file}", "flags.yaml, line 1"):
+        assert f"no effect here: {name} (" in notes(given, run)[0]
+        assert config(GPT, given, run).flags() == config(GPT, run).flags()
+        with pytest.raises(UserError, match=problem):
+            config(GPT, given, run, wakes_it)
+
+
+def test_the_last_use_of_such_a_flag_counts():
+    assert config(GPT, "--optimizer muon --muon-momentum 2 --muon-momentum 0.5").muon.muon_momentum == 0.5
+    with pytest.raises(UserError, match="argument --muon-momentum: must be below 1"):
+        config(GPT, "--optimizer muon --muon-momentum 0.5 --muon-momentum 2")
+
+
+def test_muons_mode_of_tensor_parallelism_may_have_any_value_without_that():
+    assert "--muon-tp-mode (without tensor parallelism)" in notes("--optimizer muon --muon-tp-mode other")[0]
+
+
 @pytest.mark.parametrize("flag", ["--eval-iters", "--save-interval", "--exit-interval", "--loss-scale"])
 @pytest.mark.parametrize("value", [0, -1])
 def test_zero_or_less_turns_it_off(flag, value):
