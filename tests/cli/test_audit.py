@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import shlex
 
 import numpy as np
@@ -14,6 +15,7 @@ from megafp8.data.loader import Microbatch
 from megafp8.fp8 import Fp8State
 from megafp8.inference.audit.blame import blames, own_squares
 from megafp8.kernels import Kernels
+from megafp8.kernels.backends import discovery
 from megafp8.model.outline import linear_layers
 from megafp8.optim import Rates
 from tests import engines
@@ -207,7 +209,7 @@ def test_ranks_share_the_microbatches_and_give_the_same_figures(healthy, corpus,
     assert run_ranks(3, audited, *flags) == [audited(*flags), None, None]
 
 
-def test_refusals(healthy, corpus, data, tmp_path, capsys):
+def test_refusals(healthy, corpus, data, tmp_path, capsys, monkeypatch):
     assert "one of --input and --data-path" in refusal(capsys, "audit", healthy)
     assert "matches no linear layer" in refusal(capsys, "audit", healthy, data, "--bf16-layers layers.7")
     assert "would be in FP8" in refusal(capsys, "audit", healthy, data, "--bf16-layers layers")
@@ -216,3 +218,19 @@ def test_refusals(healthy, corpus, data, tmp_path, capsys):
     diverged.save_pretrained(tmp_path)
     assert "not finite even in BF16" in refusal(capsys, "audit", tmp_path, data)
     assert "16 positions" in refusal(capsys, "audit", tmp_path, data, "--seq-length 17")
+    (text := tmp_path / "text.jsonl").write_text(json.dumps({"text": "1 2 3"}))
+    assert "has no tokenizer" in refusal(capsys, "audit", tmp_path, "--input", text, "--device cpu")
+    monkeypatch.setattr(discovery, "has_fp8_gemm", lambda device: False)
+    assert "no FP8 products to audit" in refusal(capsys, "audit", healthy, data)
+
+
+def refused_pipe(healthy, pipe):
+    with contextlib.redirect_stderr(io.StringIO()) as errors, pytest.raises(SystemExit):
+        command("audit", healthy, "--input", pipe, "--device cpu")
+    return errors.getvalue()
+
+
+@pytest.mark.slow
+def test_ranks_refuse_a_pipe(healthy, tmp_path):
+    os.mkfifo(pipe := tmp_path / "text.jsonl")
+    assert "cannot be a pipe" in run_ranks(2, refused_pipe, healthy, pipe)[0]
