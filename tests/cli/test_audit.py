@@ -182,6 +182,12 @@ def test_it_starts_from_the_fp8_of_the_checkpoints_run(corpus, data, tmp_path):
     assert audited(tmp_path, data, "--fp8-recipe blockwise --bf16-layers")["flags"][3:] == ["blockwise"]
 
 
+def test_the_outer_blocks_that_the_run_kept_in_bf16_stay_so(corpus, data, tmp_path):
+    train(GPT, corpus, FP8, "--num-layers 3 --train-iters 1 --first-last-layers-bf16 --save", tmp_path)
+    found = audited(tmp_path, data, "--microbatches 1")
+    assert list(found["layers"]) == [f"layers.1.{name}" for name in ("qkv", "attention_out", "mlp_in", "down")]
+
+
 def test_text_is_packed_like_a_token_file_and_read_only_as_far_as_needed(healthy, corpus, data, tmp_path, capsys):
     """A text starts after an end-of-document token."""
     words = " ".join(map(str, range(33)))

@@ -15,9 +15,10 @@ from megafp8.config.flags import build
 from megafp8.console import remark
 from megafp8.engine.runtime import make_runtime
 from megafp8.errors import UserError
-from megafp8.extension.definition import Extension
+from megafp8.extension.definition import NO_EXTENSION, Extension
 from megafp8.formats.detect import no_tokenizer
 from megafp8.formats.megatron.export_flags import recorded_flags
+from megafp8.fp8.state import fp8_layers
 from megafp8.inference.audit.advice import Adviser
 from megafp8.inference.audit.samples import microbatches
 from megafp8.inference.audit.trials import Trial, Trials
@@ -108,6 +109,9 @@ def _as_trained(checkpoint: Checkpoint) -> dict[str, Any]:
     if not precision.fp8_format:
         return {}
     layers = tuple(precision.bf16_layers)
+    in_fp8 = fp8_layers(Config.of_model(checkpoint.model, NO_EXTENSION).replace(precision=precision))
+    if outer := [str(block) for block in range(checkpoint.model.num_layers) if block not in in_fp8]:
+        layers += (rf"^layers\.({'|'.join(outer)})\.",)
     recipe = precision.recipe if precision.recipe in RECIPES else "tensorwise"
     return dict(
         fp8_format=precision.fp8_format,
