@@ -152,19 +152,23 @@ def new_step(precision, *flags):
     return steppers.our_step(steppers.settings(" ".join(flags), device), device)
 
 
-@pytest.mark.parametrize("offload", ["", EVERYTHING], ids=["on the card", "offloaded"])
-@pytest.mark.parametrize("precision", ["bf16", "tensorwise", "delayed", "blockwise"])
-def test_a_step_waits_for_the_device_once(precision, offload):
-    step = new_step(precision, offload)
-    step()
+def waits_in(step):
+    """The lines at which it waits for the device."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
             step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    waits = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
-    assert len(waits) == 1, waits
+    return [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
+
+
+@pytest.mark.parametrize("offload", ["", EVERYTHING], ids=["on the card", "offloaded"])
+@pytest.mark.parametrize("precision", ["bf16", "tensorwise", "delayed", "blockwise"])
+def test_a_step_waits_for_the_device_once(precision, offload):
+    step = new_step(precision, offload)
+    step()
+    assert len(waits := waits_in(step)) == 1, waits
 
 
 def test_all_work_goes_to_the_current_stream():

@@ -14,26 +14,38 @@ from megafp8.parallel import HostLink, Pending
 from megafp8.parallel.host import TO_CARD, TO_HOST
 
 ACTIVATIONS = "activations"
+HEADROOM = 0.125
 
 
 class Shelves:
-    """A stage's buffers on the host. Pinning is slow, so they are made in the first step and used again."""
+    """One block's buffers on the host. Pinning is slow, so they are made in the first step and used again.
+
+    The block saves the same tensors in the same order every time. Only the experts' change in size, with their load. A
+    buffer that has become too small is replaced by one with room to spare, so their number never grows.
+    """
 
     def __init__(self, link: HostLink) -> None:
         self.link = link
-        self._spare: dict[int, list[Tensor]] = defaultdict(list)  # By size.
+        self._spare: dict[int, list[Tensor]] = defaultdict(list)  # By their tensor's place in that order.
 
     def store(self, tensors: Sequence[Tensor]) -> "Shelf":
         """Start to copy the tensors' whole storages."""
         distinct = {tensor.untyped_storage(): tensor for tensor in tensors}
         return Shelf(self, [_storage_bytes(tensor) for tensor in distinct.values()])
 
-    def take(self, nbytes: int) -> Tensor:
-        spare = self._spare[nbytes]
-        return spare.pop() if spare else self.link.zeros(nbytes, torch.uint8, on_host=True)
+    def take(self, place: int, nbytes: int) -> Tensor:
+        """At least so many bytes."""
+        if self._spare[place]:
+            buffer = self._spare[place].pop()
+            if len(buffer) >= nbytes:
+                return buffer
+            self.link.host_bytes -= len(buffer)
+            nbytes += int(nbytes * HEADROOM)
+        return self.link.zeros(nbytes, torch.uint8, on_host=True)
 
-    def put_back(self, buffer: Tensor) -> None:
-        self._spare[len(buffer)].append(buffer)
+    def put_back(self, buffers: Sequence[Tensor]) -> None:
+        for place, buffer in enumerate(buffers):
+            self._spare[place].append(buffer)
 
 
 class Shelf:
@@ -41,7 +53,8 @@ class Shelf:
 
     def __init__(self, shelves: Shelves, storages: Sequence[Tensor]) -> None:
         self._shelves, self._link = shelves, shelves.link
-        self._pairs = [(on_device, shelves.take(len(on_device))) for on_device in storages]
+        self._buffers = [shelves.take(place, len(on_device)) for place, on_device in enumerate(storages)]
+        self._pairs = [(each, buffer[: len(each)]) for each, buffer in zip(storages, self._buffers, strict=True)]
         self._copies: list[Pending] = [self._link.copy(*pair, TO_HOST, ACTIVATIONS) for pair in self._pairs]
 
     def vacate(self) -> None:
@@ -60,8 +73,8 @@ class Shelf:
     def wait(self) -> None:
         """Afterwards only the tape holds the tensors, so each is freed after its use."""
         self._wait_for_copies()
-        while self._pairs:
-            self._shelves.put_back(self._pairs.pop()[1])
+        self._shelves.put_back(self._buffers)
+        self._pairs, self._buffers = [], []
 
     def _wait_for_copies(self) -> None:
         while self._copies:

@@ -34,7 +34,7 @@ class _Needs(NamedTuple):
 class StreamingGuide(Guide):
     def __init__(self, stage: Stage, optimizer: Optimizer, config: Config, link: HostLink) -> None:
         self._sync = optimizer.sync
-        self._shelves = Shelves(link)
+        self._shelves = [Shelves(link) for _ in stage.stops]
         self._forward = [_needs(stop.parameters, optimizer) for stop in stage.stops]
         self._head = _needs(stage.head.parameters if stage.head else [], optimizer)
         self._backward = list(self._forward)
@@ -53,7 +53,7 @@ class StreamingGuide(Guide):
             self._shelved = {}
         self._hold_weights(self._forward[place : place + 3])
         if self._saved:
-            self._shelved[place - 1] = self._shelves.store(self._saved)
+            self._shelved[place - 1] = self._shelves[place - 1].store(self._saved)
         is_end = place == len(self._forward)
         # Only now has the next block's first norm read the residual stream that a block saved.
         for done in (place - 2, place - 1) if is_end else (place - 2,):

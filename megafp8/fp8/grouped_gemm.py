@@ -36,8 +36,9 @@ def multiply_rows(kernels: Kernels, a: Matrix, b: Matrix, runs: Groups, like: Te
     if not _in_one_launch(kernels, "grouped_rows", a, runs, like.dtype, (out.shape[1], a.shape[1])):
         matrices: Sequence[Matrix] = b.unbind() if isinstance(b, Tensor) else b.unstacked(count)
         for run, matrix in zip(runs.spans(), matrices, strict=True):
-            rows = a[run] if isinstance(a, Tensor) else a.rows(run)
-            multiply(kernels, rows, matrix, out[run], bias=None, accumulate=False, fast=fast)
+            if run.start < run.stop:
+                rows = a[run] if isinstance(a, Tensor) else a.rows(run)
+                multiply(kernels, rows, matrix, out[run], bias=None, accumulate=False, fast=fast)
     elif isinstance(a, Tensor):
         assert isinstance(b, Tensor)
         kernels.grouped_rows(a, b, runs.ends, out)

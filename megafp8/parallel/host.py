@@ -31,7 +31,7 @@ class HostLink:
 
     def __init__(self, device: torch.device, traffic: Traffic) -> None:
         self.device = device
-        self.host_bytes = 0  # Of all the buffers that it has made.
+        self.host_bytes = 0  # Of the buffers that it has made, and that are still in use.
         self.on_resize: list[Callable[[UntypedStorage], None]] = []
         self._traffic = traffic
         self._storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()

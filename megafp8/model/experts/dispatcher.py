@@ -119,12 +119,14 @@ class Dispatcher:
         """The backward pass of `for_shares`."""
         return weights_grad if self._shares == 1 else weights_grad.unflatten(1, (-1, self._shares)).sum(dim=2)
 
-    def plan(self, chosen: Tensor, alignment: int) -> Callable[[], Journey]:
+    def plan(self, chosen: Tensor, alignment: int, training: bool) -> Callable[[], Journey]:
         """Sort the router's choices. The result waits for the counts, so queue other work before calling it."""
         group, kernels = self._group, self._runtime.kernels
         if group.size == 1:
-            rows = Runs.most_rows(chosen.numel(), self._own, alignment)
-            pairs, _, ends = Pairs.sorted(chosen, self._own, rows, alignment, kernels)
+            # Where the products allow it, an idle expert gets no row. In generation most are, and so are never read.
+            is_padded = training or alignment > 1
+            rows = Runs.most_rows(chosen.numel(), self._own, alignment) if is_padded else chosen.numel()
+            pairs, _, ends = Pairs.sorted(chosen, self._own, rows, alignment if is_padded else 0, kernels)
             return partial(Journey, pairs, Runs(ends, rows, alignment))
         if self._shares_of is not None:
             chosen = self._shares_of[chosen].flatten(1)

@@ -92,7 +92,8 @@ class ExpertLayer:
 
     def _mixture(self, normed: Tensor, saved: Saved, recorded: bool, compress: bool) -> Tensor:
         inputs, amaxes, recipe = saved.inputs, saved.amaxes, self.first.recipe
-        counted = self.dispatcher.plan(saved.routing.chosen, max(self.first.alignment, self.second.alignment))
+        alignment = max(self.first.alignment, self.second.alignment)
+        counted = self.dispatcher.plan(saved.routing.chosen, alignment, inputs.training)
         saved.weights = self.dispatcher.for_shares(saved.routing.weights)
         shared = saved.shared = SharedPass(self.shared, amaxes) if self.shared else None
         if shared:

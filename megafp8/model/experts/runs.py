@@ -2,6 +2,7 @@
 
 Each run is padded with zero rows to a non-zero multiple of an alignment, and the last one reaches the matrix's end. So
 the matrix has no unset row, and a kernel that takes it whole, for its amax or its activation, need not know of runs.
+Only a loop that casts nothing and has no backward pass is also given runs without padding, which may be empty.
 """
 
 import itertools

@@ -23,7 +23,11 @@ EXACT = {
     "EP 2, EDP 2, sharded state": (MIXED, "any", f"{experts(ep=2)} {layout(sharded=True)}"),
     "EP 2, ETP 2, TP 2 in rounds": (MIXED, "any", f"{experts(2, 2)} {TP} --tp-comm-overlap"),
     "TP 2, whole experts": (MIXED, "any", f"{experts()} {TP} --fp32-residual-connection"),
-    "EP 4, TP 2, CP 2, recomputed": (MIXED, "any", f"{experts(4)} {layout(2, 2, sp=True)} --recompute-granularity full"),
+    "EP 4, TP 2, CP 2, recomputed": (
+        MIXED,
+        "any",
+        f"{experts(4)} {layout(2, 2, sp=True)} --recompute-granularity full",
+    ),
     "EP 2, PP 2 interleaved": (MIXED, "any", f"{experts(2)} {layout(pp=2, virtual=2)} --moe-layer-recompute"),
     "EP 2, sharded and offloaded": (MIXED, "any", f"{experts(2)} --use-megatron-fsdp {EVERYTHING}"),
     "ETP 4 without TP, biases": (BIASED, "any", experts(etp=4)),
