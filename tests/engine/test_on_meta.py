@@ -88,7 +88,7 @@ def reads_in_two_steps_and_an_evaluation(engine, microbatches=2):
     tokens = np.zeros((2, settings.data.seq_length), np.int64)
     starts = np.array([0, 5, 16, 32], np.int32) if settings.data.reset_attention_mask else None
     batch = [Microbatch(tokens, tokens, tokens, tokens == 0, np.arange(2), starts)] * microbatches
-    with OneDevice() as mode, patch.object(Totals, "read", autospec=True, side_effect=Totals.read) as read:
+    with OneDevice() as mode, patch.object(Totals, "read_with", autospec=True, side_effect=Totals.read_with) as read:
         for step in 1, 2:
             mode.allows_waits = step == 1  # The first sends the rotary table.
             engine.apply(engine.compute_gradients(batch, step), step, Rates(1e-3, 1e-3, 0.1))
