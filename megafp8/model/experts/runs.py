@@ -8,10 +8,12 @@ Only a loop that casts nothing and has no backward pass is also given runs witho
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megafp8.arithmetic import round_up
+from megafp8.parallel.totals import to_device
 
 
 class Runs:
@@ -27,7 +29,7 @@ class Runs:
         """From each expert's number of tokens. The matrix has at least `rows`, a multiple of the alignment."""
         ends = list(itertools.accumulate(round_up(max(count, 1), alignment) for count in counts))
         ends[-1] = max(ends[-1], rows)
-        return cls(torch.tensor(ends, dtype=torch.int32).to(device, non_blocking=True), ends[-1], alignment, ends)
+        return cls(to_device(np.array(ends, np.int32), device), ends[-1], alignment, ends)
 
     @staticmethod
     def most_rows(tokens: int, experts: int, alignment: int) -> int:
