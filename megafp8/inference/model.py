@@ -48,7 +48,9 @@ class LanguageModel(nn.Module):
             key = parameter.name.replace(".", "_")
             while key in self.weights:  # A user's `a.b_c` and `a_b.c`.
                 key += "_"
-            self.weights[key] = nn.Parameter(data, requires_grad=False)
+            # As integers, the bits of what must stay FP32 are out of the reach of `.to(dtype)`.
+            held = data.view(torch.int32) if parameter.stays_fp32 else data
+            self.weights[key] = nn.Parameter(held, requires_grad=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         network = self.network()
@@ -68,7 +70,7 @@ class LanguageModel(nn.Module):
         weights = list(self.weights.values())
         network = self._network(weights[0].device, weights[0].dtype)
         for parameter, weight in zip(network.parameters, weights, strict=True):
-            parameter.data = weight.data.to(parameter.type_in(weights[0].dtype))
+            parameter.data = weight.data.view(torch.float32) if parameter.stays_fp32 else weight.data
         return network
 
     def _network(self, device: torch.device, dtype: torch.dtype) -> Network:

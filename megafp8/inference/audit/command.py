@@ -100,7 +100,7 @@ class Audit:
         if not runtime.kernels.has_fp8_gemm:
             raise UserError("This GPU has no FP8 products to audit. Give --device cpu, which emulates them.")
         model = LanguageModel(checkpoint, torch.bfloat16, self.extension).to(device)
-        return Trials(config, runtime, [weight.data for weight in model.weights.values()], batches, control)
+        return Trials(config, runtime, [each.data for each in model.network().parameters], batches, control)
 
 
 def _as_trained(checkpoint: Checkpoint) -> dict[str, Any]:

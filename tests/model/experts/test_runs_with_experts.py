@@ -13,7 +13,7 @@ from megafp8.parallel import HostLink, Traffic
 from tests import engines
 from tests.cli.test_eval import evaluated, nats, nearly
 from tests.inference.test_cache import PROMPTS, decode
-from tests.model.experts.mixtures import GATED, experts
+from tests.model.experts.mixtures import GATED, SHARED, experts
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close, reference_logits
 from tests.runs import assert_identical, relative_error, rows, stored_state, train
@@ -96,6 +96,15 @@ def test_generation_gives_the_logits_of_a_whole_pass_and_reads_only_the_chosen_e
     with patch.object(grouped_gemm, "multiply", side_effect=grouped_gemm.multiply) as products:
         model(torch.tensor([[5]]))
     assert products.call_count == 2 * 2
+
+
+def test_a_loaded_model_s_expert_bias_stays_fp32_in_any_type(corpus, tmp_path):
+    """BF16 does not hold these steps of 0.001."""
+    train(SHARED, corpus, "--moe-router-score-function sigmoid --moe-router-enable-expert-bias --save", tmp_path)
+    name, model = "layers.0.router.expert_bias", megafp8.load_model(tmp_path).to(torch.bfloat16)
+    (bias,) = (each.data for each in model.network().parameters if each.name == name)
+    assert torch.equal(bias, stored_state(tmp_path, moments=False)[name]) and bias.any()
+    assert model(torch.tensor([TOKENS[:9]])).dtype == torch.bfloat16
 
 
 def test_offloading_a_changing_load_keeps_one_buffer_for_each_tensor():
