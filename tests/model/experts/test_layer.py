@@ -147,3 +147,10 @@ def test_a_token_saves_a_byte_for_its_input_and_for_each_expert_s_inner_values_a
     before = engines.live_bytes()
     stage.spans[0].blocks[0].layers[1].forward(stream, inputs, Amaxes(4, stream.x.device), tape, replay=False)
     assert 1 < (engines.live_bytes() - before) / (512 * (256 + 2 * (2 * 128 + 256))) < 1.15
+
+
+@pytest.mark.parametrize(("precision", "rounding"), [("--bf16", 2**-9), ("--fp16 --loss-scale 4096", 2**-12)])
+def test_16_bit_gradients_are_off_by_a_few_roundings(precision, rounding, corpus):
+    """As in a dense model, a path through two blocks and back rounds about 50 times."""
+    error = error_from_float64(f"{GATED} --moe-router-topk 4 {corpus} {precision}")
+    assert rounding < error < 50**0.5 * rounding
