@@ -125,7 +125,7 @@ def _sharding(parallel: ParallelConfig) -> str:
     large = {"gradients": parallel.shards_gradients, "weights": parallel.shards_weights}
     if sharded := [name for name, is_sharded in large.items() if is_sharded]:
         text += f", with sharded {' and '.join(sharded)}"
-    if parallel.shard_ranks < parallel.dp * parallel.cp:
+    if 1 < parallel.shard_ranks < parallel.dp * parallel.cp:
         text += f", in groups of {parallel.shard_ranks} ranks"
     return text
 
