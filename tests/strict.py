@@ -39,11 +39,11 @@ def strict_transfers():
     """Yields the set of transfers that have not been waited for."""
     start, exchange, open_transfers = Group._start, Group.exchange, set()
 
-    def strict_start(group, kind, sent_bytes, out, x, collective):
+    def strict_start(group, kind, sent_bytes, out, x, collective, arriving=0):
         assert x.is_contiguous() and out.is_contiguous()
         copy = x.clone()
         result = copy if out is x else torch.empty_like(out)
-        real = start(group, kind, sent_bytes, result, copy, collective)
+        real = start(group, kind, sent_bytes, result, copy, collective, arriving)
         return Pending(out, [real, Withheld([x], [out], [result], open_transfers)])
 
     def strict_exchange(group, transfers):
