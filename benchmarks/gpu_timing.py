@@ -52,10 +52,14 @@ KERNEL_RUNS = [
     *(f"{PRESETS['llama2-7b']} {LEAN} {precision}" for precision in RECIPES.values()),
     f"{PRESETS['llama2-7b']} {LEAN} {TRAINERS['FP8']}",
     f"{PRESETS['gpt3-6.7b']} --bf16 --attention-dropout 0",
+    f"{PRESETS['qwen3-30b-a3b']} {LEAN} --bf16 --fp8-format e4m3 --fp8-weight-cache --moe-aux-loss-coeff 0.001",
+    f"{PRESETS['mixtral-8x7b']} {LEAN} {RECIPES['FP8 blockwise']} --moe-router-load-balancing-type sinkhorn",
 ]
+SMALL = "route", "sinkhorn", "sort_pairs"  # They move too few bytes for a rate to say anything.
 # On the CPU the figures mean nothing, and only show that the code runs.
 REHEARSAL = """--num-layers 1 --hidden-size 128 --ffn-hidden-size 128 --num-attention-heads 2 --vocab-size 128
     --seq-length 32 --micro-batch-size 1 --global-batch-size 2"""
+REHEARSED_EXPERTS = "--num-experts 8 --moe-ffn-hidden-size 128 --num-query-groups 2"
 BANDWIDTH_GOAL = 0.8
 ANY_GPU = GPUS["h100"]  # The planner wants a card, but its counts of bytes and operations are the same for all.
 REPEATS = 10
@@ -135,17 +139,23 @@ def timed_calls(flags: str, device: torch.device, clock: Clock) -> list[Call]:
         runtimes.extend([dataclasses.replace(runtime), runtime])
         watch(runtime, ANY_GPU, calls, clock.mark)
 
-    config = settings(f"{flags} {NATIVE} {ONE_LAYER} {'' if clock.on_gpu else REHEARSAL}", device)
+    has_experts = "--num-experts" in flags
+    rehearsal = f"{REHEARSAL} {REHEARSED_EXPERTS}" if has_experts else REHEARSAL
+    config = settings(f"{flags} {NATIVE} {ONE_LAYER} {'' if clock.on_gpu else rehearsal}", device)
     step, (unwatched, watched) = our_step(config, device, adapt), runtimes
     kernels = watched.kernels
     exact = torch.randn(config.parallel.ddp_bucket_size if clock.on_gpu else 1024, device=device)
     shards = exact.bfloat16().repeat(8, 1)
     cast = Fp8Tensor(shards.to(E4M3), torch.ones(1, device=device))
+    rows = shards.view(-1)[: shards.numel() // 2048 * 2048].view(-1, 2048)
+    order = torch.randperm(len(rows), dtype=torch.int32, device=device)
     for index in range(4):
         step()
         kernels.sum_shards(shards[1:], shards[0])  # These need other ranks, a very long step, or another card.
         kernels.add_stochastically(exact, shards[0], index)
         kernels.dequantize(cast, shards)
+        if has_experts:
+            kernels.gather_rows(rows, order, torch.empty_like(rows))
         if not index:
             calls.clear()
     return [call._replace(operation=f"{call.operation} ({source_of(call.operation, unwatched)})") for call in calls]
@@ -163,11 +173,14 @@ def time_kernels(device: torch.device) -> None:
     for (operation, run, moved, flops), samples in sorted(times.items()):
         seconds = statistics.median(samples)  # A call that found the stream empty also waited for the host.
         print(f"{operation}, run {run}: {moved / 1e6:.1f} MB and {flops / 1e9:.0f} GFLOP in {seconds * 1e6:.0f} us")
+        if operation.startswith(SMALL):
+            report(f"{operation}, run {run}", f"{seconds * 1e6:,.0f} us a call")
+            continue
         totals[operation][0] += (flops or moved) * len(samples)
         totals[operation][1] += seconds * len(samples)
     for operation, (amount, seconds) in totals.items():
         rate = amount / seconds
-        if operation.startswith(("gemm", "attention")):
+        if operation.startswith(("gemm", "grouped", "attention")):
             kind = "FP8" if "fp8" in operation else "BF16"
             report(operation, f"{rate / 1e12:,.0f} TFLOP/s, {rate / peaks[kind]:.0%} of the {kind} ceiling")
         else:

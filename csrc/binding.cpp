@@ -40,7 +40,7 @@ dlpack::Tensor view_of(py::handle object) {
 Type type_of(const dlpack::Tensor& view) {
   switch (view.code) {
     case dlpack::FLOAT: return view.bits == 16 ? Type::f16 : view.bits == 32 ? Type::f32 : Type::f64;
-    case dlpack::INT: return view.bits == 16 ? Type::i16 : Type::i64;
+    case dlpack::INT: return view.bits == 16 ? Type::i16 : view.bits == 32 ? Type::i32 : Type::i64;
     case dlpack::BFLOAT: return Type::bf16;
     case dlpack::E4M3: return Type::e4m3;
     case dlpack::E5M2: return Type::e5m2;
@@ -110,6 +110,11 @@ void read(py::handle object, Activation& out) {
         : name == "squared_relu" ? Activation::squared_relu
         : name == "gelu_tanh"    ? Activation::gelu_tanh
                                  : Activation::gelu;
+}
+
+void read(py::handle object, Score& out) {
+  const auto name = object.cast<std::string_view>();
+  out = name == "softmax" ? Score::softmax : name == "sigmoid" ? Score::sigmoid : Score::sqrtsoftplus;
 }
 
 template <class T>

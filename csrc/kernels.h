@@ -17,8 +17,9 @@ using Index = int64_t;
 
 constexpr int GROUP = 128;  // Values that share a scale.
 
-enum class Type { none, f32, bf16, f16, e4m3, e5m2, u8, i16, i64, f64 };
+enum class Type { none, f32, bf16, f16, e4m3, e5m2, u8, i16, i32, i64, f64 };
 enum class Activation { gelu, gelu_tanh, squared_relu, swiglu };
+enum class Score { softmax, sigmoid, sqrtsoftplus };
 
 // Adjacent elements of one type.
 struct Row {
@@ -45,6 +46,11 @@ struct Tensor {
   Tensor from(Index row, Index column) const {
     if (!*this) return {};
     return {&at<char>(row, column), type, rows - row, columns - column, row_bytes, column_bytes};
+  }
+
+  // One of the matrices of `height` rows that are stacked in this one.
+  EVERYWHERE Tensor matrix(Index index, Index height) const {
+    return {row(index * height).data, type, height, columns, row_bytes, column_bytes};
   }
 };
 
@@ -109,7 +115,7 @@ struct Context {
   bool pairs = false;  // On the CPU: multiply BF16 and FP8 operands two at a time, with AVX-512's BF16 instruction.
 };
 
-#define MEGAFP8_OPERATIONS(X)                                                                                   \
+#define MEGAFP8_DENSE_OPERATIONS(X)                                                                             \
   X(amax, Tensor x, Tensor amax_out)                                                                            \
   X(quantize, Tensor x, Tensor amax, Tensor scale, Tensor data, Tensor transposed, Tensor amax_out)             \
   X(transpose, Tensor data, Tensor out)                                                                         \
@@ -133,6 +139,24 @@ struct Context {
   X(add_stochastically, Tensor x, Tensor total, uint64_t key)                                                   \
   X(adam, Tensor weights, Tensor extra, Tensor grads, Moment first, Moment second, AdamStep step, uint64_t key, \
     Index offset)
+
+#define MEGAFP8_EXPERT_OPERATIONS(X)                                                                              \
+  X(route, Tensor logits, Tensor bias, Score score, bool by_scores, int groups, int kept_groups, bool normalised, \
+    float scale, Index first, Index stretch, Tensor chosen, Tensor weights, Tensor loads, Tensor votes)           \
+  X(route_backward, Tensor logits, Tensor chosen, Tensor weights_grad, Score score, bool normalised, float scale, \
+    Index first, Index stretch, Tensor prices, Tensor factors, Tensor logits_grad, Tensor terms)                  \
+  X(sinkhorn, Tensor logits, Tensor bias)                                                                         \
+  X(sort_pairs, Tensor chosen, int alignment, Tensor counts, Tensor ends, Tensor places, Tensor pairs)            \
+  X(permute, Tensor x, Tensor pairs, int k, Tensor weights, Sink sink)                                            \
+  X(gather_rows, Tensor x, Tensor index, Tensor out)                                                              \
+  X(combine, Tensor x, Tensor places, Tensor weights, Tensor base, Tensor out)                                    \
+  X(combine_backward, Tensor grad, Input x, Tensor places, Tensor weights_grad)                                   \
+  X(amax_stacked, Tensor x, Tensor amaxes_out)                                                                    \
+  X(quantize_stacked, Tensor x, Tensor amaxes, Fp8Tensor out, Fp8Tensor transposed)                               \
+  X(quantize_blocks_stacked, Tensor x, Index count, Fp8Tensor out, Fp8Tensor transposed)                          \
+  X(transpose_stacked, Tensor data, Index count, Tensor out)
+
+#define MEGAFP8_OPERATIONS(X) MEGAFP8_DENSE_OPERATIONS(X) MEGAFP8_EXPERT_OPERATIONS(X)
 
 #define MEGAFP8_MEMBER(name, ...) void (*name)(const Context& context, __VA_ARGS__);
 #define MEGAFP8_DECLARE(name, ...) void name(const Context& context, __VA_ARGS__);
@@ -159,5 +183,12 @@ EVERYWHERE constexpr T greater(T a, T b) {
 }
 
 EVERYWHERE constexpr Index pieces(Index size, Index piece) { return (size + piece - 1) / piece; }
+
+// `column_bytes` is not always this, since a tensor with one column may have any stride.
+constexpr int bytes_of(Type type) {
+  if (type == Type::i64 || type == Type::f64) return 8;
+  if (type == Type::f32 || type == Type::i32) return 4;
+  return type == Type::bf16 || type == Type::f16 || type == Type::i16 ? 2 : 1;
+}
 
 }  // namespace megafp8

@@ -58,7 +58,7 @@ def test_a_7b_layer_stays_within_its_launches_and_bytes(recipe, launches, gigaby
 def test_every_kernel_is_timed_under_the_name_of_its_source(capsys):
     gpu_timing.time_kernels(CPU)
     out = capsys.readouterr().out
-    assert [name for name in OPERATIONS if f"RESULT {name} (native): " not in out] == []
+    assert [name for name in OPERATIONS if f"RESULT {name} (native)" not in out] == []
 
 
 def test_a_timed_step_names_its_kernels_and_refuses_to_run_without_them(capsys, monkeypatch):

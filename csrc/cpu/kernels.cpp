@@ -1,10 +1,13 @@
 // The CPU kernels for one instruction set. The build compiles this file once for each, with WIDTH its vectors' bits.
 #include "attention.h"
 #include "casts.h"
+#include "dispatch.h"
 #include "gemm.h"
 #include "optimizer.h"
 #include "pointwise.h"
 #include "prologues.h"
+#include "routing.h"
+#include "stacked.h"
 
 namespace megafp8::BACKEND {
 

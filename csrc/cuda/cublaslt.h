@@ -47,8 +47,10 @@ struct HeuristicResult {
 #define CUBLASLT_FUNCTIONS(X)                                                                                      \
   X(Create, Opaque* handle)                                                                                        \
   X(MatmulDescCreate, Opaque* operation, int32_t compute_type, DataType scale_type)                                \
+  X(MatmulDescDestroy, Opaque operation)                                                                           \
   X(MatmulDescSetAttribute, Opaque operation, Attribute attribute, const void* value, size_t bytes)                \
   X(MatrixLayoutCreate, Opaque* layout, DataType type, uint64_t rows, uint64_t columns, int64_t leading)           \
+  X(MatrixLayoutDestroy, Opaque layout)                                                                            \
   X(MatmulPreferenceCreate, Opaque* preference)                                                                    \
   X(MatmulPreferenceSetAttribute, Opaque preference, Preference attribute, const void* value, size_t bytes)        \
   X(MatmulPreferenceDestroy, Opaque preference)                                                                    \

@@ -5,7 +5,9 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "cublaslt.h"
@@ -17,6 +19,8 @@ namespace {
 using namespace cublaslt;
 
 constexpr Index SCALE_BYTES = 256;  // At the workspace's end, for copies of unaligned scales.
+// A dense run has a few dozen shapes. Products that are taken an expert at a time have new ones as the loads change.
+constexpr size_t MAX_PLANS = 4096;
 
 void require(Status status, const char* step) {
   if (status)
@@ -64,6 +68,8 @@ ScaleMode scale_mode(const Fp8Tensor& x) {
   return x.block_rows == GROUP ? BLK128x128_32F : x.block_rows ? VEC128_32F : SCALAR_32F;
 }
 
+using Key = std::array<Index, 12>;
+
 // A product in cuBLAS's order of operands.
 struct Product {
   Fp8Tensor a, b;
@@ -78,7 +84,7 @@ struct Product {
   }
 
   // All that a plan depends on.
-  std::array<Index, 12> key(int device) const {
+  Key key(int device) const {
     const Index m = d.rows, n = d.columns, k = a.data.columns;
     const Index a_type = data_type(a.data), b_type = data_type(b.data), d_type = data_type(d);
     return {device, m, n, k, a_type, b_type, d_type, a.block_rows, b.block_rows, bool(bias), fast, alignment()};
@@ -91,13 +97,15 @@ struct Product {
   }
 };
 
-// Descriptors and an algorithm, which last as long as the process: a run has a few dozen shapes.
+// Descriptors and an algorithm. They live on the host, so a plan may go while its last product is still queued.
 struct Plan {
   Opaque operation, a, b, d;
   HeuristicResult choice;
+  std::list<std::unique_ptr<void, Status (*)(Opaque)>> owned;  // Destroys them, also if the constructor throws.
 
   Plan(const Library& library, Opaque handle, const Product& product, uint64_t workspace_bytes) {
     require(library.MatmulDescCreate(&operation, COMPUTE_32F, R_32F), "describing the product");
+    owned.emplace_back(operation, library.MatmulDescDestroy);
     library.set(operation, TRANSA, OP_T);
     library.set(operation, FAST_ACCUM, int8_t(product.fast));
     if (product.a.block_rows) {  // Versions before 12.8 do not know these attributes.
@@ -109,8 +117,10 @@ struct Plan {
       library.set(operation, BIAS_DATA_TYPE, data_type(product.bias));
     }
     product.point(library, operation);  // The heuristic looks at the pointers.
-    for (auto [layout, x] : {std::pair{&a, product.a.data}, {&b, product.b.data}, {&d, product.d}})
+    for (auto [layout, x] : {std::pair{&a, product.a.data}, {&b, product.b.data}, {&d, product.d}}) {
       require(library.MatrixLayoutCreate(layout, data_type(x), x.columns, x.rows, x.columns), "describing a matrix");
+      owned.emplace_back(*layout, library.MatrixLayoutDestroy);
+    }
 
     Opaque preference;
     require(library.MatmulPreferenceCreate(&preference), "creating a preference");
@@ -131,6 +141,31 @@ struct Plan {
   }
 };
 
+// The plans that were used last.
+class Plans {
+ public:
+  // One that is not there yet is made from the `arguments`.
+  template <class... Arguments>
+  const Plan& get(const Key& key, const Arguments&... arguments) {
+    if (const auto found = by_key.find(key); found != by_key.end()) {
+      latest_first.splice(latest_first.begin(), latest_first, found->second);
+    } else {
+      latest_first.emplace_front(key, Plan(arguments...));
+      by_key[key] = latest_first.begin();
+    }
+    if (latest_first.size() > MAX_PLANS) {
+      by_key.erase(latest_first.back().first);
+      latest_first.pop_back();
+    }
+    return latest_first.front().second;
+  }
+
+ private:
+  using List = std::list<std::pair<Key, Plan>>;
+  List latest_first;
+  std::map<Key, List::iterator> by_key;
+};
+
 // Block scales must be aligned. A single one is given the same care, since it may be any element of a vector.
 void align_scale(const Context& context, Fp8Tensor& x, char* room) {
   if (reinterpret_cast<uintptr_t>(x.scales.data) % 16 == 0) return;
@@ -143,8 +178,8 @@ void gemm_fp8(const Context& context, Fp8Tensor a, Fp8Tensor b, Tensor out, Tens
   if (!out.rows || !out.columns) return;
   static const Library library;
   static std::map<int, Opaque> handles;
-  static std::map<std::array<Index, 12>, Plan> plans;
-  static std::mutex mutex;  // Python's lock is not held, and a call writes pointers into its plan.
+  static Plans& plans = *new Plans;  // Never destroyed, since at exit the library may go first.
+  static std::mutex mutex;           // Python's lock is not held, and a call writes pointers into its plan.
   const std::lock_guard lock(mutex);
   const OnDevice guard(context.device);
 
@@ -154,8 +189,7 @@ void gemm_fp8(const Context& context, Fp8Tensor a, Fp8Tensor b, Tensor out, Tens
   align_scale(context, a, context.workspace + workspace_bytes);
   align_scale(context, b, context.workspace + workspace_bytes + 16);
   const Product product{b, a, out, bias, fast};
-  const Plan& plan =
-      plans.try_emplace(product.key(context.device), library, handle, product, workspace_bytes).first->second;
+  const Plan& plan = plans.get(product.key(context.device), library, handle, product, workspace_bytes);
   product.point(library, plan.operation);
   const float alpha = 1, beta = accumulate;
   require(

@@ -52,11 +52,11 @@ struct Square {
   Tiling matrix;
   Span rows, columns;  // Of the square, as far as it is inside the matrix.
 
-  INLINE explicit Square(Tiling matrix)
+  INLINE explicit Square(Tiling matrix, unsigned tile = blockIdx.x)
       : across(threadIdx.x % GROUP_LANES), down(threadIdx.x / GROUP_LANES), matrix(matrix) {
     const unsigned tiles_across = greater<Index>(1, pieces(matrix.columns, GROUP));
-    top = Index(blockIdx.x / tiles_across) * GROUP;
-    left = Index(blockIdx.x % tiles_across) * GROUP;
+    top = Index(tile / tiles_across) * GROUP;
+    left = Index(tile % tiles_across) * GROUP;
     rows = span_at(top + down * PACK, matrix.rows);
     columns = span_at(left + across * PACK, matrix.columns);
   }

@@ -5,6 +5,7 @@ offer with the operation's definition, and the ranks exchange what they found. A
 passed on all of them, or else its definition, so every rank computes with the same kernels.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -123,7 +124,7 @@ class Kernels:
         """The table for `device` under `--kernels MODE`. `agree` gathers a value from every rank.
 
         Given the run's `dtype`, a kernel is not rejected for failing in a type that the run does not use. Only for
-        `experts` does the table get the grouped products that the device has.
+        `experts` are their operations checked and given kernels, so no other run pays for them or fails by them.
         """
         if device.type == "meta":
             table = cls.of(lambda definition: lambda *arguments: None, device, "none")
@@ -135,7 +136,9 @@ class Kernels:
             return cls.of(lambda definition: definition, device, "PyTorch definitions")
         dtypes = tuple(each for each in rules.FLOATS if dtype is None or each in (dtype, torch.float32))
         backend = discovery.find(device, norm_backend)
-        if experts and torch.bfloat16 in dtypes:
+        if not experts:
+            backend = backend._replace(offers=[offer for offer in backend.offers if not _is_for_experts(offer)])
+        elif torch.bfloat16 in dtypes:
             backend = backend._replace(offers=[*backend.offers, *discovery.grouped_offers(device)])
         return cls.checked(backend, strict=mode == "native", agree=agree or _alone, dtypes=dtypes)
 
@@ -211,6 +214,10 @@ def _sample_calls(operation: str, dtypes: Dtypes) -> Iterator[Arguments]:
     for dtype in dtypes:
         samples = SampleCalls(dtype, *CHECKED_SHAPE)
         yield from getattr(samples, operation)()
+
+
+def _is_for_experts(offer: Offer) -> bool:
+    return inspect.getmodule(definition_of(offer.operation)) in (routing, dispatch, stacked)
 
 
 def _alone(value: Any) -> list[Any]:

@@ -76,7 +76,7 @@ def problems(backend, operation, shapes=None):
     offers = [offer for offer in backend.offers if offer.operation == operation]
     assert offers, f"nothing is offered for {operation}. {backend.missing}"
     if not shapes:
-        by_rows = operation.startswith(("norm", "loss", "column"))
+        by_rows = operation.startswith(("norm", "loss", "column", "combine"))
         shapes = SHAPES + ROW_SHAPES if by_rows else SHAPES
     found = []
     for shape in shapes:

@@ -132,5 +132,6 @@ def test_rows_beyond_2_to_the_31_elements_are_found(backend, operation, tmp_path
             return x
         return memory[next(starts) :].view(x.dtype).as_strided(x.shape, (2**30, 1)).copy_(x)
 
-    assert_layout_changes_nothing(backend, operation, 3, far_apart)
+    rows = 1 if operation.endswith("stacked") else 3  # A stack has three matrices.
+    assert_layout_changes_nothing(backend, operation, rows, far_apart)
     assert next(starts) > 0

@@ -18,6 +18,8 @@ from tests.runs import GPT, LLAMA, relative_error
 
 SMALL_STATE = "--use-distributed-optimizer --use-precision-aware-optimizer --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8"
 SMALL_STATE += " --main-grads-dtype bf16"
+EXPERTS = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 32 --moe-aux-loss-coeff 0.01 --moe-z-loss-coeff 0.001"
+TILED = "quantize", "transpose", "norm_f", "activation", "qkv", "permute", "amax_stacked"
 
 
 def train_on_the_simulator(*flags, steps=3):
@@ -46,7 +48,7 @@ def test_the_start_up_check_passes_on_a_simulated_h100():
     assert [each for each in kernels.checks if each.problem] == []
 
 
-@pytest.mark.parametrize("model", [f"{GPT} --hidden-dropout 0.1", LLAMA], ids=["gpt", "llama"])
+@pytest.mark.parametrize("model", [f"{GPT} --hidden-dropout 0.1", LLAMA, EXPERTS], ids=["gpt", "llama", "experts"])
 def test_an_fp32_model_trains_as_on_the_definitions(model, corpus):
     (ours, sources), theirs = train_on_the_simulator(model, corpus), trajectory(model, corpus, "--kernels reference")
     assert sources == {"native", "torch.mm"}
@@ -62,8 +64,9 @@ def test_an_fp32_model_trains_as_on_the_definitions(model, corpus):
         f"{LLAMA} {SMALL_STATE} --ffn-hidden-size 128 --fp8-weight-cache",  # Whole groups, which SwiGLU saves itself.
         f"{GPT} --fp8-recipe delayed",
         f"{LLAMA} --fp8-recipe blockwise",
+        f"{EXPERTS} --fp8-weight-cache",
     ],
-    ids=["tensorwise", "delayed", "blockwise"],
+    ids=["tensorwise", "delayed", "blockwise", "experts"],
 )
 def test_an_fp8_model_trains_as_on_the_definitions(flags, corpus):
     """A rounding that tips the other way moves a code by an eighth. FP8's own error in these gradients is 0.1."""
@@ -149,8 +152,9 @@ def check_sanitized():
     # Without margins a tensor ends where its allocation does, so that one element too far is caught.
     shapes = [(7, 1, 0), (3, 7, 1), (9, 64, 0), (8, 136, 8)]
     for operation in OPERATIONS:
-        wide = [(2, 4099, 0)] if operation.startswith(("norm", "loss")) else []
-        high = [(131, 130, 0)] if operation.startswith(("quantize", "transpose", "norm_f", "activation", "qkv")) else []
+        wide = [(2, 4099, 0)] if operation.startswith(("norm", "loss", "combine")) else []
+        high = [(131, 130, 0)] if operation.startswith(TILED) else []
+        high += [(35, 8, 0)] if operation.startswith(("route", "sinkhorn")) else []
         assert operation == "gemm" or problems(backend, operation, shapes + wide + high) == []
     for format in torch.float8_e4m3fn, torch.float8_e5m2:  # This build converts as cards before Ada do.
         test_casts.test_all_65536_bf16_values_round_to_the_nearest_code(table_of(backend), format)

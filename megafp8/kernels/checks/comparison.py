@@ -13,7 +13,7 @@ from megafp8.kernels.definitions.state import join_master
 
 # These round exactly as their definitions do. The others sum in another order, or have their own exponential.
 EXACT = {"amax", "quantize", "transpose", "quantize_blocks", "dequantize", "rope", "dropout"}
-EXACT |= {"qkv_gradient", "sum_shards", "add_stochastically", "sort_pairs", "permute", "gather_rows"}
+EXACT |= {"qkv_gradient", "sum_shards", "add_stochastically", "sort_pairs", "permute", "gather_rows", "combine"}
 EXACT |= {"amax_stacked", "quantize_stacked", "quantize_blocks_stacked", "transpose_stacked"}
 # These round their result to the type of the argument at this place, before they take its amax or its groups' scales.
 ROUNDED_LIKE = {"norm_forward": 2, "norm_backward": 0, "activation_forward": 0, "activation_backward": 0}
@@ -54,7 +54,8 @@ def mismatch(
             continue
         is_amax = wanted.dtype == torch.float32 and (wanted.shape == (1,) or wanted.dim() == 2)
         precision = arguments[ROUNDED_LIKE[name]].dtype if name in ROUNDED_LIKE and is_amax else wanted.dtype
-        if wrong := _count_wrong(*pair, precision, 0.0 if name in EXACT else error):
+        is_exact = name in EXACT or wanted.dtype == torch.int32  # Indices and counts have no neighbours.
+        if wrong := _count_wrong(*pair, precision, 0.0 if is_exact else error):
             return f"{wrong} values differ in tensor {index + 1} of the call, {found.dtype} {list(found.shape)}"
     return ""
 

@@ -8,6 +8,7 @@ from megafp8.kernels.checks.validator import Call
 from megafp8.kernels.definitions.sinks import Input, Sink
 
 INT32 = torch.int32
+MAX_SORTED_EXPERTS = 1 << 20  # So that their tallies fit in the workspace.
 
 
 def sort_pairs(
@@ -15,7 +16,7 @@ def sort_pairs(
 ) -> None:
     shape = call.reads(chosen, INT32, MATRIX)
     (experts,) = call.writes(counts, INT32, (...,))
-    call.require_of(counts, experts, "must have an expert")
+    call.require_of(counts, 0 < experts <= MAX_SORTED_EXPERTS, f"must have from 1 to {MAX_SORTED_EXPERTS} experts")
     call.writes(ends, INT32, (experts,))
     call.writes(places, INT32, shape)
     (rows,) = call.writes(pairs, INT32, (...,))

@@ -266,12 +266,15 @@ class SampleCalls(GroupedSamples):
             yield logits, chosen, weights_grad, score, normalised, 2.5, 3, 5, prices, factors, grad, terms
 
     def sinkhorn(self) -> Calls:
+        """Some experts are far more wanted than others, so that the bias is large beside its rounding errors."""
         for experts in (4, 70) if self.rows else ():
-            yield self.normal(self.rows, experts, dtype=FP32), self.normal(experts, dtype=FP32)
+            logits = self.normal(self.rows, experts, dtype=FP32).add_(torch.linspace(0, 3, experts))
+            yield logits, self.normal(experts, dtype=FP32)
 
     def sort_pairs(self) -> Calls:
-        """With and without padding; with more experts than pairs; and with one expert that gets all."""
-        for k, experts, alignment, favoured in (3, 5, 16, False), (2, 300, 0, False), (1, 4, GROUP, True):
+        """With and without padding; more experts than pairs; one expert that gets all; and pairs for many blocks."""
+        cases = (3, 5, 16, False), (2, 300, 0, False), (1, 4, GROUP, True), (40, 37, 16, False)
+        for k, experts, alignment, favoured in cases:
             chosen = self.indices(self.rows, k, count=experts)
             if favoured:
                 chosen.fill_(2)

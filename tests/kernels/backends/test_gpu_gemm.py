@@ -130,6 +130,29 @@ def test_a_shape_is_planned_once_for_each_way_to_accumulate():
     assert (plans.value, fast.value) == (2, 2)
 
 
+def test_only_the_plans_that_were_used_last_are_kept(monkeypatch):
+    library, most = toolchain.simulator(toolchain.PLAIN), 4096
+    plans, live = (toolchain.counter(library, name) for name in ("heuristic_count", "descriptor_count"))
+    monkeypatch.setattr(toolchain.counter(library, "skips_arithmetic"), "value", 1)
+    kernel = next(offer.kernel for offer in backend_named("simulated").offers if offer.source == "cuBLASLt")
+    x, out = Fp8Tensor(torch.empty(16 * (most + 9), 176, dtype=E4M3), torch.ones(1)), torch.empty(16 * (most + 9), 16)
+
+    def newly_planned(runs):
+        before = plans.value
+        kernel(x.rows(slice(16 * runs)), x.rows(slice(16)), out[: 16 * runs], None, False, False)
+        return plans.value - before
+
+    assert newly_planned(1)
+    for runs in range(2, most + 9):
+        assert newly_planned(runs) and not newly_planned(1)
+    assert live.value == 4 * most  # A product's descriptor, and its three matrices'.
+    assert not newly_planned(10) and newly_planned(9)
+    monkeypatch.setattr(toolchain.counter(library, "refused_depth"), "value", 176)
+    with pytest.raises(ValueError, match="no algorithm"):
+        newly_planned(2)
+    assert live.value == 4 * most
+
+
 @pytest.mark.parametrize(("dtype", "schemes"), [(torch.float32, 7), (torch.bfloat16, 2)])
 def test_cublaslt_is_offered_32_mib_and_every_split_sum_that_stays_in_fp32(dtype, schemes):
     generator, library = torch.Generator().manual_seed(0), toolchain.simulator(toolchain.PLAIN)

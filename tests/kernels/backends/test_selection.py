@@ -16,12 +16,14 @@ from megafp8.kernels.backends import discovery
 from megafp8.kernels.backends.discovery import BLOCKS, Offer
 from megafp8.kernels.checks.comparison import mismatch
 from megafp8.kernels.checks.samples import SampleCalls
+from megafp8.kernels.definitions.grouped import GROUPED
 from megafp8.kernels.table import DEFINITIONS, check, definition_of
 from tests.kernels import cards, toolchain
 from tests.kernels.harness import CPU, NEEDS_GPU, ON_CPU, OPERATIONS, backend_named, problems
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+EXPERTS = "route", "sort_pairs", "amax_stacked"  # One operation of each kind.
 
 
 def alone(value):
@@ -47,11 +49,20 @@ def amax_of_three(kernels):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def test_every_operation_passes_its_check_on_this_device(device):
-    kernels = Kernels.select(torch.device(device), "native")
+    kernels = Kernels.select(torch.device(device), "native", experts=True)
     assert kernels.summary.startswith("native (")
     assert [each for each in kernels.checks if each.problem] == []
     lacking = set() if kernels.has_fp8_gemm else {"gemm_fp8", BLOCKS}
-    assert {each.operation for each in kernels.checks} == set(OPERATIONS) - lacking
+    assert {each.operation for each in kernels.checks} - set(GROUPED) == set(OPERATIONS) - lacking
+
+
+def test_a_dense_run_neither_checks_the_experts_kernels_nor_fails_by_them(monkeypatch):
+    backend = backend_named(ON_CPU[0])
+    broken = [offer._replace(kernel=lambda *arguments: None) for offer in backend.offers if offer.operation in EXPERTS]
+    monkeypatch.setattr(discovery, "find", lambda *_: backend._replace(offers=[*only(backend, "amax").offers, *broken]))
+    assert [each.operation for each in Kernels.select(CPU, "native").checks] == ["amax"]
+    with pytest.raises(UserError, match=r"route \(native\).*sort_pairs \(native\).*amax_stacked \(native\)"):
+        Kernels.select(CPU, "native", experts=True)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

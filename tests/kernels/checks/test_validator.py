@@ -60,6 +60,17 @@ def spoiled(call, index, change):
     return map_tensors(lambda x: change(x) if next(places) == index else x, call)
 
 
+def has_free_size(operation, call, index):
+    """Whether the call is as right if that tensor loses a column."""
+    if operation == "route":  # Only a bias or counts say how many experts there are.
+        return index == 0 and call[1] is None and call[-2] is None
+    if operation == "sort_pairs":  # Runs without padding may leave rows over.
+        return index == 4 and not call[1]
+    if operation == "combine":  # Only weights say how many choices there are.
+        return index == 1 and call[2] is None
+    return operation == "amax_stacked" or (index == 0 and operation.startswith(("amax", "sum_squares", "loss")))
+
+
 @CHECKERS
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_no_tensor_of_any_call_may_be_short_or_of_a_strange_type(operation, checker):
@@ -68,9 +79,8 @@ def test_no_tensor_of_any_call_may_be_short_or_of_a_strange_type(operation, chec
     for call in getattr(SampleCalls(torch.bfloat16, 32, 256), operation)():
         kernel(*call)
         for index, _ in enumerate(tensors_in(call)):
-            free_size = index == 0 and operation.startswith(("amax", "sum_squares", "loss"))
-            changes = [lambda x: torch.zeros(x.shape, dtype=torch.int32), lambda x: x[None, None]]
-            for change in changes if free_size else [*changes, lambda x: x[..., :-1]]:
+            changes = [lambda x: torch.zeros(x.shape, dtype=torch.int8), lambda x: x[None, None]]
+            for change in changes if has_free_size(operation, call, index) else [*changes, lambda x: x[..., :-1]]:
                 with pytest.raises(ValueError, match=operation[:4]):
                     kernel(*spoiled(call, index, change))
 

@@ -13,6 +13,8 @@ using namespace cublaslt;
 EXPORTED int heuristic_count = 0, fast_count = 0;
 EXPORTED int offered_bytes = 0, allowed_schemes = 0;  // To the latest heuristic.
 EXPORTED int refused_depth = 0;                       // It finds no algorithm for a product with this K.
+EXPORTED int descriptor_count = 0;                    // Of products and matrices, made and not yet destroyed.
+EXPORTED int skips_arithmetic = 0;
 
 // The sizes that this stand-in insists on. A test asks the real library whether they are right.
 extern "C" EXPORTED size_t attribute_bytes(int attribute) {
@@ -89,9 +91,11 @@ struct Functions {
   static Status Create(Opaque* handle) { return *handle = new char, 0; }
   static Status MatmulPreferenceCreate(Opaque* preference) { return *preference = new Settings, 0; }
   static Status MatmulPreferenceDestroy(Opaque preference) { return delete &settings(preference), 0; }
+  static Status MatmulDescDestroy(Opaque operation) { return delete &settings(operation), --descriptor_count, 0; }
+  static Status MatrixLayoutDestroy(Opaque made) { return delete &layout(made), --descriptor_count, 0; }
 
   static Status MatmulDescCreate(Opaque* operation, int32_t compute_type, DataType scale_type) {
-    *operation = new Settings;
+    *operation = new Settings, ++descriptor_count;
     return compute_type == COMPUTE_32F && scale_type == R_32F ? 0 : NOT_SUPPORTED;
   }
 
@@ -104,7 +108,7 @@ struct Functions {
   }
 
   static Status MatrixLayoutCreate(Opaque* made, DataType type, uint64_t rows, uint64_t columns, int64_t leading) {
-    *made = new Layout{type, int64_t(rows), int64_t(columns), leading};
+    *made = new Layout{type, int64_t(rows), int64_t(columns), leading}, ++descriptor_count;
     return leading >= int64_t(rows) ? 0 : INVALID_VALUE;
   }
 
@@ -131,6 +135,7 @@ struct Functions {
       return NOT_SUPPORTED;
     memset(static_cast<char*>(workspace) + workspace_bytes - 4096, 0xFF, 4096);
     fast_count += given[FAST_ACCUM];
+    if (skips_arithmetic) return 0;
     const auto x = left.scaled(a, given[A_SCALE_MODE], given[A_SCALE_POINTER]);
     const auto y = right.scaled(b, given[B_SCALE_MODE], given[B_SCALE_POINTER]);
     const Layout bias{DataType(given[BIAS_DATA_TYPE]), out.rows, 1, out.rows};

@@ -12,7 +12,7 @@
 uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
 
-EXPORTED int reversed_order = 0, multiprocessor_count = 132;
+EXPORTED int reversed_order = 0, multiprocessor_count = 132, launch_count = 0;
 // The thread's context is that of this device, or none for -1. The second has a bit for each device that has one.
 EXPORTED int current_context = -1, opened_contexts = 0;
 
@@ -107,7 +107,7 @@ cudaError_t failed(const char* reason) {
 }  // namespace
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
-  gridDim = config.gridDim, blockDim = config.blockDim, kernel = &thread;
+  gridDim = config.gridDim, blockDim = config.blockDim, kernel = &thread, ++launch_count;
   const unsigned threads = blockDim.x * blockDim.y;
   if (!gridDim.x || !threads || threads > MAX_THREADS || threads % WARP) return failed("a launch has a bad shape");
   for (unsigned block = 0; block < gridDim.x; ++block) {

@@ -69,6 +69,8 @@ inline void atomicMax(uint32_t* target, uint32_t value) {
   if (value > *target) *target = value;
 }
 
+inline void atomicAdd(int* target, int value) { *target += value; }  // There is none for floats.
+
 // The approximate instructions, made as wrong as the PTX manual allows, so that the start-up check is known to bear it.
 namespace megafp8::gpu {
 
