@@ -200,6 +200,12 @@ def test_the_loop_is_named_with_the_faster_flag_that_avoids_it():
     assert "--fp8-format e4m3" in plan["faster"][-1]["changes"]
 
 
+@pytest.mark.parametrize(("flags", "is_said"), [("", False), ("--moe-aux-loss-coeff 0.01", True)])
+def test_a_larger_micro_batch_is_said_to_change_a_loss_that_balances_microbatches(flags, is_said):
+    text = printed(MOE, "--num-layers 1 --seq-length 128 --global-batch-size 8 --gpu a100", flags)
+    assert "add --micro-batch-size" in text and ("changes the numbers" in text) == is_said
+
+
 def test_tokens_travel_as_fp8_and_the_busiest_rank_sets_the_time():
     events = [event for event in block(EP4, FP8).forward.events if event.route == ("experts", UNEVEN)]
     away = 1.5 * 2048 * 2 * 1024 * 3 / 4  # The elements that three other ranks send it.

@@ -17,7 +17,7 @@ LEAST_GAIN = 1.01  # A flag that gains less is not worth the mention.
 
 class Faster(NamedTuple):
     option: Option
-    changes_numbers: bool  # By another precision or recipe, and not only by where values are rounded.
+    changes_numbers: bool  # By another precision, recipe or balancing, and not only by where values are rounded.
 
 
 def faster_ways(config: Config, plan: Plan, parts: Parts) -> list[Faster]:
@@ -34,10 +34,18 @@ def faster_ways(config: Config, plan: Plan, parts: Parts) -> list[Faster]:
     for levers in lever_sets:
         option = _fastest(config, plan, levers, parts)
         if option and option.estimate.tokens_per_second >= LEAST_GAIN * speed:
-            changes_numbers = "fp8_format" in option.changes or "fp8_recipe" in option.changes
-            ways.append(Faster(option, changes_numbers))
+            ways.append(Faster(option, _changes_numbers(config, option.changes)))
             speed = option.estimate.tokens_per_second
     return ways
+
+
+def _changes_numbers(config: Config, changes: Changes) -> bool:
+    balancing = config.balancing
+    has_loss = any(coefficient for name, coefficient in balancing.coefficients.items() if name != "seq_aux_loss")
+    balances_microbatches = has_loss or balancing.uses_sinkhorn or balancing.capacity_factor is not None
+    if balances_microbatches and "micro_batch_size" in changes:
+        return True
+    return "fp8_format" in changes or "fp8_recipe" in changes
 
 
 def fp8_warning(config: Config, parts: Parts) -> str | None:
