@@ -22,9 +22,10 @@ PIPELINE = "--pipeline-model-parallel-size 2"
 
 @pytest.mark.parametrize(("name", "limit"), LIMITED.items())
 def test_a_flag_takes_its_limit_and_no_more(name, limit):
-    config(name, limit)
+    features = "--optimizer muon --num-experts 8"  # Without its feature, a flag takes any value and has no effect.
+    config(features, name, limit)
     with pytest.raises(UserError, match=f"{name} .* over the limit of {limit:,}"):
-        config(name, limit + 1)
+        config(features, name, limit + 1)
 
 
 @pytest.mark.parametrize(
