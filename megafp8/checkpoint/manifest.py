@@ -93,6 +93,13 @@ def stored_history(folder: Path) -> History | None:
     return None
 
 
+def stored_model(folder: Path) -> ModelConfig | None:
+    """None where `stored_history` may be."""
+    with contextlib.suppress(UserError), parsing(folder / NAME):
+        return record(ModelConfig, read(folder, checked=False)["model"], folder / NAME)
+    return None
+
+
 @functools.lru_cache(maxsize=2**16)
 def _history_in_manifest(folder: Path, stamp: tuple[int, ...]) -> History:
     """Pruning asks at every save, so it is read again only when the file has another `stamp`."""

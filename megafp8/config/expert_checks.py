@@ -43,7 +43,7 @@ def expert_problems(config: Config) -> Iterator[str]:
     if unbuilt := [name for name, reason in config.idle if reason == WITHOUT_EXPERTS]:
         yield (
             f"Cannot honour {', '.join(unbuilt)}: the experts have no such setting, or no such value of it. "
-            "`megafp8 train --help` lists theirs."
+            "Leave that out; `megafp8 train --help` lists what they have."
         )
     yield from _architecture(config.model)
     yield from _balancing(config.balancing, config.model)

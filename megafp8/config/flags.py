@@ -69,6 +69,10 @@ def spelling(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
+def is_lenient(flag_name: str) -> bool:
+    return flag_name.startswith(tuple(map(spelling, LENIENT)))
+
+
 def flag_fields(section: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(section) if "help" in field.metadata]
 

@@ -11,7 +11,7 @@ from megafp8.config.expert_checks import expert_cases
 from megafp8.config.fim import FimConfig
 from megafp8.config.flags import LENIENT, build, flag_fields, spelling
 from megafp8.config.megatron import idle_line
-from megafp8.config.model import EXPERTS, REPLACED_BY_YARN, ROPE_SCALING, ROTARY_TYPES, YARN, ModelConfig
+from megafp8.config.model import EXPERTS, IDLE_MODULES, REPLACED_BY_YARN, ROPE_SCALING, ROTARY_TYPES, YARN, ModelConfig
 from megafp8.config.muon_checks import muon_cases
 from megafp8.config.parallel import NOTHING, STRATEGIES
 from megafp8.config.sft_checks import sft_cases
@@ -27,16 +27,22 @@ Case = tuple[object, str, str]
 def with_idle_note(config: Config) -> Config:
     """`config` with a note of its idle flags, in place of any earlier one."""
     idle = dict(config.idle) | idle_among(config.given, cases(config))
-    if "layernorm" in config.compute.recomputed:
-        idle["--recompute-modules layernorm"] = "norms are always rebuilt"
-    if "moe" in config.compute.recomputed and not config.model.num_experts:
-        idle["--recompute-modules moe"] = WITHOUT_EXPERTS
+    idle |= {f"--recompute-modules {name}": reason for name, reason in _idle_modules(config).items()}
     notes = [note for note in config.notes if not note.startswith((_IDLE, _MASK))]
     if config.data.reset_attention_mask and "--no-create-attention-mask-in-dataloader" in idle:
         notes.append(_MASK)
     if idle:
         notes.append(_IDLE + idle_line(idle.items()))
     return dataclasses.replace(config, notes=tuple(notes))
+
+
+def _idle_modules(config: Config) -> dict[str, str]:
+    reasons = dict(IDLE_MODULES)
+    if not config.model.num_experts:
+        reasons["moe"] = WITHOUT_EXPERTS
+    elif all(config.model.expert_layers):
+        reasons["mlp"] = "no layer is dense; moe rebuilds the experts"
+    return {name: reasons[name] for name in config.compute.recomputed if name in reasons}
 
 
 def idle_among(given: Container[str], cases: Iterable[Case]) -> dict[str, str]:
@@ -61,6 +67,18 @@ def idle_in_any_job(config: Config, fields: Collection[str]) -> dict[str, str]:
     with_replicas = config.replace(world_size=2 * parallel.tp * parallel.cp * parallel.pp, device="cuda")
     passed_over = dict.fromkeys(idle_among(lenient, cases(with_replicas)), "it takes no such value")
     return passed_over | idle_among(fields, cases(with_replicas))
+
+
+def dormant_fields(config: Config) -> tuple[str, ...]:
+    """The starts of the fields whose features are off, among those that older releases took without recording them."""
+    model = config.model
+    features = {
+        ("muon_",): config.optimizer.uses_muon,
+        ("yarn_", "mscale"): model.position_embedding_type == "yarn",
+        ("moe_", "expert_tensor_parallel_size"): model.num_experts,
+        ("recompute_modules",): config.compute.recompute_granularity == "selective",
+    }
+    return tuple(start for starts, is_on in features.items() if not is_on for start in starts)
 
 
 def name_idle_flags(idle: Mapping[str, str]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from megafp8.config.flags import IDLE, Parser, is_empty, spelling
+from megafp8.config.flags import IDLE, Parser, is_empty, is_lenient, spelling
 from megafp8.errors import UserError
 
 ROPE = "--use-rotary-position-embeddings"
@@ -85,7 +85,8 @@ class MegatronParser(Parser):
         rules = {name: rule for name in names if name not in self.defined and (rule := self._table.rule(name))}
         for name, rule in rules.items():
             if name not in self._option_string_actions:
-                self.add_argument(name, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **rule.syntax)
+                syntax = _SYNTAX["N..."] if is_lenient(name) else rule.syntax
+                self.add_argument(name, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **syntax)
         values, problems = self.read_known(words)
         idle, refused = values.pop(IDLE), {}
         for name, rule in rules.items():

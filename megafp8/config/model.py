@@ -44,6 +44,13 @@ EXPERTS = (
     "moe_shared_expert_intermediate_size",
     "moe_shared_expert_gate",
 )
+# The values of `--recompute-modules` that never have work, and why.
+IDLE_MODULES = {
+    "layernorm": "norms are always rebuilt",
+    "moe_act": "activations are always rebuilt",
+    "shared_experts": "only moe rebuilds a shared expert",
+    "mla_up_proj": "without --multi-latent-attention",
+}
 
 
 @dataclass(frozen=True)
@@ -334,7 +341,7 @@ class ComputeConfig:
     recompute_modules: tuple[str, ...] = flag(
         (),
         "Under selective: what to rebuild; core_attn if unset.",
-        choices=["core_attn", "mlp", "moe", "layernorm"],
+        choices=["core_attn", "mlp", "moe", *IDLE_MODULES],
         may_be_empty=True,
     )
     moe_layer_recompute: bool = flag(False, "Rebuild the layers of experts, as --recompute-modules moe does.")

@@ -15,7 +15,7 @@ from decimal import Decimal
 from typing import Any
 
 from megafp8.config.documents import Entry, Value, read_entries
-from megafp8.config.flags import IDLE, LENIENT, build, flag_fields, is_empty, spelling
+from megafp8.config.flags import IDLE, build, flag_fields, is_empty, is_lenient, spelling
 from megafp8.config.launch import LaunchFlags
 from megafp8.config.layers import UNSET, Values, layered
 from megafp8.config.megatron import ROPE, MegatronParser
@@ -95,7 +95,7 @@ class TrainingParser(MegatronParser):
 
     def _lenient_field(self, name: str) -> str | None:
         action = self._option_string_actions.get(name)
-        return action.dest if action and action.dest.startswith(LENIENT) else None
+        return action.dest if action and action.dest in self._run_fields and is_lenient(spelling(action.dest)) else None
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
         """Scripts give a flag that has no work any value, such as 0 or -1. Only all the flags together tell."""
@@ -216,7 +216,7 @@ class TrainingParser(MegatronParser):
             return last is None or last.nargs == 0
         rule = self._table.rule(name)
         assert rule
-        is_of_family = name not in self._table.rules
+        is_of_family = name not in self._table.rules or is_lenient(name)
         if is_of_family or (rule.refused and not rule.value):  # The table does not say what such a flag takes.
             return isinstance(value, bool) or str(value).lower() in ("no", "off")
         return not rule.value
@@ -224,8 +224,6 @@ class TrainingParser(MegatronParser):
     def _parsed(self, key: str, words: Sequence[str]) -> Values:
         try:
             values = super().read(words)
-            if key.startswith("moe-"):  # A dense model takes any value of these, so they are judged with the rest.
-                return values
             for value in values.values():
                 if isinstance(value, _Unfit):  # A file is read a key at a time, so there every value must fit.
                     self.error(value.problem)
@@ -244,8 +242,6 @@ class TrainingParser(MegatronParser):
         try:
             words = [convert(_as_typed(action, word)) for word in _list_words(value, action.metavar == "PATH")]
         except argparse.ArgumentTypeError as error:
-            if action.dest.startswith("moe_"):
-                return {action.dest: _Unfit(f"argument {name}: {error}")}
             raise UserError(f"{name[2:]}: {error}.") from None
         if any(map(is_empty, words)):
             raise UserError(f"{name[2:]} has an empty word in its list. Remove it.")

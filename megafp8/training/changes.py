@@ -12,6 +12,7 @@ from megafp8.checkpoint.interface import Checkpoint, ExtensionRecord, Progress
 from megafp8.config import Config
 from megafp8.config.config import sections
 from megafp8.config.flags import flag_fields, spelling
+from megafp8.config.idle import dormant_fields
 
 
 class Reach(enum.IntEnum):
@@ -79,9 +80,9 @@ def changes_since(checkpoint: Checkpoint, config: Config, flags: dict[str, Any])
     """Of the resolved `flags` and of the extension, as far as the checkpoint recorded them."""
     changes = []
     if checkpoint.flags is not None:
-        before = default_values() | checkpoint.flags
+        before, dormant = default_values() | checkpoint.flags, dormant_fields(config)
         for name in differing_flags(before, flags):
-            if name not in _START_FLAGS:
+            if name not in _START_FLAGS and not name.startswith(dormant):
                 text = f"{spelling(name)}: {_shown(before[name])} -> {_shown(flags.get(name))}"
                 is_noisier = name == "global_batch_size" and flags[name] < before[name]
                 changes.append(Change(text, Reach.OBJECTIVE if is_noisier else reaches().get(name, Reach.UPDATES)))

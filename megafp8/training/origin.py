@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from megafp8.checkpoint.history import Command, History
 from megafp8.config import CheckpointConfig, Config
-from megafp8.config.config import EXPERT_FLAGS
 from megafp8.config.flags import spelling
 from megafp8.errors import UserError
 from megafp8.formats.detect import HubName, Place
@@ -55,29 +54,22 @@ def command_of(config: Config, places: Places) -> Command:
     return command
 
 
-def _before_experts(command: Command) -> Command:
-    """As a release without experts recorded it. That took their flags in a dense run, and kept no trace of them."""
-    if "num_experts" in command:
-        return command
-    return {
-        name: value for name, value in command.items() if name not in (*EXPERT_FLAGS, "expert_tensor_parallel_size")
-    }
-
-
-def decide(flags: CheckpointConfig, command: Command, places: Places) -> Origin:
+def decide(flags: CheckpointConfig, command: Command, places: Places, dormant: tuple[str, ...] = ()) -> Origin:
+    """Two commands are the same though they differ in fields that start with one of `dormant`."""
     save, name_in_save = places.save, _name_in_save(places)
     newest = save.listing.newest() if save else None
-    if save and newest and newest.command in (command, _before_experts(command)):
+    began = newest.command if newest else None
+    if save and began is not None and all(name.startswith(dormant) for name in differing_flags(began, command)):
         notes = _notes_on_going_on(flags, name_in_save)
-        return Origin(tuple(save.listing.offered()), resumes=True, goes_on=True, command=command, own=True, notes=notes)
+        return Origin(tuple(save.listing.offered()), resumes=True, goes_on=True, command=began, own=True, notes=notes)
 
     paths, resumes = _named_start(flags, places)
     resumes_in_save = bool(resumes and name_in_save)
     if save and not resumes_in_save:
         _require_unused(save, command)
     goes_on = resumes_in_save and name_in_save == "." and flags.ckpt_step is None
-    if goes_on and newest and newest.command is not None and not flags.no_load_optim:
-        command = newest.command  # Nothing here is for the first time only, so the line stays its first command's.
+    if goes_on and began is not None and not flags.no_load_optim:
+        command = began  # Nothing here is for the first time only, so the line stays its first command's.
     notes = ()
     if resumes_in_save and not goes_on and not command.get("skip_train") and (others := _difference(newest, command)):
         notes = (f"a new line of steps begins here, since the command that began the last one differs in {others}",)

@@ -5,12 +5,15 @@ import os
 from pathlib import Path
 
 from megafp8.checkpoint.architecture import reconciled
+from megafp8.checkpoint.folder import step_folder
 from megafp8.checkpoint.growth import growth_notes, rows_for
 from megafp8.checkpoint.interface import Checkpoint, Progress
+from megafp8.checkpoint.manifest import stored_model
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
 from megafp8.config.flags import spelling
+from megafp8.config.idle import dormant_fields
 from megafp8.config.phases import transitions
 from megafp8.errors import UserError
 from megafp8.formats.detect import Place, chosen_tokenizer, no_tokenizer
@@ -34,7 +37,7 @@ def find_origin(config: Config, control: Control) -> Origin:
                 if flags.pretrained_checkpoint
                 else None,
             )
-            origin = decide(flags, command_of(config, places), places)
+            origin = decide(flags, command_of(config, places), places, _dormant_in(places.save, config))
             present = [path for path in origin.paths[:1] if isinstance(path, Path) and os.path.exists(path)]
     origin, present = control.from_first((origin, present))
     with control.agreed():
@@ -43,6 +46,13 @@ def find_origin(config: Config, control: Control) -> Origin:
                 raise UserError(f"Rank {control.rank} does not see {path}. Use storage that all nodes share.")
     paths = [path if isinstance(path, Path) else fetch_checkpoint(path, control) for path in origin.paths]
     return dataclasses.replace(origin, paths=tuple(paths))
+
+
+def _dormant_in(save: Place | None, config: Config) -> tuple[str, ...]:
+    """The flags do not tell if the run in `save` has YaRN or experts, since its first weights may have brought them."""
+    folders = [step_folder(save.listing.root, step) for step in reversed(save.listing.steps)] if save else []
+    model = next(filter(None, map(stored_model, folders)), config.model)
+    return dormant_fields(config.replace(model=model))
 
 
 def settled(config: Config, checkpoint: Checkpoint | None) -> tuple[Config, Tokenizer]:

@@ -56,7 +56,7 @@ def test_with_experts_each_is_honoured_named_as_idle_or_refused(megatron):
 def test_a_file_s_values_are_judged_only_with_experts(tmp_path):
     (path := tmp_path / "run.yaml").write_text("moe-ffn-hidden-size: 0\nmoe-router-load-balancing-type: [other]")
     assert "--moe-ffn-hidden-size, --moe-router-load-balancing-type (without" in settled("--config", path).notes[0]
-    with pytest.raises(UserError, match="--moe-ffn-hidden-size: must be at least 1"):
+    with pytest.raises(UserError, match="line 1: moe-ffn-hidden-size: must be at least 1"):
         settled(EXPERTS, "--config", path)
     path.write_text("num-experts: 4\nmoe-layer-freq: [0, 1]")
     assert settled("--config", path).model.expert_layers == (False, True)
@@ -125,6 +125,12 @@ def test_layers_are_counted_from_the_first(text, marks):
 )
 def test_both_flags_recompute_the_experts(flags, parts):
     assert settled(EXPERTS, flags).compute.recomputed == parts
+
+
+@pytest.mark.parametrize("module", ["moe_act", "shared_experts", "mla_up_proj", "mlp"])
+def test_megatron_s_other_modules_are_listed_as_idle(module):
+    (note,) = settled(EXPERTS, "--recompute-granularity selective --recompute-modules moe", module).notes
+    assert note.startswith(f"no effect here: --recompute-modules {module} (")
 
 
 def test_how_far_a_change_goes():

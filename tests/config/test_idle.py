@@ -111,7 +111,7 @@ def test_a_flag_is_listed_once_another_voids_it(flag, voids_it):
         ("--num-query-groups 0", "--group-query-attention"),
         ("--rotary-base 0", "--position-embedding-type rope"),
         ("--recompute-num-layers 0", "--recompute-granularity full"),
-        ("--recompute-modules moe_act", "--recompute-activations"),
+        ("--recompute-modules other", "--recompute-activations"),
         ("--num-layers-per-virtual-pipeline-stage 0", "--pipeline-model-parallel-size 2"),
         ("--tiktoken-pattern v3", "--tokenizer-type TikTokenizer"),
         ("--lr-wsd-decay-samples 0", "--lr-decay-style WSD"),
@@ -150,6 +150,9 @@ def test_a_bad_value_is_refused_if_its_flag_may_yet_have_work(flags):
         ("--muon-scale-mode=other", "other", "--optimizer muon"),
         ("--yarn-beta-fast 0", "0", "--position-embedding-type yarn"),
         ("--mscale -1", "none", "--position-embedding-type yarn"),
+        ("--moe-router-topk", "true", "--num-experts 4"),
+        ("--moe-router-topk 99", "99", "--num-experts 4"),
+        ("--moe-layer-freq 1 2", "true", "--num-experts 4"),
     ],
 )
 def test_a_flag_that_is_older_than_its_feature_takes_any_words_while_that_is_off(words, in_a_file, wakes_it, tmp_path):
@@ -160,6 +163,14 @@ def test_a_flag_that_is_older_than_its_feature_takes_any_words_while_that_is_off
         assert config(GPT, given, run).flags() == config(GPT, run).flags()
         with pytest.raises(UserError, match=problem):
             config(GPT, given, run, wakes_it)
+
+
+@pytest.mark.parametrize("name", ["--moe-grouped-gemm", "--moe-router-dtype", "--muon-use-syrk"])
+@pytest.mark.parametrize("value", ["", "true", "1 2"])
+def test_so_does_one_of_its_family_that_never_has_work(name, value, tmp_path):
+    (file := tmp_path / "flags.yaml").write_text(f"{name[2:]}: {value or 'true'}\n")
+    for given in f"{name} {value}", f"--config {file}":
+        assert f"no effect here: {name}" in notes(given)[0]
 
 
 def test_the_last_use_of_such_a_flag_counts():

@@ -113,18 +113,3 @@ def test_to_a_dense_run_the_flags_of_experts_are_no_change(flags, corpus, tmp_pa
     output = printed(LLAMA, corpus, *resumable(tmp_path), "--moe-router-topk 8 --moe-aux-loss-coeff 1", flags)
     assert "--moe-router-topk, --moe-aux-loss-coeff (without --num-experts)" in output and output.count("--moe") == 2
     assert len(rows(tmp_path / "metrics")) == 4 and not rows(tmp_path / "metrics", "experts")
-
-
-def test_a_dense_run_goes_on_though_its_checkpoint_has_no_record_of_those_flags(corpus, tmp_path):
-    train(LLAMA, corpus, "--train-iters 1 --save", tmp_path / "first")
-    flags = (
-        LLAMA,
-        corpus,
-        "--use-checkpoint-args --pretrained-checkpoint",
-        tmp_path / "first",
-        "--save",
-        tmp_path / "run",
-    )
-    train(*flags, "--exit-interval 2")
-    train(*flags, "--moe-router-topk 8 --expert-tensor-parallel-size 1 --metrics-file", tmp_path / "metrics")
-    assert [row["iteration"] for row in rows(tmp_path / "metrics")] == [3, 4]
