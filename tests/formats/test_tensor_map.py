@@ -37,3 +37,15 @@ def test_a_fused_tensor_is_written_by_groups_and_read_back(kind, width, transpos
 
     for name, tensor in logical.items():
         assert torch.equal(whole(table.find(name, tuple(tensor.shape), take)), tensor)
+
+
+def test_each_expert_has_its_own_tensor():
+    routed = Stored("h.{layer}.e{expert}.{kind}", {"experts.gate": 2, "experts.up": 2})
+    table = TensorMap([routed, Stored("h.{layer}.mlp.{kind}", "up")], kinds={"weight": "w"})
+    names = [f"layers.3.experts.{expert}.{part}.weight" for expert in (1, 17) for part in ("gate", "up")]
+    logical = {name: torch.randn(2, 5) for name in [*names, "layers.3.up.weight"]}
+    stored = table.stored({name: lazy(tensor) for name, tensor in logical.items()})
+    assert list(stored) == ["h.3.e1.w", "h.3.e17.w", "h.3.mlp.w"]
+    assert torch.equal(whole(stored["h.3.e17.w"]), torch.cat([logical[name] for name in names[2:]]))
+    for name, tensor in logical.items():
+        assert torch.equal(whole(table.find(name, (2, 5), lambda key, shape: stored[key])), tensor)

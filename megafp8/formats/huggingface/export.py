@@ -167,7 +167,7 @@ def _linear_keys(model: ModelConfig, bf16_layers: Sequence[str]) -> tuple[list[s
 
 
 def _modules(keys: list[str]) -> list[str]:
-    """Those that have these matrices. transformers 5 has a layer's experts in one, under the same name in any family."""
+    """Those that have these matrices. transformers 5 has a layer's experts in one, named alike in any family."""
     modules = [key.removesuffix(".weight") for key in keys]
     layers = dict.fromkeys(module.split(".")[2] for module in modules if ".experts." in module)
     return [*modules, *(f"model.layers.{layer}.mlp.experts" for layer in layers)]
