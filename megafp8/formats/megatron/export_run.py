@@ -86,7 +86,7 @@ def exported_run(checkpoint: Checkpoint, given: Flags) -> ExportedRun:
     run.flags["use_distributed_optimizer"] = run.form is Form.DISTRIBUTED
     run.common["optimizer"] = _optimizer_state(run.form, schedule, progress, flags)
     if checkpoint.model.num_experts:
-        _fit_to_expert_ranks(run, checkpoint, flags, given)
+        _fit_to_expert_ranks(run, checkpoint, flags.get(_EP, 1))
     sharding = {"distrib_optim_sharding_type": _SHARDING} if run.form is Form.DISTRIBUTED else {}
     run.common["content_metadata"] = sharding | {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if unknown := [spelling(name) for name in ("adam_beta1", "adam_beta2", "adam_eps") if name not in flags]:
@@ -109,28 +109,31 @@ def _why_no_state(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def _fit_to_expert_ranks(run: ExportedRun, checkpoint: Checkpoint, flags: Flags, given: Flags) -> None:
-    """At any EP above 1 Megatron gives the routed experts a second optimizer, and then it loads only a chain of two."""
-    ranks = flags.get(_EP, 1)
-    if (checkpoint.model.num_experts or 0) % ranks:
-        raise UserError(f"{spelling(_EP)} {ranks} does not divide the model's {checkpoint.model.num_experts} experts.")
-    if ranks > 1 and checkpoint.uses_muon:
-        if _EP in given:
-            raise UserError(f"Muon's state cannot be written for {spelling(_EP)} {ranks}. Drop that flag.")
-        run.notes.append(f"the run had {spelling(_EP)} {ranks}, but Muon's state is written for a run without it")
-    elif ranks > 1:
-        dense, routed = run.common["optimizer"], copy.deepcopy(run.common["optimizer"])
-        inner = routed.get("optimizer", routed)
-        decayed, *_, undecayed = inner["param_groups"]
-        groups = [decayed] if checkpoint.model.disable_bias_linear else [decayed, undecayed]
-        inner["param_groups"] = [group | {"is_expert_parallel": True} for group in groups]
-        run.common["optimizer"] = {0: dense, 1: routed}
-        run.flags[_EP] = ranks
-        run.notes.append(f"Megatron loads the optimizer's state at any {spelling(_EP)} above 1; for 1, give that here")
-    elif not checkpoint.uses_muon:
+def _fit_to_expert_ranks(run: ExportedRun, checkpoint: Checkpoint, ranks: int) -> None:
+    """At any EP above 1, each of Megatron's optimizers is followed in a chain by one for the routed experts."""
+    model, state = checkpoint.model, run.common["optimizer"]
+    if (model.num_experts or 0) % ranks:
+        raise UserError(f"{spelling(_EP)} {ranks} does not divide the model's {model.num_experts} experts. Change it.")
+    if ranks == 1:
         run.notes.append(f"Megatron loads the optimizer's state only at {spelling(_EP)} 1; for more, give that here")
-    else:
-        run.notes.append(f"Megatron loads Muon's state only at {spelling(_EP)} 1")
+        return
+    # The experts' matrices are in the first optimizer's first group, and their biases in the last one's last.
+    biases = [] if model.disable_bias_linear else [-1]
+    links = [(state[0], [0]), (state[1], biases)] if checkpoint.uses_muon else [(state, [0, *biases])]
+    chain = []
+    for link, groups in links:
+        chain += [link, _for_experts(link, groups)] if groups else [link]
+    run.common["optimizer"] = dict(enumerate(chain))
+    run.flags[_EP] = ranks
+    run.notes.append(f"Megatron loads the optimizer's state at any {spelling(_EP)} above 1; for 1, give that here")
+
+
+def _for_experts(state: dict[str, Any], groups: list[int]) -> dict[str, Any]:
+    """The same optimizer's, with only these of its groups."""
+    state = copy.deepcopy(state)
+    inner = state.get("optimizer", state)
+    inner["param_groups"] = [inner["param_groups"][at] | {"is_expert_parallel": True} for at in groups]
+    return state
 
 
 def _notes_on_muon(recorded: Flags, given: Flags) -> list[str]:

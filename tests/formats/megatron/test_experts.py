@@ -66,10 +66,8 @@ def test_out_and_back_in_a_run_ends_on_the_same_bits(name, corpus, tmp_path, cap
     assert_identical(stored_state(tmp_path / "printed"), stored_state(tmp_path / "run"))
     again, _ = exported(capsys, tmp_path / "out", tmp_path / "again")
     assert set(again) >= set(printed[:-1])  # The last word is its folder.
-    if "muon" in name:
-        asked = "convert", tmp_path / "run", tmp_path / "other", "--to megatron --expert-model-parallel-size"
-        assert "Muon's state cannot be written for --expert-model-parallel-size 2" in refusal(capsys, *asked, 2)
-        assert "does not divide the model's 4 experts" in refusal(capsys, *asked, 3)
+    asked = "convert", tmp_path / "run", tmp_path / "other", "--to megatron --expert-model-parallel-size 5"
+    assert "--expert-model-parallel-size 5 does not divide" in refusal(capsys, *asked)
 
 
 def save_without_args(folder, tensors):
@@ -84,6 +82,7 @@ def describe(folder, **changes):
     experts |= dict(moe_shared_expert_intermediate_size=16, moe_router_score_function="sigmoid", num_layers=3)
     experts |= dict(moe_router_enable_expert_bias=True, moe_router_topk_scaling_factor=2.5, rotary_base=10000)
     experts |= dict(moe_router_num_groups=4, moe_router_group_topk=2, _target_="bridge.GLM45ModelProvider355B")
+    experts |= dict(kv_channels=8)
     (folder / "run_config.yaml").write_text(yaml.safe_dump({"model": MODEL | OUTER | experts | changes}))
 
 
@@ -112,7 +111,7 @@ def test_transformer_engine_s_norm_and_the_buckets_of_grouped_gemm(described_by,
     tensors[next(key for key in tensors if re.match(r"chained_1.*idx_1.*param$", key))][1000] += 1
     save_without_args(tmp_path / "altered", tensors)
     describe(tmp_path / "altered")
-    with pytest.raises(UserError, match=r"masters of .*experts\.10\.linear_fc2"):
+    with pytest.raises(UserError, match=r"masters of .*experts\.8\.linear_fc2"):
         open_checkpoint(str(tmp_path / "altered")).verify()
 
 

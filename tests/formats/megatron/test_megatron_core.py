@@ -165,6 +165,7 @@ MIXTURES = {
     ),
     "biased": ("", {}),
     "muon": ("--optimizer muon --disable-bias-linear", dict(add_bias_linear=False)),
+    "biased muon": ("--optimizer muon", {}),
 }
 WHOLE_EXPERTS = dict(tensor_model_parallel_size=2, expert_tensor_parallel_size=1)
 CUT_EXPERTS = dict(tensor_model_parallel_size=2, expert_tensor_parallel_size=2)
@@ -184,6 +185,8 @@ def test_nor_does_any_of_a_mixture_of_experts(corpus, tmp_path):
         ("biased", "legacy", PIPELINED | WHOLE_EXPERTS | EP),
         ("shared", "legacy", PIPELINED | CUT_EXPERTS),
         ("muon", "muon", PIPELINED | CUT_EXPERTS),
+        ("muon", "muon", WHOLE_EXPERTS | EP),
+        ("biased muon", "muon", CUT_EXPERTS | EP),
     ]
     jobs = []
     for number, (name, kind, layout) in enumerate(cases):
