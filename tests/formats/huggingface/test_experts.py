@@ -6,14 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 
-import megafp8
 from megafp8.errors import UserError
 from megafp8.formats.detect import open_checkpoint
 from tests import engines
 from tests.checkpoint.models import (
     NULL,
     RUN,
-    TOKENS,
     assert_same_logits,
     command,
     edit_json,
@@ -156,7 +154,7 @@ def test_transformers_gives_the_logits_of_our_model(flags, family, corpus, tmp_p
     [
         (f"{GPT} --num-experts 4", "--position-embedding-type learned_absolute"),
         (f"{MIXTURE} --moe-router-pre-softmax --moe-layer-freq 2", "--moe-layer-freq 2 or --moe-router-pre-softmax"),
-        (f"{MIXTURE} --qk-layernorm --moe-router-topk-scaling-factor 2 --add-qkv-bias", "factor or --add-qkv-bias"),
+        (f"{MIXTURE} --qk-layernorm --moe-router-topk-scaling-factor 2 --add-qkv-bias", "bias or --moe-router-topk-s"),
         (f"{MIXTURE} --window-size 3,0 --window-attn-skip-freq 2", "--window-attn-skip-freq"),
         (f"{MIXTURE} --moe-router-num-groups 2 --moe-router-group-topk 1", "--moe-router-group-topk"),
         (f"{MIXTURE} {SHARED} --qk-layernorm", "without --moe-shared-expert-gate or --qk-layernorm"),
@@ -199,4 +197,4 @@ def test_in_fp8(family, settings, kept, method, tmp_path):
         assert (written[key].dtype == torch.float8_e4m3fn) == (is_linear and not is_kept), key
     before, after = stored_state(tmp_path / "in"), stored_state(out)
     assert max(relative_error(after[name], before[name]) for name in before) < 0.04  # E4M3 has 3 bits after the point.
-    assert relative_error(megafp8.load_model(out)(TOKENS), decoded_by_transformers(out)(TOKENS).logits) < 1e-5
+    assert_same_logits(out, decoded_by_transformers(out).float())  # It leaves experts that are in BF16 so.

@@ -12,7 +12,7 @@ from tests.runs import layout, rows, stored_state, train
 
 CASES = "mixtral", "qwen3", "deepseek", "qwen2", "deepseek_distopt"
 ALONE = "--expert-model-parallel-size 1"
-# Those at which each of the two ranks' microbatches is one of a single process's, and those with one data rank.
+# For two ranks. Either way each microbatch is one that a single process takes.
 SPLIT_DATA = layout(ep=2, sharded=True), "--use-megatron-fsdp"
 ONE_DATA_RANK = layout(tp=2, sp=True, ep=2, etp=1), layout(pp=2), layout(tp=2, sp=True), layout(cp=2, ep=2)
 
