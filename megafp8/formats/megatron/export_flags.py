@@ -50,6 +50,8 @@ def model_flags(model: ModelConfig) -> Flags:
         flags["no_yarn_correction_range_round_to_int"] = not model.yarn_correction_range_round_to_int
     if model.num_experts:  # Megatron's router would otherwise compute in the activations' type.
         flags |= {"moe_layer_freq": expert_pattern(model.expert_layers), "moe_router_dtype": "fp32"}
+        if not model.disable_bias_linear:  # It cannot cut an expert that has biases.
+            flags["expert_tensor_parallel_size"] = 1
     return flags | {
         "no_rope_freq": pattern_of([bool(model.rotary_size) and not each for each in model.rotary_layers], nth=True),
         "window_attn_skip_freq": pattern_of([window == model.window for window in model.windows], nth=False),

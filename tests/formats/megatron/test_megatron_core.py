@@ -186,7 +186,7 @@ def test_nor_does_any_of_a_mixture_of_experts(corpus, tmp_path):
         ("shared", "legacy", PIPELINED | CUT_EXPERTS),
         ("muon", "muon", PIPELINED | CUT_EXPERTS),
         ("muon", "muon", WHOLE_EXPERTS | EP),
-        ("biased muon", "muon", CUT_EXPERTS | EP),
+        ("biased muon", "muon", WHOLE_EXPERTS | EP),
     ]
     jobs = []
     for number, (name, kind, layout) in enumerate(cases):

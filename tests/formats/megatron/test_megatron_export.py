@@ -155,7 +155,7 @@ def test_every_flag_that_can_be_printed_is_megatron_s(golden):
             name for row in csv.reader(file, delimiter="\t") for name in (row[0], *row[1].replace(",", " ").split())
         }
     every = dict.fromkeys(Config.from_values({}).flags(), 3) | {"fp8_format": "e4m3", "step_batch_size_schedule": "0:4"}
-    printed = run_flags(every) | model_flags(config(LLAMA).model)
+    printed = run_flags(every) | model_flags(config(LLAMA).model) | model_flags(config(GPT, "--num-experts 2").model)
     assert len(printed) > 50
     assert [name for name in printed if spelling(name) not in theirs] == []
     assert not printed.keys() & NOT_CARRIED
