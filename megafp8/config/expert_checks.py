@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from megafp8.config.balancing import BALANCING_LOSSES, WITHOUT_EXPERTS, BalancingConfig
 from megafp8.config.config import EXPERT_FLAGS, Config
+from megafp8.config.flags import spelling
 from megafp8.config.model import ModelConfig
+from megafp8.config.suggestions import meant_flag
 from megafp8.errors import UserError
 
 
@@ -40,10 +42,10 @@ def expert_problems(config: Config) -> Iterator[str]:
     if not config.model.num_experts:
         return
     # A dense model passes over any such flag. Here it would change what is computed.
-    if unbuilt := [name for name, reason in config.idle if reason == WITHOUT_EXPERTS]:
+    for name in (name for name, reason in config.idle if reason == WITHOUT_EXPERTS):
         yield (
-            f"Cannot honour {', '.join(unbuilt)}: the experts have no such setting, or no such value of it. "
-            "Leave that out; `megafp8 train --help` lists what they have."
+            f"Cannot honour {name}: the experts have no such setting, or no such value of it. Leave it out, or see "
+            f"`megafp8 train --help`.{meant_flag(name, map(spelling, EXPERT_FLAGS))}"
         )
     yield from _architecture(config.model)
     yield from _balancing(config.balancing, config.model)

@@ -78,10 +78,14 @@ def _expert_problems(config: Config, experts: int) -> Iterator[str]:
         )
     elif experts % parallel.ep or stage % (parallel.etp * parallel.ep):
         fitting = _sizes(stage, lambda size: experts % size == 0 and stage % (parallel.etp * size) == 0)
-        yield (
-            f"{EP} {parallel.ep} must divide --num-experts {experts}, and times {etp} it must divide the {stage} "
-            f"ranks that hold a layer. Use one of {fitting}."
-        )
+        if experts % parallel.ep:
+            yield f"{EP} {parallel.ep} must divide --num-experts {experts}. Use one of {fitting}."
+        else:
+            sizes = f"{EP} {parallel.ep}" + (f" times {etp}" if parallel.etp > 1 else "")
+            yield (
+                f"{sizes} must divide the number of ranks that hold a layer, which is {stage}. "
+                f"Start a multiple of {parallel.copy_ranks * parallel.pp} ranks, or use one of {fitting}."
+            )
 
 
 def _pipeline_problems(config: Config) -> Iterator[str]:

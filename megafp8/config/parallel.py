@@ -24,7 +24,7 @@ class ParallelConfig:
     expert_model_parallel_size: int = flag(
         1, "Ranks that divide the experts among them. It takes no more ranks.", at_least=1, at_most=limits.MAX_RANKS
     )
-    # A dense model's script has always been free to give any value to this flag.
+    # It has no bounds here, since a dense model takes any value.
     expert_tensor_parallel_size: int | None = flag(None, "Ranks that share each expert's matrices; TP's size if unset.")
     pipeline_model_parallel_size: int = flag(1, "Ranks that share the layers.", at_least=1, at_most=limits.MAX_STAGES)
     num_virtual_stages_per_pipeline_rank: int | None = flag(

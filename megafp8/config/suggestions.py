@@ -1,7 +1,7 @@
 """Say what is wrong with the words of a command line that no flag took."""
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 LEAST_LIKENESS = 0.8  # About a slip in every fifth letter. Less alike, and it is another flag with a shared word.
 
@@ -27,6 +27,12 @@ def unknown_key(key: str, working: Collection[str], refused: Collection[str]) ->
     near = _nearest(key, [*working, *refused])
     advice = f"Did you mean {near[2:]}?" if near and near in working else "See --help for the flags."
     return f"Unknown key {key}. {advice}"
+
+
+def meant_flag(name: str, known: Iterable[str]) -> str:
+    """A sentence to add to a message, or nothing."""
+    near = _nearest(name, list(known))
+    return f" Did you mean {near}?" if near and near != name else ""
 
 
 def _nearest(name: str, known: Sequence[str]) -> str | None:

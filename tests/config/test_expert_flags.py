@@ -84,6 +84,7 @@ def test_a_file_s_values_are_judged_only_with_experts(tmp_path):
         ("--moe-router-load-balancing-type sinkhorn --moe-router-enable-expert-bias", "without a bias"),
         ("--moe-expert-capacity-factor 0", "would drop every token"),
         ("--moe-of-a-fork 1", "Cannot honour --moe-of-a-fork"),
+        ("--moe-router-top-k 1", "Did you mean --moe-router-topk?"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(flags, message):

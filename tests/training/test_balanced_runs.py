@@ -113,3 +113,16 @@ def test_to_a_dense_run_the_flags_of_experts_are_no_change(flags, corpus, tmp_pa
     output = printed(LLAMA, corpus, *resumable(tmp_path), "--moe-router-topk 8 --moe-aux-loss-coeff 1", flags)
     assert "--moe-router-topk, --moe-aux-loss-coeff (without --num-experts)" in output and output.count("--moe") == 2
     assert len(rows(tmp_path / "metrics")) == 4 and not rows(tmp_path / "metrics", "experts")
+
+
+def test_the_summary_tells_a_run_that_continues_a_model_that_it_lacks_its_balancing(corpus, tmp_path):
+    flags = "--num-experts 4 --moe-aux-loss-coeff 0.01 --moe-expert-capacity-factor 1.5 --train-iters 1 --save"
+    output = printed(LLAMA, corpus, flags, tmp_path)
+    assert "balanced by aux_loss x 0.01; tokens beyond 1.5 times an even share are dropped" in output
+    output = printed(LLAMA, corpus, "--train-iters 1 --use-checkpoint-args --pretrained-checkpoint", tmp_path)
+    assert "not balanced (see --moe-aux-loss-coeff); no token is dropped" in output
+
+
+def test_a_pattern_that_matches_nothing_is_shown_one_expert_for_all(corpus):
+    with pytest.raises(UserError, match=r"layers\.N\.experts\.J\.down\.weight, final_norm\.weight"):
+        train(LLAMA, corpus, "--num-experts 64 --freeze expertz")

@@ -26,6 +26,7 @@ def summary(run: Run) -> str:
     rows = [
         ("model", _model(config)),
         *(("experts", line) for line in _experts(config)),
+        *(("loads", line) for line in _loads(config)),
         *(("frozen", line) for line in _frozen(config)),
         *(("extension", line) for line in _extension(run)),
         ("layout", _layout(config)),
@@ -58,11 +59,30 @@ def _experts(config: Config) -> list[str]:
     model = config.model
     if not model.num_experts:
         return []
-    text = f"{model.num_experts} of width {model.expert_ffn_size} in {sum(model.expert_layers)} layers"
+    layers = sum(model.expert_layers)
+    text = f"{model.num_experts} of width {model.expert_ffn_size} in {layers} {'layer' if layers == 1 else 'layers'}"
     text += f", {model.moe_router_topk} for each token"
     if shared := model.moe_shared_expert_intermediate_size:
         text += f", and a shared one of width {shared}"
     return [text]
+
+
+def _loads(config: Config) -> list[str]:
+    """No checkpoint supplies these settings, so a run that continues a model may lack them unawares."""
+    model, balancing = config.model, config.balancing
+    if not model.num_experts:
+        return []
+    factor = balancing.capacity_factor
+    capacity = f"tokens beyond {factor:g} times an even share are dropped" if factor else "no token is dropped"
+    if config.eval.skip_train:
+        return [capacity]
+    means = [f"{name} x {coefficient:g}" for name, coefficient in balancing.coefficients.items() if coefficient]
+    if balancing.uses_sinkhorn:
+        means.append("Sinkhorn")
+    if model.moe_router_enable_expert_bias and balancing.moe_router_bias_update_rate:
+        means.append("the expert bias, unless frozen" if config.optimizer.freeze else "the expert bias")
+    balance = f"balanced by {' and '.join(means)}" if means else "not balanced (see --moe-aux-loss-coeff)"
+    return [f"{balance}; {capacity}"]
 
 
 def _attention(model: ModelConfig) -> str:
