@@ -62,7 +62,10 @@ def test_a_dense_model_has_no_expert_groups_whatever_the_flag_says(size):
         (f"{LLAMA} {layout(ep=2)}", "but the model has none. Add --num-experts"),
         (f"{EXPERTS} {layout(ep=4)}", "size 4 must divide --num-experts 6.*Use one of 1, 2\\."),
         (f"{EXPERTS} {layout(ep=3)}", "which is 4. Start a multiple of 3 ranks, or use one of 1, 2\\."),
-        (f"{EXPERTS} {layout(tp=4, sp=True, ep=2)}", r"size 4 \(as --tensor-model-parallel-size\).*multiple of 8 ranks, or use one of 1\."),
+        (
+            f"{EXPERTS} {layout(tp=4, sp=True, ep=2)}",
+            r"size 4 \(as --tensor-model-parallel-size\).*multiple of 8 ranks, or use one of 1\.",
+        ),
         (f"{EXPERTS} {layout(etp=3)}", "must divide the experts' width of 16.*Use one of 1, 2, 4\\."),
         (f"{EXPERTS} --expert-tensor-parallel-size 0", "size 0 must divide"),
         (f"{EXPERTS} {layout(tp=2)}", "needs --sequence-parallel"),
