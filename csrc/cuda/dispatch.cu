@@ -15,8 +15,15 @@ struct Source {
       : row(within(index, rows) ? index : 0), span{wanted.start, within(index, rows) ? wanted.count : 0} {}
 };
 
+// Rows wait for their indices, so a third block is worth its registers. Without the FP8 instructions it would spill.
+#if __CUDA_ARCH__ >= 890
+constexpr int PERMUTE_BLOCKS = 3;
+#else
+constexpr int PERMUTE_BLOCKS = 2;
+#endif
+
 template <class A>
-__global__ void __launch_bounds__(THREADS, (TILE_BLOCKS<A, 3>))
+__global__ void __launch_bounds__(THREADS, (TILE_BLOCKS<A, PERMUTE_BLOCKS>))
     permute_kernel(Tensor x, Tensor pairs, int k, Tensor weights, const __grid_constant__ Sink sink) {
   const Square square({pairs.columns, x.columns});
   int own[PACK];
