@@ -39,7 +39,7 @@ RECIPES = {
     "tensorwise, FP8 moments": f"{FP8} --use-precision-aware-optimizer --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8",
 }
 MIXTURE = """--num-layers 2 --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 192 --moe-aux-loss-coeff 0.01
-    --eval-interval 800"""
+    --micro-batch-size 4 --train-iters 600 --eval-interval 600"""
 MIXTURES = {
     "experts, BF16": f"{MIXTURE} --bf16",
     "experts, hybrid": f"{MIXTURE} {FP8}",
