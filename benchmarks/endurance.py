@@ -25,8 +25,10 @@ FLAGS = """--num-layers 1 --hidden-size 32 --num-attention-heads 2 --seq-length 
     --tokenizer-type NullTokenizer --vocab-size 64 --mock-data --eval-interval 25 --eval-iters 1 --log-interval 10
     --save-interval 25 --keep-checkpoints 2 --spike-action rollback --stall-timeout-seconds 600
     --check-weight-hash-across-dp-replicas-interval 25"""
-# The experts' loads, and so the shapes of their products and of the ranks' transfers, change at every step.
-EXPERTS = "--num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --hidden-size 64 --seq-length 128"
+# The experts' loads, and so the shapes of their products and of the ranks' transfers, change at every step. This
+# model learns the mock data by heart, after which any hard sample is a spike. A rollback would count as growth.
+EXPERTS = """--num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --hidden-size 64 --seq-length 128
+    --spike-action skip"""
 SETTLED = 100  # The step that the later ones are compared with.
 ALLOWED_GROWTH = 0.01
 
