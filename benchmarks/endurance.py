@@ -1,10 +1,11 @@
-"""Run many small steps with every guard and output on, and watch the process for leaks. Needs Linux's /proc.
+"""Run many small steps with every guard and output on, and watch the process for leaks. Needs Linux and glibc.
 
 python benchmarks/endurance.py [--steps N] [--experts [--ranks 2]]
 """
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import os
 import re
@@ -31,19 +32,44 @@ EXPERTS = """--num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --hid
     --spike-action skip"""
 SETTLED = 100  # The step that the later ones are compared with.
 ALLOWED_GROWTH = 0.01
+# Transfers of changing sizes leave gaps between the heap's blocks. So across ranks, the resident heap may grow by this.
+ALLOWED_GAPS = 0.05
 
 
 class Held(NamedTuple):
     heap_kb: int  # Resident, without the pages of mapped files.
+    in_use_kb: int  # What malloc has handed out, which includes all tensors.
     objects: int
     files: int
     threads: int
 
 
+class MallocInfo(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped_bytes", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("used_bytes", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def in_use_kb() -> int:
+    """0 before glibc 2.33."""
+    if not (read := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return 0
+    read.restype = MallocInfo
+    info = read()
+    return (info.mapped_bytes + info.used_bytes) // 1024
+
+
 def held() -> Held:
     gc.collect()
     (heap_kb,) = re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
-    return Held(int(heap_kb), len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count())
+    objects, files = len(gc.get_objects()), len(os.listdir("/proc/self/fd"))
+    return Held(int(heap_kb), in_use_kb(), objects, files, threading.active_count())
 
 
 def watch(steps: int, folder: Path, *extra_flags: str) -> dict[int, Held]:
@@ -74,8 +100,9 @@ def judge(rank: int, ranks: int, steps: int, folder: str, flags: list[str]) -> N
     lines += [[f"{step:6}", *(f"{value:9,}" for value in sample)] for step, sample in samples.items()]
     print("\n".join(map(" ".join, lines)), flush=True)
     first, *_, last = samples.values()
-    if grown := [name for name, a, b in zip(Held._fields, first, last, strict=True) if b > a * (1 + ALLOWED_GROWTH)]:
-        sys.exit(f"These grew by more than {ALLOWED_GROWTH:.0%}: {', '.join(grown)}.")
+    allowed = dict.fromkeys(Held._fields, ALLOWED_GROWTH) | ({"heap_kb": ALLOWED_GAPS} if ranks > 1 else {})
+    if grown := [name for name, a, b in zip(Held._fields, first, last, strict=True) if b > a * (1 + allowed[name])]:
+        sys.exit(f"These grew too much: {', '.join(f'{name}, by over {allowed[name]:.0%}' for name in grown)}.")
 
 
 def main() -> None:
