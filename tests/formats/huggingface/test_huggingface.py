@@ -123,7 +123,7 @@ def test_a_configuration_that_an_editor_saved_again(encoding, llama, tmp_path):
         (dict(intermediate_size=64), r"gate_proj.weight .* \[48, 32\].* \[64, 32\]"),
         (dict(num_hidden_layers=1), "holds model.layers.1"),
         (dict(num_hidden_layers=3), "lacks model.layers.2"),
-        (dict(num_hidden_layers=10_000), "lacks model.layers.9999"),
+        (dict(num_hidden_layers=10_000), "lacks model.layers.2.mlp"),
         (dict(num_hidden_layers=10**9), "num_hidden_layers should be at most 10,000"),
         (dict(hidden_size=10**30), "hidden_size should be at most 2,147,483,647"),
         (dict(rms_norm_eps=10**400), "rms_norm_eps should be a number"),
