@@ -6,11 +6,9 @@ from megafp8.config import Config
 from megafp8.data.loader import Microbatch
 from megafp8.errors import UserError
 from megafp8.model import GPT, Runtime
-from megafp8.model.block import block_specs
 from megafp8.model.experts.ledger import Balance, Ledger, columns_of
 from megafp8.model.experts.router import EXPERT_BIAS
 from megafp8.model.freezing import is_frozen
-from megafp8.model.linear_names import within_block
 from megafp8.parallel.totals import to_device
 
 
@@ -21,13 +19,8 @@ class Routers:
         if config.model.num_experts and (taken := [each for each in columns_of(config) if each in other_losses]):
             raise UserError(f"The extension has a loss called {taken[0]}, as the routers do. Give it another name.")
         self._config, self._runtime = config, runtime
-        self._names = [  # Of the whole model's.
-            f"layers.{block}.{within_block(spec, 'router')}"
-            for block, has_experts in enumerate(config.model.expert_layers)
-            if has_experts
-            for spec in block_specs(block, config)
-            if spec.kind == "mlp"
-        ]
+        marks = enumerate(config.model.expert_layers)
+        self._names = [f"layers.{block}.router" for block, has_experts in marks if has_experts]  # The whole model's.
         own, patterns = {parameter.name: parameter for parameter in model.parameters}, config.optimizer.freeze
         self._biases = {  # By row. A router that is frozen keeps its bias too.
             row: bias

@@ -56,7 +56,9 @@ class Sketches:
 
     def sum_over_ranks(self, grid: Grid) -> None:
         """Over those that share a microbatch. Experts mix the replicas' tokens, so theirs are summed over all."""
-        for flat, groups in (self._dense, (grid.tp, grid.cp)), (self._routed, (grid.experts, grid.expert_data)):
+        # Not `expert_data` itself: where it is divided no step uses it, so it would connect now, on a full card.
+        of_experts = grid.experts, grid.expert_shards, grid.expert_replicas
+        for flat, groups in (self._dense, (grid.tp, grid.cp)), (self._routed, of_experts):
             for group in groups if len(flat) else ():
                 group.all_reduce(flat).wait()
 

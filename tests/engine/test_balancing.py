@@ -131,3 +131,10 @@ def test_an_extension_s_loss_may_not_take_a_router_s_column(corpus):
     extension = megafp8.Extension(losses={"z_loss": lambda logits: logits.logsumexp.square()})
     with pytest.raises(UserError, match="a loss called z_loss"):
         build(BALANCED, corpus, extension=extension)
+
+
+def test_an_extension_s_further_mlp_is_not_taken_for_a_layer_of_experts(corpus):
+    extension = megafp8.Extension(block=lambda site: [site.attention(), site.mlp(), site.mlp(name="more")])
+    balance = step(build(MIXTURE, corpus, "--moe-aux-loss-coeff 0.1", extension=extension), apply=False).balance
+    assert balance.mean_losses["load_balancing_loss"] > 0.99  # Even loads give 1.
+    assert balance.loads.sum(axis=1).tolist() == [balance.pairs] * 3

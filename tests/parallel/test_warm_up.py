@@ -1,11 +1,13 @@
 """Start-up connects what the steps use and no more, and the planner allows for just that."""
 
+import math
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from megafp8.engine.memory import MemoryUse
+from megafp8.model.sketch import Sketches
 from megafp8.parallel import Grid, Group
 from megafp8.parallel.grid import LARGE_ELEMENTS, Uses
 from megafp8.planner.plan import COMMUNICATOR_BYTES, margin
@@ -60,6 +62,14 @@ def test_a_step_uses_the_groups_that_were_connected_and_planned_for():
             groups = {ranks for ranks, _ in used}
             assert used <= warmed and groups == {ranks for ranks, _ in warmed}, flags
             assert len(groups) == planned if rank == 0 else len(groups) <= planned, flags
+
+
+def test_an_audit_of_experts_sums_over_connected_groups_that_reach_every_rank():
+    settings = config(SHARED, layout(ep=2, sharded=True), "--num-distributed-optimizer-instances 2")
+    grid = Grid.build(settings.replace(world_size=8).parallel, kv_heads=2, rank=0)
+    Sketches(engines.build(SHARED, "--mock-data").engine.model.linears, torch.device("cpu")).sum_over_ranks(grid)
+    used = [getattr(grid, name) for name, _ in grid.world.traffic.calls]
+    assert set(used) <= set(grid.in_use(Uses.of(settings))) and math.prod(group.size for group in used) == 8
 
 
 @pytest.mark.parametrize(("flags", "communicators"), [(LLAMA, 4), (GPT, 5), (f"{GPT} {DELAYED}", 6)])

@@ -64,9 +64,12 @@ class Stragglers:
         slow = slow_ranks(everyone)
         new = [rank for rank in slow if rank not in self._named]
         self._named = set(slow)
+        other_cause = ""
+        if self._grid.ep.size > 1:
+            other_cause = ". Its experts may just get more tokens: see their loads in the metrics"
         return [
             f"rank {rank} (on {everyone[rank].host}) is slow: for {TIMED_EVERY * SAMPLES} steps it was busy "
-            f"{slow[rank]:.1f} times as long as its peers"
+            f"{slow[rank]:.1f} times as long as its peers{other_cause}"
             for rank in new
         ]
 

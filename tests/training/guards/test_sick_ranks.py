@@ -12,7 +12,8 @@ import torch
 
 from megafp8.checkpoint.folder import saved_steps
 from megafp8.errors import RunFailed
-from megafp8.training.guards.stragglers import Busy, slow_ranks
+from megafp8.parallel import Grid
+from megafp8.training.guards.stragglers import Busy, Stragglers, slow_ranks
 from megafp8.training.guards.verdict import Report, verdict
 from megafp8.training.guards.watchdog import PACKAGE, WAITING_IN, stall_seconds
 from tests.ranks import run_ranks, start_ranks
@@ -103,6 +104,14 @@ def test_a_slow_rank_is_named(corpus, tmp_path):
 def test_neither_one_slow_step_nor_a_heavier_stage_makes_a_slow_rank():
     times = [[1, 1, 1], [1, 9, 1], [2, 2, 2], [2, 2, 2], [3, 3, 3]]
     assert slow_ranks([Busy(rank, "", min(rank // 2, 1), each) for rank, each in enumerate(times)]) == {4: 1.5}
+
+
+@pytest.mark.parametrize("ep", [1, 2])
+def test_a_busy_rank_with_experts_of_its_own_is_not_simply_blamed(ep):
+    settings = config(TINY, "--num-experts 4 --expert-model-parallel-size", ep).replace(world_size=2)
+    stragglers = Stragglers(Grid.build(settings.parallel, kv_heads=4, rank=0), torch.device("cpu"))
+    (warning,) = stragglers._newly_slow([Busy(0, "", 0, [1, 1]), Busy(1, "", 0, [2, 2])])
+    assert ("more tokens" in warning) == (ep > 1)
 
 
 def flip_a_weight(engine, _):
