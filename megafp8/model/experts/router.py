@@ -22,6 +22,7 @@ from megafp8.model.parameter import Init, Kind, Parameter, replicated
 from megafp8.model.runtime import Runtime
 
 EXPERT_BIAS = "expert_bias"  # Its name, after the router's.
+SINKHORN_CEILING = 30.0  # Of a logit. Its exponential, times a factor of up to 1e8, is far within FP32.
 
 
 class Choice(NamedTuple):
@@ -162,6 +163,9 @@ class Router:
             return self.expert_bias.read()
         if not (self._balancing.uses_sinkhorn and inputs.training):
             return None
+        # One exponential that overflowed would make its expert's factor NaN, so that no token chose it. Each token is
+        # scaled to an even sum anyway, so its logits may be lowered together.
+        logits = logits - (logits.amax(dim=1, keepdim=True) - SINKHORN_CEILING).clamp_(min=0)
         for group in self._grid.sp, self._grid.cp:  # It balances the whole microbatch, however that is split.
             logits = group.all_gather(logits).wait()
         bias = logits.new_empty(self._experts)

@@ -117,6 +117,18 @@ def test_outside_training_sinkhorn_s_model_routes_without_its_flag(topk):
     assert not torch.equal(dense(trained.forward(x, inputs_of(), False, False)) > 0, wanted > 0)
 
 
+@pytest.mark.parametrize("mode", ["reference", "auto"])
+def test_a_logit_whose_exponential_overflows_does_not_upset_sinkhorn(mode):
+    router, settings, _ = make_router("--moe-router-load-balancing-type sinkhorn --disable-bias-linear", mode=mode)
+    x = torch.randn(BATCH * LENGTH, HIDDEN, generator=torch.Generator().manual_seed(2))
+    x[0] *= 100
+    logits = x.double() @ router.weight.data.double().T
+    assert logits.float().exp().isinf().any()
+    chosen = router.forward(x, inputs_of(), False, False).chosen
+    _, taken = routed(settings, logits)
+    assert torch.equal(torch.zeros_like(taken).scatter_(1, chosen.long(), 1), taken)
+
+
 @pytest.mark.parametrize("flags", ROUTINGS)
 def test_ties_go_to_the_first_and_no_logit_gives_an_index_out_of_range(flags):
     router, settings, _ = make_router(f"{flags} --disable-bias-linear --moe-expert-capacity-factor -1")
