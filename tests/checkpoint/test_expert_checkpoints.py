@@ -149,3 +149,17 @@ def test_the_work_of_saving_and_loading_is_linear_in_the_tensors(corpus, tmp_pat
     monkeypatch.setattr("megafp8.checkpoint.restore.READERS", 1)
     few, more, most = (calls_of_a_save_and_a_load(count, corpus, tmp_path / str(count)) for count in (8, 40, 72))
     assert most - more < 1.1 * (more - few)
+
+
+@pytest.mark.slow
+def test_interleaved_stages_step_as_one_process_does_and_resume_exactly(corpus, tmp_path):
+    """Only the second pipeline rank has experts, in both its stages."""
+    flags = WITH_BIAS, corpus, "--num-layers 4 --moe-layer-freq [0,1,0,1] --adam-eps 1e-4 --moe-aux-loss-coeff 0.1"
+    first = layout(pp=2, virtual=2, sharded=True)
+    others = first, f"{layout(pp=2, virtual=2, ep=2)} {EVERYTHING}"
+    (state, after), same, other = run_ranks(4, saved_and_resumed, flags, tmp_path / "ranks", first, *others)[0]
+    assert_identical(same[1], after)
+    assert_identical(other[0], state)
+    ((_, alone),) = saved_and_resumed(flags, tmp_path / "alone", "")
+    for ours in after, other[1]:
+        assert all(relative_error(of_kind(ours, kind), of_kind(alone, kind)) < 1e-5 for kind in ("", *MOMENTS))
