@@ -1,9 +1,11 @@
 """Experts over four ranks give the gradients of one process, with transfers as strict as a GPU's."""
 
 import functools
+import math
 
 import pytest
 
+from tests import engines
 from tests.model.experts.mixtures import BIASED, GATED, LOADS, SHARED, experts, loss_and_gradients
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
@@ -83,3 +85,21 @@ def test_narrow_types_are_as_close_to_fp32_as_in_one_process(name, on_ranks, cor
     in_fp32 = model.partition("--bf16")[0] + ("--moe-router-topk 2" if load == "half idle" else "")
     truth = {name: grad for name, grad in alone(in_fp32, load, corpus)[1].items() if ".experts." in name}
     assert relative_error(on_ranks[name][1], truth) < 1.25 * relative_error(alone(model, load, corpus)[1], truth)
+
+
+def verdicts(corpus):
+    """With each bad value in one weight that only the second rank has, and then without."""
+    found = []
+    for recipe in "tensorwise", "delayed", "blockwise":
+        run = engines.build(CAPPED, corpus, experts(2), "--num-layers 1 --bf16 --fp8-format e4m3 --fp8-recipe", recipe)
+        engines.step(run)  # Delayed scaling now saturates where it would have measured.
+        weights = engines.masters(run)
+        for value in math.nan, math.inf, 0:
+            weights["layers.0.experts.3.up.weight"][0, 0] = value
+            engines.set_weights(run, weights)
+            found.append(engines.step(run, apply=False).finite)
+    return found
+
+
+def test_what_is_not_finite_on_one_rank_spoils_that_step_on_all_and_no_other(corpus):
+    assert run_ranks(2, verdicts, corpus) == [[False, False, True] * 3] * 2
