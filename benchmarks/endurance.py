@@ -32,7 +32,7 @@ EXPERTS = """--num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --hid
     --spike-action skip"""
 SETTLED = 100  # The step that the later ones are compared with.
 ALLOWED_GROWTH = 0.01
-# Transfers of changing sizes leave gaps between the heap's blocks. So across ranks, the resident heap may grow by this.
+# Tensors of changing sizes leave gaps between the heap's blocks. So with experts, the resident heap may grow by this.
 ALLOWED_GAPS = 0.05
 
 
@@ -100,7 +100,7 @@ def judge(rank: int, ranks: int, steps: int, folder: str, flags: list[str]) -> N
     lines += [[f"{step:6}", *(f"{value:9,}" for value in sample)] for step, sample in samples.items()]
     print("\n".join(map(" ".join, lines)), flush=True)
     first, *_, last = samples.values()
-    allowed = dict.fromkeys(Held._fields, ALLOWED_GROWTH) | ({"heap_kb": ALLOWED_GAPS} if ranks > 1 else {})
+    allowed = dict.fromkeys(Held._fields, ALLOWED_GROWTH) | ({"heap_kb": ALLOWED_GAPS} if "--num-experts" in flags else {})
     if grown := [name for name, a, b in zip(Held._fields, first, last, strict=True) if b > a * (1 + allowed[name])]:
         sys.exit(f"These grew too much: {', '.join(f'{name}, by over {allowed[name]:.0%}' for name in grown)}.")
 
