@@ -100,7 +100,9 @@ def judge(rank: int, ranks: int, steps: int, folder: str, flags: list[str]) -> N
     lines += [[f"{step:6}", *(f"{value:9,}" for value in sample)] for step, sample in samples.items()]
     print("\n".join(map(" ".join, lines)), flush=True)
     first, *_, last = samples.values()
-    allowed = dict.fromkeys(Held._fields, ALLOWED_GROWTH) | ({"heap_kb": ALLOWED_GAPS} if "--num-experts" in flags else {})
+    allowed = dict.fromkeys(Held._fields, ALLOWED_GROWTH)
+    if "--num-experts" in flags:
+        allowed["heap_kb"] = ALLOWED_GAPS
     if grown := [name for name, a, b in zip(Held._fields, first, last, strict=True) if b > a * (1 + allowed[name])]:
         sys.exit(f"These grew too much: {', '.join(f'{name}, by over {allowed[name]:.0%}' for name in grown)}.")
 
