@@ -32,8 +32,6 @@ EXPERTS = """--num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --hid
     --spike-action skip"""
 SETTLED = 100  # The step that the later ones are compared with.
 ALLOWED_GROWTH = 0.01
-# Tensors of changing sizes leave gaps between the heap's blocks. So with experts, the resident heap may grow by this.
-ALLOWED_GAPS = 0.05
 
 
 class Held(NamedTuple):
@@ -100,11 +98,8 @@ def judge(rank: int, ranks: int, steps: int, folder: str, flags: list[str]) -> N
     lines += [[f"{step:6}", *(f"{value:9,}" for value in sample)] for step, sample in samples.items()]
     print("\n".join(map(" ".join, lines)), flush=True)
     first, *_, last = samples.values()
-    allowed = dict.fromkeys(Held._fields, ALLOWED_GROWTH)
-    if "--num-experts" in flags:
-        allowed["heap_kb"] = ALLOWED_GAPS
-    if grown := [name for name, a, b in zip(Held._fields, first, last, strict=True) if b > a * (1 + allowed[name])]:
-        sys.exit(f"These grew too much: {', '.join(f'{name}, by over {allowed[name]:.0%}' for name in grown)}.")
+    if grown := [name for name, a, b in zip(Held._fields, first, last, strict=True) if b > a * (1 + ALLOWED_GROWTH)]:
+        sys.exit(f"These grew by more than {ALLOWED_GROWTH:.0%}: {', '.join(grown)}.")
 
 
 def main() -> None:

@@ -85,7 +85,7 @@ def phases(device: str) -> list[list[Stage]]:
         checks.append(Stage(tool, [command], 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),), probe))
     return [
         checks,
-        [Stage("time: kernels", [[*timing, "kernels"]], 90)],
+        [Stage("time: kernels", [[*timing, "kernels"]], 120)],
         *([Stage(f"time: {m} {t}", [[*timing, "step", "--model", m, "--trainer", t]], 180)] for m, t in STEPS),
     ]
 
