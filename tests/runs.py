@@ -64,7 +64,8 @@ def relative_error(ours, theirs):
     """In the L2 norm, of one tensor or of a dictionary of them taken together."""
     if isinstance(theirs, dict):
         ours, theirs = (torch.cat([each[name].flatten() for name in theirs]) for each in (ours, theirs))
-    return float((ours.double() - theirs.double()).norm() / theirs.double().norm())
+    ours, theirs = ours.detach().double(), theirs.detach().double()
+    return float((ours - theirs).norm() / theirs.norm())
 
 
 def write_corpus(folder):

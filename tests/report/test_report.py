@@ -1,5 +1,6 @@
 """`megafp8 report`."""
 
+import gc
 import json
 import math
 import os
@@ -168,6 +169,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch):
         others += [{"kind": "layer_stats", "layer": "layers.0"}, {"kind": "fp8_audit", "errors": {"layers.0.a": 1}}]
         lines = [row for at in range(0, 2 * steps, 2) for row in ({**step(at), **row} for row in [{}, *others])]
         path = written(tmp_path / "m", *lines, step(1))
+        gc.collect()  # It empties Python's free lists, whose objects would be used again without being traced.
         tracemalloc.start()
         try:
             read_history(path, "")
