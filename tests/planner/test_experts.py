@@ -1,14 +1,17 @@
 """Plans for mixtures of experts: their bytes against real runs, their imbalance, their speed and their layouts."""
 
 import re
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp8.hardware import GPUS
 from megafp8.model.outline import active_parameter_count, flops_per_token, outline
-from megafp8.parallel.group import UNEVEN
+from megafp8.parallel.group import UNEVEN, Group
 from megafp8.parallel.totals import HOST_READ
 from megafp8.planner import fit, host
 from megafp8.planner.dry_run.step import dry_run
@@ -55,8 +58,22 @@ RUNS = {
 
 
 def train_each(runs):
-    for flags in runs:
-        train(*flags)
+    """Gloo's thread may hold a message for a moment after its transfer. So it gets copies, which are not counted."""
+    start = Group._start
+
+    def start_on_copies(group, kind, sent_bytes, out, x, collective, arriving=0):
+        def on_copies(result, source, **options):
+            with _disable_current_modes():
+                sent = source.clone()
+                received = sent if out is x else torch.empty_like(result)
+            work = collective(received, sent, **options)
+            return SimpleNamespace(wait=lambda: (work.wait(), result.copy_(received)))
+
+        return start(group, kind, sent_bytes, out, x, on_copies, arriving)
+
+    with patch.object(Group, "_start", start_on_copies):
+        for flags in runs:
+            train(*flags)
 
 
 @pytest.mark.slow
