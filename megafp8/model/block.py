@@ -151,7 +151,7 @@ class BlockBuilder:
         first, second = grouped.values()
         return ExpertLayer(
             norm=self._norm(spec),
-            router=Router(self._name(spec, ""), self._layer, config, runtime),
+            router=Router(self._name(spec, ""), config, runtime),
             dispatcher=Dispatcher(model.num_experts, runtime),
             first=first,
             activation=Activation(model.activation, model.expert_ffn_size // self._grid.etp.size, runtime.kernels),

@@ -1,9 +1,9 @@
 """How many tokens the plan gives a rank's experts, over their even share. A dry run has no router to ask."""
 
-import math
 from typing import NamedTuple
 
 from megafp8.config import Config
+from megafp8.model.experts.capacity import capacity_of
 
 USUAL_IMBALANCE = 1.5  # An assumption, not a measurement. It is applied to every layer and microbatch at once.
 FLAG = "--moe-planned-imbalance"
@@ -33,7 +33,8 @@ def planned_imbalance(config: Config) -> Imbalance:
     if factor is not None and ep * config.parallel.etp > 1:  # A rank on its own has rows for every pair.
         tokens = config.batch.micro_batch_size * config.data.seq_length // (config.parallel.cp * config.parallel.tp)
         share = tokens * topk / model.num_experts
-        options.append(Imbalance(math.ceil(share * factor) / share, "their capacity drops the rest"))
+        capacity = capacity_of(tokens * topk, model.num_experts, factor)
+        options.append(Imbalance(capacity / share, "their capacity drops the rest"))
     if allowed or factor is None:
         options.append(Imbalance(allowed or USUAL_IMBALANCE, None))
     return min(options, key=lambda option: option.factor)

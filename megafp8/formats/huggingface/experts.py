@@ -11,9 +11,8 @@ from megafp8.formats.settings import MAX_STORED_LAYERS, Settings
 
 # By `model_type`, how each family's classes are named.
 FAMILIES = {"mixtral": "Mixtral", "qwen2_moe": "Qwen2Moe", "qwen3_moe": "Qwen3Moe", "glm4_moe": "Glm4Moe"}
-_GLM_GROUP_VALUE = (
-    2  # GLM values a group by the sum of this many of its best keys. Megatron takes top-k // groups kept.
-)
+# GLM values a group by the sum of this many of its best keys. Megatron takes top-k // groups kept.
+_GLM_GROUP_VALUE = 2
 
 
 def family_of(model: ModelConfig) -> str:

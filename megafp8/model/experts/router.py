@@ -57,7 +57,7 @@ class Routing:
 class Router:
     """Every tensor-parallel rank holds all of it, and routes its own tokens."""
 
-    def __init__(self, prefix: str, layer: int, config: Config, runtime: Runtime) -> None:
+    def __init__(self, prefix: str, config: Config, runtime: Runtime) -> None:
         """`prefix` starts its tensors' names, as `layers.3.` does."""
         model, grid = config.model, runtime.grid
         assert model.num_experts

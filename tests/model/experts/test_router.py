@@ -42,7 +42,7 @@ ROUTINGS = [
 def make_router(flags, device=CPU, dtype=torch.float32, mode="reference"):
     settings = checked(config(GPT, f"--num-experts {EXPERTS}", flags).replace(world_size=1))
     runtime = Runtime(device, dtype, Kernels.select(device, mode, dtype=dtype, experts=True), DryAttention())
-    router, generator = Router("", 0, settings, runtime), torch.Generator().manual_seed(0)
+    router, generator = Router("", settings, runtime), torch.Generator().manual_seed(0)
     for parameter in router.parameters:
         parameter.data = (0.2 * torch.randn(parameter.shape, generator=generator)).to(device, parameter.type_in(dtype))
         parameter.grad = torch.full(parameter.shape, torch.nan, device=device)
@@ -108,7 +108,7 @@ def test_in_bf16_only_the_gradients_are_rounded():
 def test_outside_training_sinkhorn_s_model_routes_without_its_flag(topk):
     flags = f"--moe-router-load-balancing-type sinkhorn --moe-router-topk {topk} --moe-router-topk-scaling-factor 3"
     trained, settings, runtime = make_router(flags)
-    alone = Router("", 0, type(settings).of_model(settings.model, settings.user_code), runtime)
+    alone = Router("", type(settings).of_model(settings.model, settings.user_code), runtime)
     alone.weight.data, alone.bias.data = trained.weight.data, trained.bias.data
     x = torch.randn(BATCH * LENGTH, HIDDEN, generator=torch.Generator().manual_seed(2))
     wanted, _ = routed(settings, x @ trained.weight.data.T + trained.bias.data, training=False)
