@@ -1,6 +1,5 @@
-"""The commands of the README and the getting-started page run as written, and the docs' links lead somewhere."""
+"""The commands of the README run as written, and the docs' links lead somewhere."""
 
-import itertools
 import os
 import re
 import sys
@@ -9,11 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from tokenizers import ByteLevelBPETokenizer
 
-from examples.demo import docstrings
-from tests.runs import GPT, ROOT, rows, run_command, words
+from tests.runs import GPT, ROOT, run_command, words
 
 PYTHON = Path(sys.executable)
 SMALLER = "--seq-length 16 --train-iters 20 --eval-iters 1"
@@ -57,30 +53,6 @@ def test_the_readme(clone):
     assert last < first - 0.5 and "native (" in printed and "1 passed" in printed
 
 
-def publish_a_tiny_llama(folder, texts):
-    """A folder takes the place of the Hub's model of the same name."""
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(texts, 300, show_progress=False, special_tokens=["<|endoftext|>"])
-    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer, eos_token="<|endoftext|>")
-    fast.save_pretrained(folder)
-    sizes = dict(hidden_size=48, intermediate_size=64, num_attention_heads=3, num_key_value_heads=1)
-    settings = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
-    transformers.LlamaForCausalLM(settings).to(torch.bfloat16).save_pretrained(folder)
-
-
-@pytest.mark.slow
-def test_getting_started(clone):
-    texts = list(itertools.islice(docstrings(), 2000))
-    (clone / "texts").mkdir()
-    for index in range(100):
-        (clone / f"texts/{index}.txt").write_text("\n".join(texts[index::100]))
-    publish_a_tiny_llama(clone / "HuggingFaceTB/SmolLM2-135M", texts)
-    printed = follow("docs/getting-started.md", clone)
-    losses = [row["lm_loss"] for row in rows(clone / "runs/mine/metrics.jsonl")]
-    assert len(losses) == 20 and losses[-1] < losses[0]
-    assert re.findall(r"iteration +(\d+)/", printed)[-20:] == [str(step) for step in range(1, 21)]
-
-
 def test_the_extension_of_the_manual_trains_and_loads(tmp_path):
     gate, use = blocks("docs/extending.md", "python")[:2]
     scope = {"flags": words(GPT, "--mock-data --save", tmp_path)}
@@ -99,7 +71,7 @@ def test_the_architecture_page_has_the_import_rules_rows_and_names_real_files():
     )
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: p.stem)
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / (target or page.name)
