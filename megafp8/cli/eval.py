@@ -17,7 +17,7 @@ from megafp8.preprocess.documents import InputConfig
 _LOSS_ROWS = {  # The label and the format of each result.
     "lm_loss": ("lm loss", ".4f"),
     "perplexity": ("perplexity", ",.3f"),
-    "bits_per_byte": ("bits a byte", ".4f"),
+    "bits_per_byte": ("bits per byte", ".4f"),
     "tokens": ("tokens", ","),
     "documents": ("documents", ","),
     "seq_length": ("sequence length", ","),

@@ -45,7 +45,7 @@ class Findings(NamedTuple):
             paragraphs.append(_speed_lines(plan, self.timing, self.budget))
         faster = [faster_line(self.typed, self.timing, way) for way in self.faster]
         paragraphs.append(_listed("Faster, and it still fits:", faster))
-        paragraphs.append(_listed("The experts' products:", self._products()))
+        paragraphs.append(_listed("Expert GEMMs:", self._products()))
         paragraphs.append([f"Warning: {warning}" for warning in self.warnings])
         if self.layouts is not None:
             paragraphs.append(_search_lines(self.typed, self.layouts, self.budget))
@@ -173,18 +173,18 @@ def faster_line(config: Config, timing: Estimate, way: Faster) -> str:
 def _speed_lines(plan: Plan, timing: Estimate, budget: Budget) -> list[str]:
     seconds = timing.step_seconds
     per_gpu = timing.tokens_per_second / plan.config.parallel.world_size
-    utilisation = _utilisation(plan, timing)
+    mfu = _utilisation(plan, timing)
     shares = [f"{name} {getattr(timing, name) / seconds:.0%}" for name in ("compute", "traffic", "bubble", "update")]
     lines = [
         f"Estimated: {seconds:.3g} s for a step of {timing.tokens:,} tokens ({', '.join(shares)});",
-        f"  {timing.tokens_per_second:,.0f} tokens/s, {per_gpu:,.0f} a GPU, {utilisation:.0%} of the BF16 peak.",
+        f"  {timing.tokens_per_second:,.0f} tokens/s, {per_gpu:,.0f} per GPU, {mfu:.0%} of the BF16 peak (MFU).",
     ]
     if totals := _totals(plan, timing, budget):
         days = _figure(totals["estimated_days"])
         hours = _figure(totals["estimated_gpu_hours"])
         line = f"  {budget.tokens:,} tokens would take {days} days, {hours} GPU-hours"
         if budget.price:
-            line += f", and cost {totals['estimated_cost']:,.0f} at {budget.price:g} a GPU-hour"
+            line += f", and cost {totals['estimated_cost']:,.0f} at {budget.price:g} per GPU-hour"
         lines.append(f"{line}.")
     return lines
 
@@ -193,7 +193,7 @@ def _speed_assumptions(plan: Plan) -> list[str]:
     gpu = plan.gpu
     host = f"{meter.BANDWIDTH_SHARE:.0%} of {gpu.host_gb_per_second:g} GB/s to and from the host, for all GPUs at once"
     experts = (
-        f"that grouped products reach {meter.GROUPED_SHARE:.0%} of a GEMM's rate, that reading the experts' counts "
+        f"that grouped GEMMs reach {meter.GROUPED_SHARE:.0%} of a dense one's rate, that reading the experts' counts "
         f"takes {READ_SECONDS * 1e6:.0f} microseconds, and that each layer waits for a rank with the planned imbalance"
     )
     fp8 = f", FP8 ones {meter.FP8_GEMM_SHARE:.0%} of {gpu.fp8_tflops:g}" if gpu.fp8_tflops else ""
@@ -201,7 +201,7 @@ def _speed_assumptions(plan: Plan) -> list[str]:
         f"for speed, that GEMMs reach {meter.GEMM_SHARE:.0%} of {gpu.bf16_tflops:g} TFLOP/s{fp8}, "
         f"and attention {meter.ATTENTION_SHARE:.0%}",
         f"{meter.BANDWIDTH_SHARE:.0%} of {gpu.memory_gb_per_second:g} GB/s to memory, of {gpu.link_gb_per_second:g} "
-        f"within a node of {gpu.per_node}, and of {gpu.network_gb_per_second:g} a GPU between nodes",
+        f"within a node of {gpu.per_node}, and of {gpu.network_gb_per_second:g} per GPU between nodes",
         *([host] if plan.config.parallel.offloaded else []),
         *([experts] if plan.config.model.num_experts else []),
         "no time for evaluation, saving or failures",
@@ -301,7 +301,7 @@ def _precision(plan: Plan) -> str:
         parts.append(f"{first_moment} moments")
     if fp8_gemms and precision.fp8_weight_cache and not config.parallel.streams_weights:
         count = precision.fp8_weight_cache_layers
-        parts.append("cache" if count is None else f"cache of {count} layers")
+        parts.append("weight cache" if count is None else f"weight cache in {count} layers")
     if precision.saves_fp8 and not fp8_gemms:
         parts.append("FP8 activations")
     return ", ".join(parts)

@@ -227,7 +227,7 @@ def test_refusals(healthy, corpus, data, tmp_path, capsys, monkeypatch):
     (text := tmp_path / "text.jsonl").write_text(json.dumps({"text": "1 2 3"}))
     assert "has no tokenizer" in refusal(capsys, "audit", tmp_path, "--input", text, "--device cpu")
     monkeypatch.setattr(discovery, "has_fp8_gemm", lambda device: False)
-    assert "no FP8 products to audit" in refusal(capsys, "audit", healthy, data)
+    assert "no FP8 GEMMs to audit" in refusal(capsys, "audit", healthy, data)
 
 
 def refused_pipe(healthy, pipe):

@@ -57,7 +57,7 @@ def test_a_run_in_tokens_follows_the_schedule_that_its_summary_gives(corpus, war
     summary, steps = capsys.readouterr().out, rows("metrics")
     assert [row["learning_rate"] for row in steps] == pytest.approx([0, 1.5e-3, 3e-3, 2.1e-3, 1.2e-3])
     assert steps[-1]["consumed_tokens"] == 320 and "tokens     320 in all" in summary
-    assert "schedule   warm-up to a rate of 0.003 by step 2, then linear decay to 0.0003 at step 5\n" in summary
+    assert " warm-up to a learning rate of 0.003 by step 2, then linear decay to 0.0003 at step 5\n" in summary
 
 
 def test_the_summary_of_a_resumed_run_counts_what_is_left(corpus, capsys):
@@ -65,7 +65,7 @@ def test_the_summary_of_a_resumed_run_counts_what_is_left(corpus, capsys):
     train(*flags, "--exit-interval 2")
     train(*flags, "--global-batch-size 8 --exit-interval 3")
     summary = capsys.readouterr().out
-    assert re.search(r"640 in all, [\d.]+ for each parameter; 512 to go", summary)
+    assert re.search(r"640 in all, [\d.]+ per parameter; 512 to go", summary)
     assert "constant to step 5, then exponential decay to 0 at step 6" in summary
 
 

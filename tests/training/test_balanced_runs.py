@@ -118,9 +118,9 @@ def test_to_a_dense_run_the_flags_of_experts_are_no_change(flags, corpus, tmp_pa
 def test_the_summary_tells_a_run_that_continues_a_model_that_it_lacks_its_balancing(corpus, tmp_path):
     flags = "--num-experts 4 --moe-aux-loss-coeff 0.01 --moe-expert-capacity-factor 1.5 --train-iters 1 --save"
     output = printed(LLAMA, corpus, flags, tmp_path)
-    assert "balanced by aux_loss x 0.01; tokens beyond 1.5 times an even share are dropped" in output
+    assert "balanced by aux_loss x 0.01; tokens are dropped beyond a capacity factor of 1.5" in output
     output = printed(LLAMA, corpus, "--train-iters 1 --use-checkpoint-args --pretrained-checkpoint", tmp_path)
-    assert "not balanced (see --moe-aux-loss-coeff); no token is dropped" in output
+    assert "no load balancing (see --moe-aux-loss-coeff); dropless" in output
 
 
 def test_a_pattern_that_matches_nothing_is_shown_one_expert_for_all(corpus):

@@ -98,7 +98,7 @@ class Audit:
             )
         runtime = make_runtime(config, device, Control())
         if not runtime.kernels.has_fp8_gemm:
-            raise UserError("This GPU has no FP8 products to audit. Give --device cpu, which emulates them.")
+            raise UserError("This GPU has no FP8 GEMMs to audit. Give --device cpu, which emulates them.")
         model = LanguageModel(checkpoint, torch.bfloat16, self.extension).to(device)
         return Trials(config, runtime, [each.data for each in model.network().parameters], batches, control)
 

@@ -96,7 +96,7 @@ class Trials:
 
     def blames(self, castings: Sequence[Casting]) -> list[dict[str, Blame]]:
         """For each casting's recipe, in every linear layer. Delayed scaling has no past here, and so is tensorwise."""
-        self._say("Taking each layer's products by themselves")
+        self._say("Measuring each layer's GEMMs in isolation")
         runtime, twin = self._runtime, self._twin(self._config)
         linears = twin.linears
         places = {name: (int(name.split(".")[1]), name.split(".", 2)[2]) for name in linears}

@@ -60,9 +60,9 @@ def fp8_warning(config: Config, parts: Parts) -> str | None:
     if precision.recipe == "blockwise" and not parts.gpu.block_scales:
         cause = f"The {parts.gpu.name} decodes blockwise operands to BF16. Use --fp8-recipe tensorwise"
     elif _recipe_forces_a_loop(config, parts.gpu):
-        cause = "Its experts are multiplied one at a time. Use --fp8-format e4m3 with one scale a tensor"
+        cause = "Its experts are multiplied one at a time. Use --fp8-format e4m3 with per-tensor scaling"
     else:
-        cause = "Its products are too small to pay for the casts. Use a larger micro-batch or less TP"
+        cause = "Its GEMMs are too small to pay for the casts. Use a larger micro-batch or less TP"
     return (
         f"FP8 is estimated to be slower than {precision.dtype_name.upper()} here, at {with_fp8:,.0f} tokens/s against "
         f"{without:,.0f}. {cause}, or give --fp8-activations in place of --fp8-format."

@@ -26,13 +26,13 @@ def summary(run: Run) -> str:
     rows = [
         ("model", _model(config)),
         *(("experts", line) for line in _experts(config)),
-        *(("loads", line) for line in _loads(config)),
+        *(("routing", line) for line in _routing(config)),
         *(("frozen", line) for line in _frozen(config)),
         *(("extension", line) for line in _extension(run)),
         ("layout", _layout(config)),
         ("precision", _precision(config, runtime.kernels.has_fp8_gemm)),
         ("kernels", f"{runtime.kernels.summary}; attention: {runtime.attention.name}"),
-        *(("products", line) for line in expert_products(config, runtime.kernels)),
+        *(("MoE GEMMs", line) for line in expert_products(config, runtime.kernels)),
         *(("data", line) for line in run.streams.summary()),
         ("run", f"{'evaluation only' if config.eval.skip_train else length}; {run.source}"),
         *([] if config.eval.skip_train else [("tokens", _tokens(run)), ("schedule", _schedule(run))]),
@@ -61,19 +61,19 @@ def _experts(config: Config) -> list[str]:
         return []
     layers = sum(model.expert_layers)
     text = f"{model.num_experts} of width {model.expert_ffn_size} in {layers} {'layer' if layers == 1 else 'layers'}"
-    text += f", {model.moe_router_topk} for each token"
+    text += f", top-{model.moe_router_topk}"
     if shared := model.moe_shared_expert_intermediate_size:
-        text += f", and a shared one of width {shared}"
+        text += f", and a shared expert of width {shared}"
     return [text]
 
 
-def _loads(config: Config) -> list[str]:
+def _routing(config: Config) -> list[str]:
     """No checkpoint supplies these settings, so a run that continues a model may lack them unawares."""
     model, balancing = config.model, config.balancing
     if not model.num_experts:
         return []
     factor = balancing.capacity_factor
-    capacity = f"tokens beyond {factor:g} times an even share are dropped" if factor else "no token is dropped"
+    capacity = f"tokens are dropped beyond a capacity factor of {factor:g}" if factor else "dropless"
     if config.eval.skip_train:
         return [capacity]
     means = [f"{name} x {coefficient:g}" for name, coefficient in balancing.coefficients.items() if coefficient]
@@ -81,7 +81,7 @@ def _loads(config: Config) -> list[str]:
         means.append("Sinkhorn")
     if model.moe_router_enable_expert_bias and balancing.moe_router_bias_update_rate:
         means.append("the expert bias, unless frozen" if config.optimizer.freeze else "the expert bias")
-    balance = f"balanced by {' and '.join(means)}" if means else "not balanced (see --moe-aux-loss-coeff)"
+    balance = f"balanced by {' and '.join(means)}" if means else "no load balancing (see --moe-aux-loss-coeff)"
     return [f"{balance}; {capacity}"]
 
 
@@ -133,7 +133,7 @@ def _layout(config: Config) -> str:
     if parallel.shards_state:
         parts.append(_sharding(parallel))
     if offloaded := [part for part in OFFLOADABLE if part in parallel.offloaded]:
-        parts.append(f"on the host: {', '.join(offloaded)}")
+        parts.append(f"offloaded to the CPU: {', '.join(offloaded)}")
     if config.compute.recompute_granularity or config.compute.recomputed:
         kind = config.compute.recompute_granularity or "selective"
         parts.append(" ".join([f"{kind} recomputation", *config.compute.recomputed]))
@@ -161,7 +161,7 @@ def _precision(config: Config, has_fp8_gemm: bool) -> str:
             parts.append(f"{len(kept)} of the linear layers kept out of FP8 by name")
         if precision.fp8_weight_cache and not config.parallel.streams_weights:
             count = precision.fp8_weight_cache_layers
-            parts.append(f"weight casts cached in {'all layers' if count is None else f'up to {count} layers a rank'}")
+            parts.append(f"FP8 weights cached in {'all layers' if count is None else f'up to {count} layers per rank'}")
     if precision.saves_fp8:
         parts.append("activations saved in FP8")
     if has_fp8_gemm and fp8_gather_obstacle(config) is None:
@@ -180,16 +180,16 @@ def _tokens(run: Run) -> str:
     left = samples_left * config.data.seq_length
     total = progress.consumed_tokens + left
     ratio = total / outline(config.model, config.user_code).parameter_count
-    text = f"{total:,} in all, {ratio:{',.0f' if ratio >= 100 else '.3g'}} for each parameter"
+    text = f"{total:,} in all, {ratio:{',.0f' if ratio >= 100 else '.3g'}} per parameter"
     return f"{text}; {left:,} to go" if progress.iteration else text
 
 
 def _schedule(run: Run) -> str:
     schedule, rate = run.schedule, run.schedule.config
     peak, end = f"{rate.lr or 0:g}", f"{rate.min_lr:g} at step {_step_at(run, schedule.decay):,}"
-    start = f"rate {peak} from the start"
+    start = f"learning rate {peak} from the start"
     if schedule.warmup:
-        start = f"warm-up to a rate of {peak} by step {_step_at(run, math.ceil(schedule.warmup) - 1) + 1:,}"
+        start = f"warm-up to a learning rate of {peak} by step {_step_at(run, math.ceil(schedule.warmup) - 1) + 1:,}"
     if rate.lr_decay_style == "constant":
         return f"{start}, then constant"
     if rate.lr_decay_style == "WSD":
@@ -244,5 +244,5 @@ def _notes(run: Run) -> list[str]:
     if config.length.train_tokens and had_other_length:
         notes.append("--train-tokens counts the samples so far as if they had this --seq-length")
     if config.batch.train_iters and len(run.batches.sizes) > 1:
-        notes.append("the rate schedule's lengths in steps follow the growing batch; Megatron's end too early")
+        notes.append("the LR schedule's lengths in steps follow the growing batch; Megatron's end too early")
     return notes
