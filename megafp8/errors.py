@@ -3,6 +3,11 @@
 from megafp8.printable import short_message
 
 
+def needs_extra(what: str, package: str, extra: str) -> str:
+    """The message for an optional feature whose package is not installed."""
+    return f"{what} needs {package}, which is in megafp8's {extra} extra: pip install 'megafp8[{extra}]'"
+
+
 class _Message(Exception):
     """It may quote a file, so wherever it is shown, it is escaped and short."""
 

@@ -65,7 +65,7 @@ def preprocess_and_train(tmp_path, *flags):
 
 def train(tmp_path, *flags):
     run = "--data-path d_text_document --bf16 --fp8-format hybrid --train-iters 10 --metrics-file metrics"
-    printed = installed(tmp_path, "-m megafp8.pretrain", LLAMA, run, *flags)
+    printed = installed(tmp_path, tmp_path / "site/bin/megafp8", "train", LLAMA, run, *flags)
     losses = [row["lm_loss"] for row in rows(tmp_path / "metrics")]
     assert losses[-1] < losses[0] - 0.2
     return printed

@@ -8,7 +8,7 @@ from typing import Any
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import TokenizerConfig
 from megafp8.console import remark
-from megafp8.errors import UserError
+from megafp8.errors import UserError, needs_extra
 from megafp8.extension.definition import Extension
 from megafp8.formats.detect import no_tokenizer
 from megafp8.inference.corpus import Cutter, measure
@@ -38,7 +38,7 @@ class Evaluation:
     def run(self) -> dict[str, Any] | None:
         """The results on rank 0, and None elsewhere."""
         if self.tasks.tasks and not importlib.util.find_spec("lm_eval"):
-            raise UserError("--tasks needs lm-eval, which is megafp8's eval extra: pip install 'megafp8[eval]'")
+            raise UserError(needs_extra("--tasks", "lm-eval", "eval"))
         device = pick_device(self.loading.device)
         with opened(self.source, self.loading.ckpt_step, device, self.tokenizer, self.given) as found:
             checkpoint, tokenizer, control = found

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megafp8.config.flags import flag
-from megafp8.errors import UserError
+from megafp8.errors import UserError, needs_extra
 from megafp8.preprocess.compression import open_stored, unpacked
 from megafp8.preprocess.decoding import open_text
 from megafp8.preprocess.fields import parsed, sequences
@@ -189,7 +189,7 @@ def _table_rows(
     try:
         from megafp8.preprocess.tables import Columns, table_rows
     except ImportError:
-        raise UserError(f"Reading {path} as {kind.split()[0]} needs the pyarrow package: pip install pyarrow") from None
+        raise UserError(needs_extra(f"Reading {path} as {kind.split()[0]}", "pyarrow", "data")) from None
     return table_rows(kind, stream, path, Columns(config.keys, optional), config.max_document_chars)
 
 

@@ -12,7 +12,7 @@ import sentencepiece
 import tokenizers
 
 from megafp8.config import TokenizerConfig
-from megafp8.errors import UserError
+from megafp8.errors import UserError, needs_extra
 from megafp8.tokenizer import carried, conversions, huggingface, meta
 from megafp8.tokenizer.reading import read_file
 
@@ -211,7 +211,7 @@ class _Tiktoken(Tokenizer):
         try:
             import tiktoken
         except ImportError:
-            raise UserError("TikTokenizer needs the tiktoken package: pip install tiktoken") from None
+            raise UserError(needs_extra("TikTokenizer", "tiktoken", "data")) from None
         reserved = config.tiktoken_num_special_tokens
         if reserved > MAX_TIKTOKEN_SPECIALS:
             raise UserError(f"--tiktoken-num-special-tokens {reserved} must be at most {MAX_TIKTOKEN_SPECIALS:,}.")

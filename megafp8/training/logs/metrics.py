@@ -12,7 +12,7 @@ from typing import Any
 from megafp8.config import Config
 from megafp8.config.config import sections
 from megafp8.console import warn_alone
-from megafp8.errors import UserError
+from megafp8.errors import UserError, needs_extra
 from megafp8.training.logs.event_file import EventFile
 from megafp8.training.logs.metrics_file import MetricsFile
 
@@ -105,7 +105,7 @@ def _finite(value: Any) -> Any:
 
 def _has_tensorboard() -> bool:
     if importlib.util.find_spec("tensorboard") is None:  # Most Megatron scripts give the flag, and it only warns too.
-        warn_alone("--tensorboard-dir has no effect, since TensorBoard is missing. Run: pip install tensorboard")
+        warn_alone(needs_extra("--tensorboard-dir has no effect. It", "TensorBoard", "tensorboard"))
         return False
     return True
 
@@ -114,7 +114,7 @@ def _wandb(config: Config, run_id: str | None) -> Any:
     try:
         import wandb
     except ImportError:
-        raise UserError("--wandb-project needs Weights & Biases. Run: pip install wandb") from None
+        raise UserError(needs_extra("--wandb-project", "Weights & Biases", "wandb")) from None
     log = config.log
     folder = Path(log.wandb_save_dir or config.checkpoint.save or ".")
     folder.mkdir(parents=True, exist_ok=True)

@@ -176,7 +176,7 @@ def test_wandb_gets_the_same_series_in_one_run_across_restarts(corpus, tmp_path,
 
 def test_wandb_must_be_installed_to_be_asked_for(corpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match="pip install wandb"):
+    with pytest.raises(UserError, match=r"megafp8\[wandb\]"):
         train(TINY, corpus, "--wandb-project p")
 
 
