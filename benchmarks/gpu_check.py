@@ -1,6 +1,6 @@
 """Build, test and time everything that needs a GPU, and end with one table. It needs no network and no installation.
 
-python -m benchmarks.gpu_check [--minutes 12] [--only WORD ...] [--logs FOLDER]
+python -m benchmarks.gpu_check [--list] [--only WORD ...] [--minutes 25] [--logs FOLDER]
 
 Each stage is a process of its own, so a crash, a hang or a poisoned CUDA context costs only that stage.
 """
@@ -30,12 +30,14 @@ DESCRIBE = """import sys, torch
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
 print(*torch.cuda.get_device_capability(), sep=".")"""
 ONE_KERNEL = "import torch; torch.ones(1, device='cuda').item()"
-MINUTES = 12  # For all the stages together.
+MINUTES = 25  # For all the stages together.
 GRACE_SECONDS = 5  # For a stage that is interrupted to say what it was doing. pytest prints its failures only then.
-STEPS = [("7B", "FP8"), ("7B", "BF16"), ("1.5B", "FP8"), ("1.5B", "BF16"), ("1.5B", "transformers")]
-STEPS += [("7B", "recomputed"), ("7B", "offloaded")]
+HEADLINE_STEPS = [("7B", "FP8"), ("7B", "BF16")]
+OTHER_STEPS = [("1.5B", "FP8"), ("1.5B", "BF16"), ("1.5B", "transformers"), ("MoE", "FP8"), ("MoE", "BF16")]
+OTHER_STEPS += [("7B", "recomputed"), ("7B", "offloaded"), ("1.5B", "Muon")]
 RATE_GOALS = {"7B FP8": 23_000, "1.5B FP8": 80_000}  # On an H100 SXM.
 RATIOS = [("7B FP8", "7B BF16", " (goal: 1.47)"), *((f"1.5B {p}", "1.5B transformers", "") for p in ("FP8", "BF16"))]
+RATIOS += [("MoE FP8", "MoE BF16", ""), ("1.5B Muon", "1.5B FP8", "")]
 RATIOS.append(("7B offloaded", "7B recomputed", " (goal: 0.85)"))
 INTERRUPTED = threading.Event()  # The stages have sessions of their own, so Ctrl-C does not reach them.
 
@@ -61,33 +63,58 @@ def build_stage(capability: str) -> Stage:
 
 
 def phases(device: str) -> list[list[Stage]]:
-    """What follows the build. The stages of one phase run side by side, and those that are timed run alone."""
+    """What follows the build, the most telling first: whether a step is right, whether FP8 is faster, and the rest.
+
+    The stages of one phase run side by side, and those that are timed run alone.
+    """
     timing = [PYTHON, "-m", "benchmarks.gpu_timing", "--device", device]
-    tests = {
-        "tests: kernels": ["tests/kernels", "--ignore", ATTENTION_TESTS],
-        "tests: attention": [ATTENTION_TESTS, "tests/inference/test_cache.py"],
-        "tests: one rank": [STEP_TESTS, "-k", "not two_ranks and not offload"],
-        "tests: offload": [STEP_TESTS, "-k", "offload and not two_ranks"],
-        "tests: two ranks": [STEP_TESTS, "-k", "two_ranks"],
-        "tests: staging, embedding": ["tests/checkpoint/test_staging.py", "tests/model/test_embedding.py"],
-    }
-    for path in sorted(ROOT.glob("tests/**/test_*_on_gpu.py")):  # Each feature's own.
+
+    def timed(steps: Sequence[tuple[str, str]]) -> list[list[Stage]]:
+        return [[Stage(f"time: {m} {t}", [[*timing, "step", "--model", m, "--trainer", t]], 180)] for m, t in steps]
+
+    doctor = Stage("doctor", [[PYTHON, "-m", "megafp8", "doctor", "--device", device]], 150)
+    return [
+        [doctor, *core_tests()],
+        *timed(HEADLINE_STEPS),
+        [Stage("time: kernels", [[*timing, "kernels"]], 120)],
+        feature_tests(),
+        [sanitized("memcheck"), sanitized("racecheck")],
+        *timed(OTHER_STEPS),
+    ]
+
+
+def tests_stage(name: str, *selection: str) -> Stage:
+    return Stage(f"tests: {name}", [[*PYTEST, *selection]], 180)
+
+
+def core_tests() -> list[Stage]:
+    return [
+        tests_stage("kernels", "tests/kernels", "--ignore", ATTENTION_TESTS),
+        tests_stage("attention", ATTENTION_TESTS, "tests/inference/test_cache.py"),
+        tests_stage("one rank", STEP_TESTS, "-k", "not two_ranks and not offload"),
+        tests_stage("two ranks", STEP_TESTS, "-k", "two_ranks"),
+    ]
+
+
+def feature_tests() -> list[Stage]:
+    """A file named test_FEATURE_on_gpu.py is a stage of its own."""
+    stages = [
+        tests_stage("offload", STEP_TESTS, "-k", "offload and not two_ranks"),
+        tests_stage("staging, embedding", "tests/checkpoint/test_staging.py", "tests/model/test_embedding.py"),
+    ]
+    for path in sorted(ROOT.glob("tests/**/test_*_on_gpu.py")):
         if not path.is_relative_to(ROOT / "tests/kernels"):
             feature = path.name.removeprefix("test_").removesuffix("_on_gpu.py")
-            tests[f"tests: {feature}"] = [str(path.relative_to(ROOT))]
-    checks = [Stage("doctor", [[PYTHON, "-m", "megafp8", "doctor", "--device", device]], 150)]
-    checks += [Stage(name, [[*PYTEST, *selection]], 150) for name, selection in tests.items()]
+            stages.append(tests_stage(feature, str(path.relative_to(ROOT))))
+    return stages
+
+
+def sanitized(tool: str) -> Stage:
+    """Only our kernels are watched. Without the allocator's cache, a tensor ends where its allocation does."""
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    for tool in "memcheck", "racecheck":
-        # Only our kernels are watched. Without the allocator's cache, a tensor ends where its allocation does.
-        options = f"--tool {tool} --error-exitcode 1 --report-api-errors no --kernel-name kns=megafp8".split()
-        command, probe = [sanitizer, *options, *PYTEST, KERNEL_TESTS], [sanitizer, *options, PYTHON, "-c", ONE_KERNEL]
-        checks.append(Stage(tool, [command], 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),), probe))
-    return [
-        checks,
-        [Stage("time: kernels", [[*timing, "kernels"]], 120)],
-        *([Stage(f"time: {m} {t}", [[*timing, "step", "--model", m, "--trainer", t]], 180)] for m, t in STEPS),
-    ]
+    options = f"--tool {tool} --error-exitcode 1 --report-api-errors no --kernel-name kns=megafp8".split()
+    command, probe = [sanitizer, *options, *PYTEST, KERNEL_TESTS], [sanitizer, *options, PYTHON, "-c", ONE_KERNEL]
+    return Stage(tool, [command], 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),), probe)
 
 
 def run_stage(stage: Stage, deadline: float, logs: Path) -> list[Row]:
@@ -194,11 +221,12 @@ def main() -> None:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--minutes", type=float, default=MINUTES, help="for all stages; each one's own limit scales with it"
+        "--minutes", type=float, default=MINUTES, help="for all stages; above the default, each one's limit grows too"
     )
     parser.add_argument(
         "--only", nargs="+", default=[""], metavar="WORD", help="after the build, only stages with one of these words"
     )
+    parser.add_argument("--list", action="store_true", help="name the chosen stages in their order, and run nothing")
     parser.add_argument("--logs", type=Path, default=ROOT / "build/gpu-check")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses, at tiny sizes")
     args = parser.parse_args()
@@ -206,6 +234,10 @@ def main() -> None:
     if not any(chosen) and args.only != ["build"]:
         names = ", ".join(stage.name for phase in phases(args.device) for stage in phase)
         parser.error(f"--only names none of: build, {names}")
+    if args.list:
+        for phase in filter(None, chosen):
+            print(", ".join(stage.name for stage in phase))
+        return
     title, capability = "A rehearsal on the CPU: its figures mean nothing", "9.0"
     if args.device == "cuda":
         probe = subprocess.run([PYTHON, "-c", DESCRIBE], capture_output=True, text=True)
@@ -217,7 +249,7 @@ def main() -> None:
         signal.signal(number, lambda *_: INTERRUPTED.set())
     args.logs.mkdir(parents=True, exist_ok=True)
     scaled = [
-        [stage._replace(seconds=stage.seconds * args.minutes / MINUTES) for stage in phase]
+        [stage._replace(seconds=stage.seconds * max(1, args.minutes / MINUTES)) for stage in phase]
         for phase in filter(None, [[build_stage(capability)], *chosen])
     ]
     rows = run_phases(scaled, started + 60 * args.minutes - 2 * GRACE_SECONDS, args.logs, title)

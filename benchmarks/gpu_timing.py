@@ -34,16 +34,20 @@ from megafp8.planner.plan import Plan, plan_with_cache_fitted
 
 BATCH = "--seq-length 1024 --micro-batch-size 8 --global-batch-size 64"
 MODELS = {"7B": f"{PRESETS['llama2-7b']} {BATCH} {LEAN}", "1.5B": f"{QWEN_1_5B} {BATCH}"}
+MODELS["MoE"] = f"{PRESETS['qwen3-30b-a3b']} {BATCH} {LEAN} --num-layers 6"  # All 48 need eight cards.
 TRAINERS = {"FP8": f"{RECIPES['FP8 tensorwise']} --fp8-weight-cache", "BF16": "--bf16", "transformers": "--bf16"}
 # One step, with its state on the card and on the host. It is long, since the state crosses the link once a step.
 TRAINERS["recomputed"] = f"{TRAINERS['FP8']} --recompute-granularity full --micro-batch-size 32 --global-batch-size 256"
 TRAINERS["offloaded"] = f"{TRAINERS['recomputed']} --offload {' '.join(OFFLOADABLE)}"
+TRAINERS["Muon"] = f"{TRAINERS['FP8']} --optimizer muon"
 # What `benchmarks.roofline` finds fastest.
 LARGE_MICROBATCH = "--grad-reduce-in-bf16 --micro-batch-size 32"
 TUNED = {
     ("7B", "BF16"): "--fp8-activations",
     ("1.5B", "BF16"): f"{LARGE_MICROBATCH} --fp8-activations",
     ("1.5B", "FP8"): f"{LARGE_MICROBATCH} --fp8-recipe delayed",
+    ("1.5B", "Muon"): f"{LARGE_MICROBATCH} --fp8-recipe delayed",
+    ("MoE", "FP8"): "--fp8-format e4m3",
 }
 NATIVE = "--kernels native"  # So that no figure comes from a fallback.
 # Between them these call every kernel that one rank can, on tensors larger than the L2 cache.
@@ -123,6 +127,12 @@ def _copied(link: HostLink, source: torch.Tensor, target: torch.Tensor, directio
     link.copy(source, target, direction, "timing").wait()
 
 
+def sized_for(clock: Clock, flags: str) -> str:
+    if clock.on_gpu:
+        return flags
+    return f"{flags} {REHEARSAL} {REHEARSED_EXPERTS if '--num-experts' in flags else ''}"
+
+
 def source_of(operation: str, runtime: Runtime) -> str:
     return runtime.attention.name if operation.startswith("attention") else runtime.kernels.sources[operation]
 
@@ -139,9 +149,7 @@ def timed_calls(flags: str, device: torch.device, clock: Clock) -> list[Call]:
         runtimes.extend([dataclasses.replace(runtime), runtime])
         watch(runtime, ANY_GPU, calls, clock.mark)
 
-    has_experts = "--num-experts" in flags
-    rehearsal = f"{REHEARSAL} {REHEARSED_EXPERTS}" if has_experts else REHEARSAL
-    config = settings(f"{flags} {NATIVE} {ONE_LAYER} {'' if clock.on_gpu else rehearsal}", device)
+    config = settings(sized_for(clock, f"{flags} {NATIVE} {ONE_LAYER}"), device)
     step, (unwatched, watched) = our_step(config, device, adapt), runtimes
     kernels = watched.kernels
     exact = torch.randn(config.parallel.ddp_bucket_size if clock.on_gpu else 1024, device=device)
@@ -154,7 +162,7 @@ def timed_calls(flags: str, device: torch.device, clock: Clock) -> list[Call]:
         kernels.sum_shards(shards[1:], shards[0])  # These need other ranks, a very long step, or another card.
         kernels.add_stochastically(exact, shards[0], index)
         kernels.dequantize(cast, shards)
-        if has_experts:
+        if config.model.num_experts:
             kernels.gather_rows(rows, order, torch.empty_like(rows))
         if not index:
             calls.clear()
@@ -205,11 +213,11 @@ def kernels_in_words(runtime: Runtime, config: Config) -> str:
 
 def time_step(model: str, trainer: str, flags: str, device: torch.device) -> None:
     clock, losses, runtimes = Clock(device), [], []
-    if trainer == "FP8" and not has_fp8_gemm(device):
+    if trainer in ("FP8", "Muon") and not has_fp8_gemm(device):
         print("SKIPPED this card has no FP8 GEMMs")
         return
     tuned = f"{MODELS[model]} {TRAINERS[trainer]} {TUNED.get((model, trainer), '')} {NATIVE}"
-    config = settings(f"{tuned} {flags} {'' if clock.on_gpu else REHEARSAL}", device)
+    config = settings(sized_for(clock, f"{tuned} {flags}"), device)
     plan = fitted(config, this_card() if clock.on_gpu else ANY_GPU)
     if not plan.fits:
         print(f"SKIPPED it needs {plan.needed_bytes / 2**30:.1f} GiB, too much for this card")

@@ -70,11 +70,23 @@ def test_a_timed_step_names_its_kernels_and_refuses_to_run_without_them(capsys, 
 
 
 def test_every_file_with_a_test_for_a_gpu_is_in_a_stage():
-    words = {word for stage in gpu_check.phases("cuda")[0] for word in stage.commands[0]}
+    words = {word for phase in gpu_check.phases("cuda") for stage in phase for word in stage.commands[0]}
     files = {path.relative_to(gpu_check.ROOT): path.read_text() for path in gpu_check.ROOT.glob("tests/**/test_*.py")}
     marked = [path for path, text in files.items() if re.search(r"mark\.gpu|\bON_GP[U]\b|\bNEEDS_GP[U]\b", text)]
     assert len(marked) > 10
     assert [path for path in marked if words.isdisjoint(map(str, [path, *path.parents]))] == []
+
+
+def test_stages_can_be_chosen_by_a_word_and_keep_their_order(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--list", "--only", "muon", "7B FP8", "doctor"])
+    gpu_check.main()
+    assert capsys.readouterr().out.splitlines() == ["doctor", "time: 7B FP8", "tests: muon"]
+
+
+@pytest.mark.parametrize(("model", "trainer"), [("MoE", "FP8"), ("MoE", "BF16"), ("1.5B", "Muon")])
+def test_the_steps_of_experts_and_of_muon_are_timed(model, trainer, capsys):
+    gpu_timing.time_step(model, trainer, "", CPU)
+    assert re.search(rf"RESULT {model} {trainer}: [\d,]+ tokens/s", capsys.readouterr().out)
 
 
 def outcome(logs, *scripts, seconds=60):

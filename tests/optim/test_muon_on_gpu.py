@@ -1,7 +1,5 @@
 """Muon's products, copies and transfers on a real card."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from megafp8.optim.muon.newton_schulz import COEFFICIENTS, NewtonSchulz
 from tests.optim.test_muon import MUON, by_singular_values, noise
 from tests.ranks import run_ranks
 from tests.runs import EVERYTHING, assert_identical, layout, relative_error, stored_state, train
-from tests.test_on_gpu import CARD, CPU, LEAN, MODELS, PRECISIONS, new_step, train_each
+from tests.test_on_gpu import CARD, CPU, LEAN, MODELS, PRECISIONS, new_step, train_each, waits_in
 
 pytestmark = pytest.mark.gpu
 
@@ -58,10 +56,4 @@ def test_offloading_and_a_restart_change_no_bit(corpus, tmp_path):
 def test_a_step_still_waits_for_the_device_once():
     step = new_step("bf16", MUON)
     step()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
+    assert len(waits := waits_in(step)) == 1, waits
