@@ -25,7 +25,7 @@ from megafp8.parallel import Totals
 from megafp8.parallel.totals import to_device
 from megafp8.pipeline import Pipeline
 
-# The totals besides the losses. The spaces keep them apart from any name that a loss may have.
+# The totals besides the losses. A space keeps each of these, and each vote, apart from any name that a loss may have.
 SQUARES, TOKENS = "squared gradient norm", "unmasked tokens"
 BAD_AMAXES, UNSEEN_AMAXES = "non-finite amaxes", "unseen amaxes"
 
@@ -110,8 +110,9 @@ class Engine:
         self.optimizer.finish_gradients(totals[SQUARES])
         if history:
             history.reduce(self.grid.stage, non_finite=totals[BAD_AMAXES], unseen=totals[UNSEEN_AMAXES])
-        cast = votes()
-        from_host = {TOKENS: self._counted_tokens(microbatches), **cast}
+        own_votes = votes()
+        from_host = {TOKENS: self._counted_tokens(microbatches)}
+        from_host |= {f"{name} vote": vote for name, vote in own_votes.items()}
         sums, booked = totals.read_with(ledger.table if ledger else None, self.grid.world, from_host)
 
         tokens = round(sums[TOKENS])
@@ -126,7 +127,7 @@ class Engine:
             grad_scale=grad_scale,
             finite=all(math.isfinite(sums[name]) for name in (*self.loss_names, SQUARES)) and not sums[BAD_AMAXES],
             primed=not sums[UNSEEN_AMAXES],
-            votes={name: sums[name] > 0 for name in cast},
+            votes={name: sums[f"{name} vote"] > 0 for name in own_votes},
             balance=ledger.balance(booked) if ledger else None,
         )
 

@@ -19,7 +19,7 @@ DOORS = ("block", "losses", "optimizer", "dataset", "callbacks")
 # The other fields of a metrics row, which a loss's name would overwrite.
 ROW_FIELDS = (
     *("kind", "iteration", "lm_loss", "grad_norm", "learning_rate", "consumed_samples", "consumed_tokens", "sources"),
-    *("step_seconds", "tokens_per_second", "sources"),
+    *("step_seconds", "tokens_per_second"),
 )
 
 

@@ -357,3 +357,11 @@ def test_pytorchs_idioms_see_the_current_weights(idiom, corpus):
     expected = reference_step(run.config, weights, engines.next_batch(run), variant=Equations())[1]
     assert_tensors_close(engines.gradients(run, engines.step(run, apply=False)), expected)
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_loss_may_have_the_name_of_one_of_the_ranks_votes(corpus):
+    """Both are summed in the step's one reduction."""
+    extension = megafp8.Extension(losses={"stop": lambda logits: logits.logsumexp - logits.target})
+    run = engines.build(LLAMA, corpus, extension=extension)
+    outcome = run.engine.compute_gradients(engines.next_batch(run), 1, votes=lambda: {"stop": False})
+    assert outcome.losses["stop"] == pytest.approx(outcome.loss) and outcome.votes == {"stop": False}
