@@ -12,6 +12,7 @@ from megafp8.extension.definition import Extension
 from megafp8.model.freezing import is_frozen
 from megafp8.model.outline import frozen_names, outline
 from megafp8.optim.adamw import AdamW
+from megafp8.optim.slots import is_expert_bias
 from megafp8.optim.torch_rule import users_rule
 
 NO_RULE = "no optimizer"
@@ -85,12 +86,13 @@ def changed_rule(checkpoint: Checkpoint, config: Config) -> str | None:
     built_in = "--optimizer muon" if checkpoint.uses_muon else AdamW.name
     for name in {**ours, **theirs}:
         now, then = ours.get(name, built_in), theirs.get(name, built_in)
-        if now != then:
+        if now != then and not is_expert_bias(name):  # No rule has state for that.
             return f"{name} is updated by {now}, and was by {then}"
     if patterns := (checkpoint.flags or {}).get("freeze"):
-        frozen = set(frozen_names(config))
-        for name in outline(config.model, config.user_code).shapes:
-            if is_frozen(name, patterns) and name not in frozen and ours.get(name) != NO_RULE:
+        model = outline(config.model, config.user_code)
+        without_state = {*model.frozen, *frozen_names(config)}
+        for name in model.shapes:
+            if is_frozen(name, patterns) and name not in without_state:
                 return f"{name} trains, and was frozen by --freeze"
     return None
 

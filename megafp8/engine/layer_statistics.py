@@ -102,6 +102,8 @@ class LayerStatistics(Observer):
         self._grad_scale = grad_scale
         self._engine.optimizer.drain()
         for bucket in self._engine.optimizer.buckets:
+            if bucket.storage.stays_fp32:  # An expert bias is no weight.
+                continue
             offsets = bucket.offsets
             for layer, stretch in offsets.stretches(_layer_if_owned, offsets.own):
                 for span in cut(offsets.in_held(stretch), MEASURED_AT_ONCE):

@@ -17,10 +17,10 @@ def is_frozen(name: str, patterns: Sequence[str]) -> bool:
     return matches(name, patterns)
 
 
-def require_sound_patterns(patterns: Sequence[str], names: Collection[str]) -> None:
-    """`names` are those of the whole model's tensors that would train."""
-    require_matches("--freeze", patterns, names, "tensor that would train")
-    if patterns and all(is_frozen(name, patterns) for name in names):
+def require_sound_patterns(patterns: Sequence[str], trained: Collection[str], expert_biases: Collection[str]) -> None:
+    """`trained` names the whole model's tensors that would have gradients. A pattern may hold an expert bias too."""
+    require_matches("--freeze", patterns, [*trained, *expert_biases], "tensor that would train")
+    if all(is_frozen(name, patterns) for name in trained):
         raise UserError("--freeze leaves no tensor to train. Narrow it, or give --skip-train in its place.")
 
 

@@ -35,7 +35,8 @@ class Outline:
 
     shapes: dict[str, tuple[int, ...]]  # Of every logical tensor.
     trained: list[ParameterInfo]
-    frozen: list[str]  # Parameters that do not train.
+    frozen: list[str]  # Parameters that have no gradient.
+    expert_biases: list[str]  # Those of them that change all the same, with the experts' loads.
     blocks: list[list[str]]  # Each one's layers, in words.
 
     @property
@@ -69,6 +70,7 @@ def outline(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> Outline:
         shapes={piece.name: piece.shape for piece in pieces},
         trained=[parameter.info for parameter in parameters if parameter.trains],
         frozen=[parameter.name for parameter in parameters if not parameter.trains],
+        expert_biases=[parameter.name for parameter in parameters if parameter.stays_fp32],
         blocks=[list(map(str, block_specs(block, config))) for block in range(model.num_layers)],
     )
 
@@ -85,9 +87,9 @@ def frozen_names(config: Config) -> list[str]:
     if not (patterns := config.optimizer.freeze):
         return []
     model = outline(config.model, config.user_code)
-    names = [name for name in model.shapes if name not in model.frozen]
-    require_sound_patterns(patterns, names)
-    return [name for name in names if is_frozen(name, patterns)]
+    trained = [name for name in model.shapes if name not in model.frozen]
+    require_sound_patterns(patterns, trained, model.expert_biases)
+    return [name for name in (*trained, *model.expert_biases) if is_frozen(name, patterns)]
 
 
 def linear_layers(config: Config) -> dict[str, list[str]]:
@@ -118,6 +120,8 @@ def loss_names(config: Config) -> tuple[str, ...]:
         return own
     data = DataConfig(seq_length=config.data.seq_length, reset_attention_mask=config.data.masks_documents)
     traced = _traced_losses(config.model, config.user_code, data, DTYPES[config.precision.dtype_name])
+    if Z_LOSS in own and Z_LOSS in traced:
+        raise UserError(f"The extension has a loss called {Z_LOSS}, as --z-loss-coeff does. Give it another name.")
     return tuple(dict.fromkeys([*own, *traced]))
 
 

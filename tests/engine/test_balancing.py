@@ -6,12 +6,13 @@ import torch
 import megafp8
 from megafp8.engine.audit import StepAudit
 from megafp8.errors import UserError
-from tests.engines import build, gradients, masters, random_weights, set_weights, step
+from megafp8.model.outline import frozen_names
+from tests.engines import build, gradients, masters, measured_step, random_weights, set_weights, step
 from tests.model.experts.test_router import ALL_LOSSES, BIASED, GROUPS
 from tests.ranks import run_ranks
 from tests.reference import assert_tensors_close
 from tests.reference_routing import balanced_step
-from tests.runs import EVERYTHING, LLAMA, assert_identical, config, layout, relative_error
+from tests.runs import EVERYTHING, LLAMA, assert_identical, config, layout, relative_error, train
 from tests.strict import strict_transfers
 
 MIXTURE = f"""{LLAMA} --num-layers 4 --moe-layer-freq [1,0,1,1] --num-experts 8 --moe-ffn-hidden-size 16
@@ -110,11 +111,33 @@ def test_the_bias_takes_steps_that_16_bits_would_lose(precision, corpus):
     assert float((biases(read) - before).abs().max()) == pytest.approx(RATE, rel=1e-2)
 
 
-@pytest.mark.parametrize("pattern", [r"layers\.2\.router\.weight", r"layers\.2\."])
+@pytest.mark.parametrize("pattern", [r"layers\.2\.router\.weight", r"layers\.2\.", r"2\.router\.expert_bias"])
 def test_a_frozen_router_keeps_its_bias(pattern, corpus):
     run = build(BALANCED, corpus, "--freeze", pattern)
     step(run)
     assert biases(masters(run)).any(dim=1).tolist() == [True, False, True]
+
+
+def test_an_expert_bias_has_no_optimizer_state_that_could_keep_a_run_from_resuming(corpus, tmp_path):
+    flags = BALANCED, corpus, "--train-iters 2 --save", tmp_path, "--load", tmp_path
+    train(*flags, "--freeze router --exit-interval 1")
+    for pattern in "router", r"router\.weight":
+        assert build(*flags, "--freeze", pattern).progress.iteration == 1
+    watching = megafp8.Extension(callbacks=[megafp8.Callback()])
+    assert build(*flags, "--freeze router", extension=watching).progress.iteration == 1
+
+
+def test_the_expert_biases_alone_are_nothing_to_train():
+    with pytest.raises(UserError, match="leaves no tensor to train"):
+        frozen_names(config(BALANCED, "--mock-data --freeze weight$"))
+
+
+def test_the_expert_bias_is_no_weight_in_the_layers_statistics(corpus):
+    run = build(BALANCED, corpus)
+    set_weights(run, weights := random_weights(run))
+    own = [each.flatten() for name, each in weights.items() if name.startswith("layers.2.") and name.endswith("weight")]
+    norm = measured_step(run).layers["layers.2"]["weight_norm"]
+    assert norm == pytest.approx(float(torch.cat(own).double().norm()), rel=1e-6)
 
 
 def test_evaluation_drops_tokens_too_but_has_no_auxiliary_loss_and_counts_nothing(corpus):

@@ -3,6 +3,7 @@
 import pytest
 
 import megafp8
+from megafp8.errors import UserError
 from tests import engines
 from tests.ranks import run_ranks
 from tests.reference import Variant, assert_tensors_close, reference_step
@@ -53,6 +54,12 @@ def test_it_adds_up_with_an_extensions_losses(corpus):
     expected_losses, expected_gradients = in_float64(LLAMA, corpus, variant=WithZLoss(extended=True))
     assert losses == pytest.approx(expected_losses, rel=1e-6)
     assert_tensors_close(gradients, expected_gradients)
+
+
+def test_an_extension_s_loss_may_not_take_its_name(corpus):
+    extension = megafp8.Extension(losses={"output_z_loss": lambda logits: logits.target.square()})
+    with pytest.raises(UserError, match=r"a loss called output_z_loss.* another name"):
+        engines.build(LLAMA, corpus, Z_LOSS, extension=extension)
 
 
 def test_it_is_logged_apart_from_the_language_loss(corpus, tmp_path, capsys):
