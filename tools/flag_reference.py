@@ -3,17 +3,13 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from megafp8.cli.average import Averaging
-from megafp8.cli.generate import Chat, Sampling
-from megafp8.cli.samples import Selection
-from megafp8.cli.train_tokenizer import TrainingConfig
-from megafp8.config.config import sections
-from megafp8.config.flags import flag_fields, shown_default, spelling, title
-from megafp8.config.launch import LaunchFlags
+from megafp8.cli import COMMANDS, module_of
+from megafp8.config import Config, TokenizerConfig
+from megafp8.config.extension import ExtensionConfig
+from megafp8.config.flags import Parser, flag_fields, shown_default, spelling, title
 from megafp8.config.megatron import table
-from megafp8.inference.flags import LoadingConfig, ScoringConfig, TaskConfig
+from megafp8.inference.flags import LoadingConfig
 from megafp8.preprocess.documents import InputConfig
-from megafp8.preprocess.encode import OutputConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/flags.md"
 INTRODUCTION = """# Flags
@@ -36,39 +32,57 @@ and [Coming from Megatron](megatron.md) lists the differences.
 | with a full disk or a closed pipe under its output | the command |
 |---|---|
 | `train`, `pretrain`, `preprocess`, `merge`, `train-tokenizer`, `convert`, `average`, `report` | Warns and goes on. |
-| `samples`, `plan`, `inspect`, `eval`, `generate`, `doctor` | Exits with status 1 and a message, or 141 for the pipe. |
+| `samples`, `plan`, `inspect`, `eval`, `audit`, `generate`, `doctor` | Exits with 1 and a message, or 141 for a pipe. |
 
 ## Training
 
 `megafp8 plan` and `megafp8 samples` take these too. [Launching](launching.md) shows how to keep them in a file.
 """
+SHARED = InputConfig, LoadingConfig  # Several commands take these, and training does not.
+HEADER = "flag", "default", "meaning"
+
+
+def parsers() -> dict[str, Parser]:
+    """Of the commands that have flags of their own."""
+    return {name: module_of(name).make_parser() for name in COMMANDS if name not in ("train", "pretrain")}
 
 
 def page() -> str:
-    training = [LaunchFlags, *sections().values()]
-    parts = [INTRODUCTION, *(_section(f"### {title(section)}", section) for section in training)]
+    training = Config.parser().sections
+    parts = [INTRODUCTION, *map(_section, training)]
     renamed = [(f"`{old}`", f"`{new}`") for old, new in table("train").renamed.items()]
     parts += [_table("### Older spellings", ("flag", "means"), renamed), *_others("train")]
-    parts.append("## `megafp8 preprocess`\n\nIt also takes the flags under [Tokenizer](#tokenizer).\n")
-    parts += [_section("### Input", InputConfig), _section("### Output", OutputConfig), *_others("preprocess")]
-    parts.append(_section("## `megafp8 train-tokenizer`\n\nIt also takes those under [Input](#input).", TrainingConfig))
-    parts.append(_section("## `megafp8 samples`", Selection))
-    parts.append(_section("## `megafp8 average`", Averaging))
-    parts.append(_section("## `megafp8 eval`\n\nIt also takes those under [Input](#input).", ScoringConfig))
-    parts += [_section("### Tasks", TaskConfig), _section("### The model, also in `generate`", LoadingConfig)]
-    parts += [_section("## `megafp8 generate`", Sampling), _section("### Chat", Chat)]
+    parts += ["## Shared by the other commands\n", *map(_section, SHARED)]
+    for name, parser in parsers().items():
+        parts.append(_command(parser, training))
+        if name == "preprocess":
+            parts += _others(name)
     return "\n".join(parts)
 
 
-def _section(heading: str, section: type) -> str:
-    rows = []
+def _command(parser: Parser, training: list[type]) -> str:
+    text = f"## `{parser.prog}`\n\n{parser.description}"
+    if set(training) <= set(parser.sections):
+        text += " It also takes the [training flags](#training)."
+    elif shared := [title(each) for each in parser.sections if each in (*SHARED, TokenizerConfig, ExtensionConfig)]:
+        links = (f"[{name}](#{name.lower().replace(' ', '-')})" for name in shared)
+        text += f" It also takes the flags under {', '.join(links)}."
+    rows = [(_code(path.option_strings or [path.metavar or path.dest.upper()]), "", path.help) for path in parser.paths]
+    rows += [row for section in parser.sections if section not in (*SHARED, *training) for row in _rows(section)]
+    return _table(text, HEADER, rows)
+
+
+def _section(section: type) -> str:
+    return _table(f"### {title(section)}", HEADER, _rows(section))
+
+
+def _rows(section: type) -> Iterator[tuple[str, str, str]]:
     for field in flag_fields(section):
-        negated = [spelling(f"no_{field.name}")] * field.metadata["negatable"]
+        negated = [spelling(f"no_{field.name}")] if field.metadata["negatable"] else []
         choices = f" One of {_code(field.metadata['choices'])}." if field.metadata["choices"] else ""
         limit = f" At most {field.metadata['at_most']:,}." if field.metadata["at_most"] else ""
         names = _code([spelling(field.name), *negated, *field.metadata["also"]])
-        rows.append((names, shown_default(field), field.metadata["help"].replace("*", r"\*") + choices + limit))
-    return _table(heading, ("flag", "default", "meaning"), rows)
+        yield names, shown_default(field), field.metadata["help"].replace("*", r"\*") + choices + limit
 
 
 def _others(command: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from megafp8.cli.failures import explained, report_failure
 from megafp8.errors import UserError
@@ -20,7 +21,7 @@ COMMANDS = {
     "train-tokenizer": "train a SentencePiece tokenizer",
     "plan": "say whether a run fits in memory, and find a layout that does",
     "inspect": "describe or verify a checkpoint or a dataset",
-    "convert": "export a checkpoint to Hugging Face",
+    "convert": "export a checkpoint to Hugging Face or Megatron",
     "average": "take the mean of checkpoints",
     "eval": "score a checkpoint on text, tokens or tasks",
     "audit": "measure what FP8 does to a checkpoint, and say which flags would help",
@@ -73,6 +74,11 @@ def exit_after_error(status: int) -> None:
     sys.exit(status)
 
 
+def module_of(command: str) -> ModuleType:
+    """It has a `main`, and a `make_parser` unless the command takes only the training flags."""
+    return importlib.import_module(f"megafp8.cli.{command.replace('-', '_')}")
+
+
 def _dispatch(argv: Sequence[str]) -> None:
     usage = "usage: megafp8 COMMAND [--help]\n\n" + "\n".join(f"  {name:16} {job}" for name, job in COMMANDS.items())
     if not argv or argv[0] in ("-h", "--help"):
@@ -80,6 +86,6 @@ def _dispatch(argv: Sequence[str]) -> None:
     elif argv[0] == "--version":
         print(VERSION)
     elif argv[0] in COMMANDS:
-        importlib.import_module(f"megafp8.cli.{argv[0].replace('-', '_')}").main(argv[1:])
+        module_of(argv[0]).main(argv[1:])
     else:
         raise UserError(f"There is no command {argv[0]!r}.\n{usage}")

@@ -18,6 +18,15 @@ SHOWN_LAYERS = 6
 _PRODUCTS = "output", "input_gradient", "weight_gradient"
 
 
+def make_parser() -> Parser:
+    parser = Parser("megafp8 audit", "Take the same microbatches in FP8 and in BF16, and compare their gradients.")
+    parser.usage = "%(prog)s CHECKPOINT (--input FILE... | --data-path PREFIX) [FLAGS]"
+    parser.add_path("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
+    for section in (AuditConfig, Casting, InputConfig, TokenizerConfig, ExtensionConfig):
+        parser.add_section(section)
+    return parser
+
+
 def main(argv: Sequence[str]) -> None:
     given = _read_flags(argv)
     options = build(AuditConfig, given)
@@ -39,12 +48,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
-    parser = Parser("megafp8 audit", "Take the same microbatches in FP8 and in BF16, and compare their gradients.")
-    parser.usage = "%(prog)s CHECKPOINT (--input FILE... | --data-path PREFIX) [FLAGS]"
-    parser.add_path("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
-    for section in (AuditConfig, Casting, InputConfig, TokenizerConfig, ExtensionConfig):
-        parser.add_section(section)
-    given = parser.read(argv)
+    given = make_parser().read(argv)
     if ("input" in given) == ("data_path" in given):
         raise UserError("Say what to take through the model with one of --input and --data-path.")
     cases = [

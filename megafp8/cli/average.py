@@ -21,14 +21,18 @@ class Averaging:
     last: int | None = flag(None, "Take this many steps of each SOURCE, a --save folder, oldest first.", at_least=1)
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser("megafp8 average", "Take the mean of checkpoints. The tokenizer is theirs, unless flags name one.")
     parser.usage = "%(prog)s SOURCE... --output DIR [FLAGS]"
     parser.add_path("sources", nargs="+", metavar="SOURCE", help="Any checkpoint that megafp8 reads, or a Hub name.")
     parser.add_path("--output", "-o", required=True, metavar="DIR", help="A new or empty folder.")
     parser.add_section(Averaging)
     parser.add_section(TokenizerConfig)
-    given = parser.read(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    given = make_parser().read(argv)
     options = build(Averaging, given)
     name_idle_flags(idle_among(given, cases_without_training(given)))
     _check_weights(options.weights, count=len(given["sources"]) * (options.last or 1))

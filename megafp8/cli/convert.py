@@ -45,14 +45,18 @@ class MegatronRun:
     adam_eps: float | None = flag(None, "The same for epsilon.", at_least=1e-30)
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser("megafp8 convert", "Export a model. The tokenizer is the checkpoint's, unless flags name one.")
     parser.usage = "%(prog)s SOURCE DEST --to hf|megatron [FLAGS]"
     parser.add_path("source", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
     parser.add_path("dest", help="A new or empty folder.")
     for section in Conversion, MegatronRun, TokenizerConfig:
         parser.add_section(section)
-    given = parser.read(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    given = make_parser().read(argv)
     options = build(Conversion, given)
     if options.to == "megatron" and options.dtype == "fp8":
         raise UserError("--dtype fp8 is for --to hf. Megatron casts 16- or 32-bit weights to FP8 itself, so drop it.")

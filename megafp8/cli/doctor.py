@@ -25,10 +25,14 @@ class Options:
     message_megabytes: float = flag(64.0, "Size of the timed collectives.", at_least=0, below=4096)
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser("megafp8 doctor", "Check this installation. Under `torchrun -m megafp8 doctor`, the network too.")
     parser.add_section(Options)
-    options = build(Options, parser.read(argv))
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    options = build(Options, make_parser().read(argv))
     size = int(os.environ.get("WORLD_SIZE", "1"))
     failures = _check_job(options, size) if size > 1 else _show(examine(pick_device(options.device)))
     if failures:

@@ -24,6 +24,15 @@ _LOSS_ROWS = {  # The label and the format of each result.
 }
 
 
+def make_parser() -> Parser:
+    parser = Parser("megafp8 eval", "Score a model. The tokenizer is the checkpoint's, unless flags name one.")
+    parser.usage = "%(prog)s CHECKPOINT (--input FILE... | --data-path PREFIX | --tasks NAME...) [FLAGS]"
+    parser.add_path("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
+    for section in (ScoringConfig, InputConfig, TaskConfig, LoadingConfig, TokenizerConfig, ExtensionConfig):
+        parser.add_section(section)
+    return parser
+
+
 def main(argv: Sequence[str]) -> None:
     given = _read_flags(argv)
     scoring = build(ScoringConfig, given)
@@ -51,12 +60,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
-    parser = Parser("megafp8 eval", "Score a model. The tokenizer is the checkpoint's, unless flags name one.")
-    parser.usage = "%(prog)s CHECKPOINT (--input FILE... | --data-path PREFIX | --tasks NAME...) [FLAGS]"
-    parser.add_path("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
-    for section in (ScoringConfig, InputConfig, TaskConfig, LoadingConfig, TokenizerConfig, ExtensionConfig):
-        parser.add_section(section)
-    given = parser.read(argv)
+    given = make_parser().read(argv)
     sources = [spelling(name) for name in ("input", "data_path", "tasks") if name in given]
     if len(sources) != 1:
         found = f", not {' and '.join(sources)}" if sources else ""

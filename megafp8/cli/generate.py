@@ -37,12 +37,17 @@ class Chat:
         return [*system, {"role": "user", "content": prompt}]
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser("megafp8 generate", "Continue a prompt. The tokenizer is the checkpoint's, unless flags name one.")
+    parser.usage = "%(prog)s CHECKPOINT [--prompt TEXT] [FLAGS]"
     parser.add_path("checkpoint", help="Any checkpoint that megafp8 reads, or a name on the Hugging Face Hub.")
     for section in (Sampling, Chat, LoadingConfig, TokenizerConfig, ExtensionConfig):
         parser.add_section(section)
-    given = parser.read(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    given = make_parser().read(argv)
     options, chat, loading = build(Sampling, given), build(Chat, given), build(LoadingConfig, given)
     greedy = (options.temperature == 0, "with --temperature 0", "top_k seed")
     plain = (not chat.chat, "without --chat", "system chat_template")

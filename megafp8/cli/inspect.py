@@ -22,12 +22,16 @@ class Inspection:
     json: bool = flag(False, "Print one JSON object.")
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser("megafp8 inspect", "Describe a checkpoint or a dataset.")
     parser.usage = "%(prog)s PATH [FLAGS]"
     parser.add_path("path", help="Any checkpoint that megafp8 reads, or a dataset's prefix, .bin or .idx file.")
     parser.add_section(Inspection)
-    given = parser.read(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    given = make_parser().read(argv)
     options = build(Inspection, given)
     if prefix := _dataset_prefix(given["path"]):
         name_idle_flags(idle_among(given, [(True, "for a dataset", "tensors ckpt_step")]))

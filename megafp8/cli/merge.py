@@ -12,11 +12,15 @@ from megafp8.data.merge import merge
 _NAMED = 20
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser("megafp8 merge", "Join the datasets in a folder, in the order of their names.")
     parser.add_path("--input", required=True, metavar="DIR", help="Folder of .bin and .idx files.")
     parser.add_path("--output-prefix", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
-    values = parser.read(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    values = make_parser().read(argv)
     # A scheduler's SIGTERM must also remove the unfinished files.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

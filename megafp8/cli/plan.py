@@ -9,7 +9,7 @@ from typing import Any
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
-from megafp8.config.flags import build, flag, flag_fields
+from megafp8.config.flags import Parser, build, flag, flag_fields
 from megafp8.config.idle import name_idle_flags
 from megafp8.config.length import token_count
 from megafp8.config.limits import MAX_RANKS
@@ -47,11 +47,15 @@ class PlanFlags:
     json: bool = flag(False, "Print one JSON object.")
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Config.parser("megafp8 plan", "Say whether a training command fits in GPU memory, without a GPU or data.")
     parser.add_section(PlanFlags)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
     flags, launched = without_launcher(argv)
-    values = parser.read(flags)
+    values = make_parser().read(flags)
     nproc = values.pop("nproc", None)
     own = build(PlanFlags, {"gpus": launched or nproc} | values)
     for field in flag_fields(PlanFlags):

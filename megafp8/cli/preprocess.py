@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from megafp8.config import TokenizerConfig
-from megafp8.config.flags import build
+from megafp8.config.flags import Parser, build
 from megafp8.config.idle import idle_among, tokenizer_cases
 from megafp8.config.megatron import MegatronParser, idle_line
 from megafp8.console import warn_alone
@@ -20,6 +20,14 @@ from megafp8.preprocess.encode import OutputConfig, Tally, preprocess
 from megafp8.tokenizer.tokenizers import build_tokenizer
 
 _REDRAW_SECONDS = 0.2
+
+
+def make_parser() -> Parser:
+    description = "Turn JSON Lines, JSON, Parquet, Arrow or plain text into .bin and .idx files."
+    parser = MegatronParser("megafp8 preprocess", description, "preprocess")
+    for section in (InputConfig, OutputConfig, TokenizerConfig):
+        parser.add_section(section)
+    return parser
 
 
 def main(argv: Sequence[str]) -> None:
@@ -70,11 +78,7 @@ class _Display:
 
 
 def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
-    description = "Turn JSON Lines, JSON, Parquet, Arrow or plain text into .bin and .idx files."
-    parser = MegatronParser("megafp8 preprocess", description, "preprocess")
-    for section in (InputConfig, OutputConfig, TokenizerConfig):
-        parser.add_section(section)
-    values = parser.read(argv)
+    values = make_parser().read(argv)
     if not values.get("output_prefix"):
         raise UserError("Give --output-prefix: the files will be PREFIX_text_document.bin and .idx.")
     tokenizer_type = build(TokenizerConfig, values).tokenizer_type

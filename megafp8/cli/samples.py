@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
-from megafp8.config.flags import build, flag
+from megafp8.config.flags import Parser, build, flag
 from megafp8.config.idle import name_idle_flags
 from megafp8.config.limits import MAX_SAMPLES
 from megafp8.config.phases import phase_at, transitions
@@ -40,10 +40,14 @@ class Selection:
     data_parallel_size: int = flag(1, "Data-parallel ranks of the run; some batch sizes depend on it.", at_least=1)
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Config.parser("megafp8 samples", "Print a run's samples as JSON Lines. Give its training flags.")
     parser.add_section(Selection)
-    values = parser.read(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    values = make_parser().read(argv)
     selection, config = build(Selection, values), Config.from_values(values)
     needs_tokenizer = config.data.sft and not config.tokenizer.tokenizer_model
     parallel, (checkpoint, progress) = config.parallel, _history(config, needs_tokenizer)

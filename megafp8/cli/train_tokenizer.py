@@ -24,11 +24,15 @@ class TrainingConfig:
     sample_chars: int = flag(200_000_000, "Train on a uniform sample of about this many characters.", at_least=1)
 
 
-def main(argv: Sequence[str]) -> None:
+def make_parser() -> Parser:
     parser = Parser("megafp8 train-tokenizer", "Train a SentencePiece BPE tokenizer that keeps text exactly.")
     parser.add_section(InputConfig)
     parser.add_section(TrainingConfig)
-    values = parser.read(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    values = make_parser().read(argv)
     config = build(InputConfig, values)
     training = build(TrainingConfig, values)
     if not training.output:

@@ -118,6 +118,8 @@ class Parser(argparse.ArgumentParser):
         layout = functools.partial(argparse.HelpFormatter, max_help_position=42)
         super().__init__(prog, "%(prog)s FLAGS", description, formatter_class=layout, allow_abbrev=False)
         self.color = False  # Python 3.14 colours the help, and standard output would show the codes escaped.
+        self.sections: list[type] = []
+        self.paths: list[argparse.Action] = []  # The arguments of `add_path`.
         self._names: dict[str, str] = {}  # What a message calls each of our arguments, by its key in the values.
         self._may_be_empty: set[str] = set()
         self.repeatable: Sequence[str] = ()  # The paths and lists, by their keys, that each use of the flag adds to.
@@ -127,6 +129,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_section(self, section: type) -> None:
         """Add a dataclass's flags as one group. Only the flags given appear in the parsed namespace."""
+        self.sections.append(section)
         group = self.add_argument_group(title(section))
         hints = typing.get_type_hints(section)
         for field in flag_fields(section):
@@ -139,6 +142,7 @@ class Parser(argparse.ArgumentParser):
     def add_path(self, *names: str, **options: Any) -> None:
         """Add a path that belongs to no section, such as a positional one. The options are `add_argument`'s."""
         action = self.add_argument(*names, action=_StoreLast, type=_path, **options)
+        self.paths.append(action)
         self._names[action.dest] = names[0] if action.option_strings else str(action.metavar or names[0].upper())
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:

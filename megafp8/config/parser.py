@@ -9,7 +9,7 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -53,13 +53,12 @@ class _Unfit:
 class TrainingParser(MegatronParser):
     """`read` gives the values of the files and the command line together."""
 
-    def __init__(self, prog: str, description: str, sections: Iterable[type], without_work: WithoutWork) -> None:
+    def __init__(self, prog: str, description: str, sections: Collection[type], without_work: WithoutWork) -> None:
         super().__init__(prog, description, "train")
         self._without_work = without_work
         common = self.add_argument_group("What most runs need")
-        self._sections = [LaunchFlags, *sections]
-        self._run_fields = {field.name for section in self._sections[1:] for field in flag_fields(section)}
-        for section in self._sections:
+        self._run_fields = {field.name for section in sections for field in flag_fields(section)}
+        for section in LaunchFlags, *sections:
             self.add_section(section)
         common._group_actions += [self._option_string_actions[name] for name in COMMON.split()]
         for name, metavar in ("--config", "FILE"), ("--model", "NAME"), ("--unset", "NAME"):
@@ -227,7 +226,7 @@ class TrainingParser(MegatronParser):
             for value in values.values():
                 if isinstance(value, _Unfit):  # A file is read a key at a time, so there every value must fit.
                     self.error(value.problem)
-            for section in self._sections:
+            for section in self.sections:
                 if any(hasattr(section, name) for name in values):
                     build(section, values)  # For its limits.
         except UserError as error:
