@@ -19,9 +19,6 @@ T = TypeVar("T")
 Number = Callable[[str], Any]  # Reads one from a word.
 IDLE = "idle"  # The key, among the parsed values, of the flags that have no effect and the reasons.
 SHOWN_WORDS = 4
-# The starts of the fields whose flags were accepted before their features were built. While such a feature is off,
-# its flags still take any words, also in a file.
-LENIENT = ("muon_", "yarn_", "mscale", "moe_", "expert_tensor_parallel_size")
 
 
 def flag(
@@ -67,10 +64,6 @@ def flag(
 
 def spelling(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
-
-
-def is_lenient(flag_name: str) -> bool:
-    return flag_name.startswith(tuple(map(spelling, LENIENT)))
 
 
 def flag_fields(section: type) -> list[dataclasses.Field[Any]]:

@@ -7,9 +7,10 @@ from typing import Any
 from megafp8.config.balancing import WITHOUT_EXPERTS
 from megafp8.config.config import Config
 from megafp8.config.data import TokenizerConfig
+from megafp8.config.dormant import may_be_dormant
 from megafp8.config.expert_checks import expert_cases
 from megafp8.config.fim import FimConfig
-from megafp8.config.flags import LENIENT, build, flag_fields, spelling
+from megafp8.config.flags import build, flag_fields, spelling
 from megafp8.config.megatron import idle_line
 from megafp8.config.model import EXPERTS, IDLE_MODULES, REPLACED_BY_YARN, ROPE_SCALING, ROTARY_TYPES, YARN, ModelConfig
 from megafp8.config.muon_checks import muon_cases
@@ -57,7 +58,7 @@ def idle_among(given: Container[str], cases: Iterable[Case]) -> dict[str, str]:
 
 def idle_in_any_job(config: Config, fields: Collection[str]) -> dict[str, str]:
     """As `idle_among`, while the number of ranks, the device, a checkpoint and a Hub model are not yet known."""
-    lenient = [name for name in fields if name.startswith(LENIENT)]  # Passed over, whatever those turn on.
+    dormant = [name for name in fields if may_be_dormant(spelling(name))]  # Passed over, whatever those turn on.
     checkpoint = config.checkpoint
     if config.unread_model or checkpoint.use_checkpoint_args:
         fields = set(fields) - {field.name for field in flag_fields(ModelConfig) if field.name not in EXPERTS}
@@ -65,20 +66,8 @@ def idle_in_any_job(config: Config, fields: Collection[str]) -> dict[str, str]:
         fields = set(fields) - {*ROPE_SCALING, *YARN}  # The checkpoint may turn them on.
     parallel = config.parallel
     with_replicas = config.replace(world_size=2 * parallel.tp * parallel.cp * parallel.pp, device="cuda")
-    passed_over = dict.fromkeys(idle_among(lenient, cases(with_replicas)), "it takes no such value")
+    passed_over = dict.fromkeys(idle_among(dormant, cases(with_replicas)), "it takes no such value")
     return passed_over | idle_among(fields, cases(with_replicas))
-
-
-def dormant_fields(config: Config) -> tuple[str, ...]:
-    """The starts of the fields whose features are off, among those that older releases took without recording them."""
-    model = config.model
-    features = {
-        ("muon_",): config.optimizer.uses_muon,
-        ("yarn_", "mscale"): model.position_embedding_type == "yarn",
-        ("moe_", "expert_tensor_parallel_size"): model.num_experts,
-        ("recompute_modules",): config.compute.recompute_granularity == "selective",
-    }
-    return tuple(start for starts, is_on in features.items() if not is_on for start in starts)
 
 
 def name_idle_flags(idle: Mapping[str, str]) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from megafp8.config.flags import IDLE, Parser, is_empty, is_lenient, spelling
+from megafp8.config.dormant import may_be_dormant
+from megafp8.config.flags import IDLE, Parser, is_empty, spelling
 from megafp8.errors import UserError
 
 ROPE = "--use-rotary-position-embeddings"
@@ -85,7 +86,7 @@ class MegatronParser(Parser):
         rules = {name: rule for name in names if name not in self.defined and (rule := self._table.rule(name))}
         for name, rule in rules.items():
             if name not in self._option_string_actions:
-                syntax = _SYNTAX["N..."] if is_lenient(name) else rule.syntax
+                syntax = _SYNTAX["N..."] if may_be_dormant(name) else rule.syntax
                 self.add_argument(name, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **syntax)
         values, problems = self.read_known(words)
         idle, refused = values.pop(IDLE), {}

@@ -15,7 +15,8 @@ from decimal import Decimal
 from typing import Any
 
 from megafp8.config.documents import Entry, Value, read_entries
-from megafp8.config.flags import IDLE, build, flag_fields, is_empty, is_lenient, spelling
+from megafp8.config.dormant import may_be_dormant
+from megafp8.config.flags import IDLE, build, flag_fields, is_empty, spelling
 from megafp8.config.launch import LaunchFlags
 from megafp8.config.layers import UNSET, Values, layered
 from megafp8.config.megatron import ROPE, MegatronParser
@@ -76,13 +77,13 @@ class TrainingParser(MegatronParser):
         return self._without_unfit(layered(values, typed))
 
     def _apart_from_unfit(self, argv: Sequence[str]) -> tuple[list[str], Values]:
-        """Take out each lenient flag that is followed by words, or a number of them, that it does not take."""
+        """Take out each flag that may be dormant and is followed by words that it does not take."""
         kept: list[str] = []
         unfit: Values = {}
         starts = [at for at, word in enumerate(argv) if at == 0 or re.match(r"-[-a-z]", word)]
         for start, stop in itertools.pairwise([*starts, len(argv)]):
             name, words = argv[start].partition("=")[0], argv[start:stop]
-            if field := self._lenient_field(name):
+            if field := self._dormant_field(name):
                 try:
                     self._parsed(f"argument {name}", words)
                 except UserError as error:
@@ -92,9 +93,12 @@ class TrainingParser(MegatronParser):
             kept += words
         return kept, unfit
 
-    def _lenient_field(self, name: str) -> str | None:
+    def _dormant_field(self, name: str) -> str | None:
+        """The field of this flag, if it is one that may be dormant."""
         action = self._option_string_actions.get(name)
-        return action.dest if action and action.dest in self._run_fields and is_lenient(spelling(action.dest)) else None
+        if action and action.dest in self._run_fields and may_be_dormant(spelling(action.dest)):
+            return action.dest
+        return None
 
     def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
         """Scripts give a flag that has no work any value, such as 0 or -1. Only all the flags together tell."""
@@ -144,7 +148,7 @@ class TrainingParser(MegatronParser):
                 if theirs != own:
                     raise UserError(f"{entry.key} is set already, by {earlier.key} at {earlier.place}. Keep one.")
             except UserError as error:
-                if field := self._lenient_field(name):
+                if field := self._dormant_field(name):
                     values[field] = _Unfit(f"{entry.place}: {error}".removesuffix("."))
                     continue
                 problems.append(f"{entry.place}: {error}")
@@ -215,7 +219,7 @@ class TrainingParser(MegatronParser):
             return last is None or last.nargs == 0
         rule = self._table.rule(name)
         assert rule
-        is_of_family = name not in self._table.rules or is_lenient(name)
+        is_of_family = name not in self._table.rules or may_be_dormant(name)
         if is_of_family or (rule.refused and not rule.value):  # The table does not say what such a flag takes.
             return isinstance(value, bool) or str(value).lower() in ("no", "off")
         return not rule.value

@@ -11,8 +11,8 @@ from megafp8.checkpoint.history import Line
 from megafp8.checkpoint.interface import Checkpoint, ExtensionRecord, Progress
 from megafp8.config import Config
 from megafp8.config.config import sections
+from megafp8.config.dormant import dormant_fields
 from megafp8.config.flags import flag_fields, spelling
-from megafp8.config.idle import dormant_fields
 
 
 class Reach(enum.IntEnum):

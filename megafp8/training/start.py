@@ -12,8 +12,8 @@ from megafp8.checkpoint.manifest import stored_model
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
+from megafp8.config.dormant import dormant_fields
 from megafp8.config.flags import spelling
-from megafp8.config.idle import dormant_fields
 from megafp8.config.phases import transitions
 from megafp8.errors import UserError
 from megafp8.formats.detect import Place, chosen_tokenizer, no_tokenizer

@@ -153,6 +153,7 @@ def test_a_bad_value_is_refused_if_its_flag_may_yet_have_work(flags):
         ("--moe-router-topk", "true", "--num-experts 4"),
         ("--moe-router-topk 99", "99", "--num-experts 4"),
         ("--moe-layer-freq 1 2", "true", "--num-experts 4"),
+        ("--recompute-modules other", "other", "--recompute-activations"),
     ],
 )
 def test_a_flag_that_is_older_than_its_feature_takes_any_words_while_that_is_off(words, in_a_file, wakes_it, tmp_path):

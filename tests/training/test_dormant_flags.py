@@ -2,17 +2,11 @@
 
 import pytest
 
-from megafp8.config.flags import LENIENT
-from megafp8.config.idle import dormant_fields
 from megafp8.errors import UserError
-from tests.runs import LLAMA, assert_identical, config, stored_state, train
+from tests.runs import LLAMA, assert_identical, stored_state, train
 
 DORMANT = """--muon-momentum 0.5 --yarn-beta-fast 16 --mscale 0.7 --moe-router-topk 8 --expert-tensor-parallel-size 2
     --recompute-modules moe"""
-
-
-def test_every_lenient_flag_is_dormant_in_a_plain_run():
-    assert set(LENIENT) <= set(dormant_fields(config(LLAMA)))
 
 
 def test_a_relaunch_goes_on_exactly_though_its_checkpoint_has_no_record_of_them(corpus, tmp_path, capsys):
