@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from megafp8.config import ParallelConfig
 from megafp8.config.flags import Parser, build, flag
+from megafp8.config.idle import idle_among, name_idle_flags
 from megafp8.doctor.examination import examine_job
 from megafp8.doctor.health import Finding, examine
 from megafp8.doctor.roll_call import Absent, RollCall
@@ -32,8 +33,11 @@ def make_parser() -> Parser:
 
 
 def main(argv: Sequence[str]) -> None:
-    options = build(Options, make_parser().read(argv))
+    given = make_parser().read(argv)
+    options = build(Options, given)
     size = int(os.environ.get("WORLD_SIZE", "1"))
+    network = "distributed_backend timeout_seconds message_megabytes"
+    name_idle_flags(idle_among(given, [(size == 1, "one process has no network to check", network)]))
     failures = _check_job(options, size) if size > 1 else _show(examine(pick_device(options.device)))
     if failures:
         raise RunFailed(f"{failures} of the checks failed. They are marked FAILED in the report.")

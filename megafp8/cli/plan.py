@@ -9,8 +9,8 @@ from typing import Any
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
-from megafp8.config.flags import Parser, build, flag, flag_fields
-from megafp8.config.idle import name_idle_flags
+from megafp8.config.flags import IDLE, Parser, build, flag, flag_fields
+from megafp8.config.idle import idle_flags, name_idle_flags
 from megafp8.config.length import token_count
 from megafp8.config.limits import MAX_RANKS
 from megafp8.console import MAX_LOG_LINE_CHARS
@@ -62,10 +62,11 @@ def main(argv: Sequence[str]) -> None:
         values.pop(field.name, None)
     if own.keep_precision and not own.search:
         raise UserError("--keep-precision needs --search. Add that flag, or drop this one.")
-    if not values.keys() - {"idle"}:
+    if not values.keys() - {IDLE}:
         raise UserError("Give a run's training flags, or a model, as in --model llama2-7b. See `megafp8 plan --help`.")
     findings = _findings(own, values)
-    name_idle_flags(dict(values["idle"]))
+    # A plan may go without the tokenizer's files, and then it reads --vocab-size whatever the tokenizer's type.
+    name_idle_flags(idle_flags(findings.plan.config, values.keys() - {"vocab_size"}))
     print(json.dumps(findings.fields()) if own.json else short_lines(findings.text(), MAX_LOG_LINE_CHARS))
 
 

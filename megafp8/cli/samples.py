@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import Parser, build, flag
-from megafp8.config.idle import name_idle_flags
+from megafp8.config.idle import data_cases, idle_among, name_idle_flags
 from megafp8.config.limits import MAX_SAMPLES
 from megafp8.config.phases import phase_at, transitions
 from megafp8.console import remark
@@ -67,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
     consumed = progress.consumed if progress else {}
     state = progress.extras.get("data") if progress else None
     streams = build_streams(config, tokenizer, state, consumed, conversations)
-    name_idle_flags(dict(config.idle))
+    name_idle_flags(dict(config.idle) | idle_among(config.given, data_cases(config)))
     remark("\n".join(streams.summary()))
     if checkpoint and progress:
         remark(f"The order is that of the run in {checkpoint.path}.")

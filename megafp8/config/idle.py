@@ -27,14 +27,19 @@ Case = tuple[object, str, str]
 
 def with_idle_note(config: Config) -> Config:
     """`config` with a note of its idle flags, in place of any earlier one."""
-    idle = dict(config.idle) | idle_among(config.given, cases(config))
-    idle |= {f"--recompute-modules {name}": reason for name, reason in _idle_modules(config).items()}
+    idle = idle_flags(config, config.given)
     notes = [note for note in config.notes if not note.startswith((_IDLE, _MASK))]
     if config.data.reset_attention_mask and "--no-create-attention-mask-in-dataloader" in idle:
         notes.append(_MASK)
     if idle:
         notes.append(_IDLE + idle_line(idle.items()))
     return dataclasses.replace(config, notes=tuple(notes))
+
+
+def idle_flags(config: Config, given: Container[str]) -> dict[str, str]:
+    """Those of a checked run, with their reasons. Of the flags that a section defines, only those `given` count."""
+    modules = {f"--recompute-modules {name}": reason for name, reason in _idle_modules(config).items()}
+    return dict(config.idle) | idle_among(given, cases(config)) | modules
 
 
 def _idle_modules(config: Config) -> dict[str, str]:
@@ -77,7 +82,7 @@ def name_idle_flags(idle: Mapping[str, str]) -> None:
 
 
 def cases(config: Config) -> Iterator[Case]:
-    for part in (_model, _precision, _layout, _sharding, _optimizer, muon_cases, _data, sft_cases, _run, _log):
+    for part in (_model, _precision, _layout, _sharding, _optimizer, muon_cases, data_cases, _run, _log):
         yield from part(config)
     yield from expert_cases(config)
     yield from tokenizer_cases(config.tokenizer.tokenizer_type)
@@ -168,7 +173,7 @@ def _optimizer(config: Config) -> Iterator[Case]:
     yield rate.weight_decay_incr_style != "constant", "the decay follows its ramp", "weight_decay"
 
 
-def _data(config: Config) -> Iterator[Case]:
+def data_cases(config: Config) -> Iterator[Case]:
     data = config.data
     yield data.mock_data, "mock data is split in thirds", "split"
     yield data.dataloader_type != "cyclic", "without the cyclic loader", "no_data_sharding"
@@ -176,6 +181,7 @@ def _data(config: Config) -> Iterator[Case]:
     settings = " ".join(field.name for field in flag_fields(FimConfig) if field.name != "fim_data")
     yield not config.fim.fim_data, "without --fim-data", settings
     yield not config.fim.fim_split_sample, "without --fim-split-sample", "fim_fragment_rate"
+    yield from sft_cases(config)
 
 
 def _log(config: Config) -> Iterator[Case]:

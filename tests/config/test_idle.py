@@ -12,6 +12,9 @@ from megafp8.config.idle import cases
 from megafp8.errors import UserError
 from tests.runs import GPT, config
 
+PLAN = "plan --model gpt2 --num-layers 1"
+SAMPLES = "samples --mock-data --seq-length 4 --tokenizer-type NullTokenizer --vocab-size 9"
+
 
 def notes(*flags, ranks=2):
     return checked(checked(config(GPT, *flags).replace(world_size=ranks))).notes
@@ -210,9 +213,14 @@ def test_the_words_that_a_repeated_list_or_path_drops_are_named():
         ("generate ./a --temperature 0 --top-k 3", "--top-k (with --temperature 0)"),
         ("generate ./a --tokenizer-model b", "--tokenizer-model (with GPT2BPETokenizer)"),
         ("convert ./a b --no-tokenizer --vocab-file c", "--vocab-file (with --no-tokenizer)"),
-        ("samples --mock-data --seq-length 4 --tokenizer-type NullTokenizer --vocab-size 9 --manual-gc", "--manual-gc"),
+        (f"{SAMPLES} --manual-gc", "--manual-gc"),
         ("inspect d.idx --tensors --ckpt-step 1", "--tensors, --ckpt-step (for a dataset)"),
-        ("plan --model gpt2 --num-layers 1 --fsdp-double-buffer", "--fsdp-double-buffer (sharding works in one way"),
+        (f"{PLAN} --fsdp-double-buffer", "--fsdp-double-buffer (sharding works in one way"),
+        (f"{PLAN} --use-distributed-optimizer --vocab-size 9", "--use-distributed-optimizer (with one copy"),
+        (f"{PLAN} --recompute-activations --recompute-modules layernorm", "--recompute-modules layernorm (norms"),
+        (f"{PLAN} --moe-router-topk 3", "--moe-router-topk (without --num-experts)"),
+        (f"{SAMPLES} --fim-rate 1", "--fim-rate (without --fim-data)"),
+        ("doctor --device cpu --timeout-seconds 9", "--timeout-seconds (one process has no network"),
     ],
 )
 def test_the_other_commands_name_their_idle_flags(command, named, tmp_path, monkeypatch, capsys):
