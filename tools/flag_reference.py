@@ -86,11 +86,11 @@ def _rows(section: type) -> Iterator[tuple[str, str, str]]:
 
 
 def _others(command: str) -> Iterator[str]:
-    for refused, heading in ((False, "### Accepted without effect"), (True, "### Refused")):
+    for refused, heading, condition in (False, "### Accepted without effect", "if"), (True, "### Refused", "unless"):
         groups: dict[str, list[str]] = {}
         for name, rule in table(command).rules.items():
             if rule.refused == refused:
-                allowed = f" (unless {rule.value.replace('|', ' or ')})" if refused and rule.value else ""
+                allowed = f" ({condition} {rule.value.replace('|', ' or ')})" if rule.names_values else ""
                 groups.setdefault(rule.reason, []).append(f"`{name}`{allowed}")
         yield _table(heading, ("reason", "flags"), [(reason, ", ".join(names)) for reason, names in groups.items()])
 

@@ -25,7 +25,11 @@ class Rule:
     reason: str
     refused: bool
     explain: bool  # Whether the start-up note gives the reason.
-    value: str  # As in the table: "", "N" or "N..."; for a refused flag, the values that are accepted after all.
+    value: str  # As in the table: "", "N" or "N...", or else the values that are accepted, as in "a|b".
+
+    @property
+    def names_values(self) -> bool:
+        return self.value not in _SYNTAX
 
     def accepts(self, word: str) -> bool:
         with contextlib.suppress(ValueError):
@@ -35,9 +39,9 @@ class Rule:
     @property
     def syntax(self) -> dict[str, Any]:
         """The arguments of `add_argument` that say how many words follow the flag."""
-        if self.refused:
-            return _SYNTAX["N" if self.value else "N..."]
-        return _SYNTAX[self.value]
+        if self.names_values:
+            return _SYNTAX["N"]
+        return _SYNTAX["N..." if self.refused else self.value]
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,11 @@ class Table:
     rules: dict[str, Rule]
 
     def rule(self, name: str) -> Rule | None:
-        families = (rule for family, rule in self.rules.items() if fnmatch.fnmatchcase(name, family))
-        return self.rules.get(name) or next(families, None)
+        return self.rules.get(name) or self.family_rule(name)
+
+    def family_rule(self, name: str) -> Rule | None:
+        families = (family for family in self.rules if "*" in family and fnmatch.fnmatchcase(name, family))
+        return next((self.rules[family] for family in families), None)
 
 
 @functools.cache
@@ -94,7 +101,10 @@ class MegatronParser(Parser):
             if name not in values:
                 continue
             given = values.pop(name)
-            if not rule.refused or (rule.value and rule.accepts(given[0])):
+            is_accepted = rule.names_values and len(given) == 1 and rule.accepts(given[0])
+            if rule.names_values and not (rule.refused or is_accepted):
+                rule = self._table.family_rule(name) or rule
+            if is_accepted or not rule.refused:
                 idle[name] = rule.reason if rule.explain else ""
             else:
                 refused[f"{name} {given[0]}" if rule.value else name] = rule.reason

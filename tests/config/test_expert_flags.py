@@ -53,6 +53,14 @@ def test_with_experts_each_is_honoured_named_as_idle_or_refused(megatron):
     assert sorted(refused) == sorted(REFUSED.split())
 
 
+def test_a_jitter_of_zero_is_none(tmp_path):
+    (path := tmp_path / "run.yaml").write_text("moe-input-jitter-eps: 0.0")
+    for flags in "--moe-input-jitter-eps 0.1 --moe-input-jitter-eps 0", f"--config {path}":
+        assert "--moe-input-jitter-eps (the router's input gets no jitter)" in settled(EXPERTS, flags).notes[0]
+    with pytest.raises(UserError, match="Cannot honour --moe-input-jitter-eps"):
+        settled(EXPERTS, "--config", path, "--moe-input-jitter-eps 0.1")
+
+
 def test_a_file_s_values_are_judged_only_with_experts(tmp_path):
     (path := tmp_path / "run.yaml").write_text("moe-ffn-hidden-size: 0\nmoe-router-load-balancing-type: [other]")
     assert "--moe-ffn-hidden-size, --moe-router-load-balancing-type (without" in settled("--config", path).notes[0]

@@ -140,7 +140,7 @@ def test_an_idle_flag_takes_as_many_words_as_in_megatron(megatron):
     for name, rule in table("train").rules.items():
         if not rule.refused and name in megatron:
             kind = megatron[name]["type"]
-            assert rule.value == ("" if kind == "switch" else "N..." if "(" in kind else "N"), name
+            assert rule.syntax.get("nargs") == (None if kind == "switch" else "*" if "(" in kind else 1), name
 
 
 def test_defaults_are_megatrons(megatron):
