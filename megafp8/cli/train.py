@@ -87,7 +87,7 @@ def _rank_count(config: Config, asked: int | None, gpus: int) -> int:
     parallel = config.parallel
     if config.compute.device == "cuda" and not gpus:
         raise UserError("--device cuda was asked for, but torch sees no GPU. Try --device cpu.")
-    count = asked or gpus or parallel.tp * parallel.cp * parallel.pp
+    count = asked or gpus or parallel.copy_ranks * parallel.pp
     if count > MAX_LOCAL_RANKS:
         raise UserError(
             f"The layout takes {count:,} ranks, over the limit of {MAX_LOCAL_RANKS} on one node. Shrink it."

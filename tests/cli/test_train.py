@@ -84,6 +84,11 @@ def test_the_flags_are_checked_before_any_rank_starts(flags, cause, capsys, monk
     assert status == 2 and cause in message and os.listdir() == []
 
 
+def test_on_the_cpu_there_are_as_many_ranks_as_the_experts_need(capsys):
+    flags = "--num-experts 4 --expert-model-parallel-size 4 --micro-batch-size 2 --global-batch-size 2"
+    assert "times 4 data-parallel ranks" in ending(capsys, RUN, flags)[1][0]
+
+
 def test_there_is_a_rank_for_each_gpu_and_no_more(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     assert "times 3 data-parallel ranks" in ending(capsys, RUN, "--device auto")[1][0]
