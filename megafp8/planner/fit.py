@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from megafp8.config import Config
 from megafp8.console import warn_alone
-from megafp8.errors import RunFailed
+from megafp8.errors import RunFailed, UserError
 from megafp8.hardware import Gpu, gpu_like
 from megafp8.planner.estimate import estimate
 from megafp8.planner.host import fits_this_node, require_host_memory
@@ -45,26 +45,49 @@ def explained_if_out_of_memory(config: Config) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         if config.compute.device != "cuda":
             raise
-        _explain(config, _rank(), error)
+        try:
+            _explain(config, _rank(), error)
+        except Exception as failure:  # It must not take the place of the cause.
+            warn_alone(f"PyTorch said: {error}\nThe planner cannot say what to change: {_described(failure)}")
         raise OutOfMemory(f"Rank {_rank()} ran out of GPU memory. The report above says what to change.") from None
 
 
 def tuned_for_card(config: Config) -> Tuning:
-    """Size the weight cache, name faster flags, and warn. It plans every stage, so only rank 0 does the work."""
+    """Size the weight cache, name faster flags, and warn. It plans every stage, so only rank 0 does the work.
+
+    A mistake in the flags is refused here. Any other failure is the planner's own, and must not stop the run.
+    """
     if config.compute.device == "cpu" and _rank() == 0:
         require_host_memory(config)
     offloads = bool(config.parallel.offloaded)
     if config.compute.device != "cuda" or _rank() != 0 or (config.eval.skip_train and not offloads):
         return Tuning(config.precision.fp8_weight_cache_layers)
-    plan = plan_with_cache_fitted(config, this_card())
+    try:
+        plan = plan_with_cache_fitted(config, this_card())
+    except UserError:
+        raise
+    except Exception as error:
+        return _without_a_plan(config, error)
     host_bytes = tuple(plan.host_bytes) if offloads else ()
     if config.eval.skip_train:
         return Tuning(config.precision.fp8_weight_cache_layers, host_bytes=host_bytes)
     try:
         notes = _advise(config, plan)
-    except Exception as error:  # It tries other flags than the run's, and what fails there must not stop the run.
-        notes = [f"the planner has no advice for this run: {error}"]
+    except Exception as error:  # It tries other flags than the run's, so even a refusal is no reason to stop.
+        notes = [f"the planner has no advice for this run: {_described(error)}"]
     return Tuning(plan.config.precision.fp8_weight_cache_layers, tuple(notes), host_bytes)
+
+
+def _without_a_plan(config: Config, error: Exception) -> Tuning:
+    precision = config.precision
+    notes = [f"warning: this run's memory was not checked, since the planner failed: {_described(error)}"]
+    if precision.fp8_weight_cache and precision.fp8_weight_cache_layers is None:
+        return Tuning(0, (*notes, "so no FP8 weights are cached, unless you give --fp8-weight-cache-layers"))
+    return Tuning(precision.fp8_weight_cache_layers, tuple(notes))
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _advise(config: Config, plan: Plan) -> list[str]:
@@ -76,11 +99,15 @@ def _advise(config: Config, plan: Plan) -> list[str]:
             if _host_allows(way.option):
                 notes.append(f"faster, and it still fits: {faster_line(config, timing, way)}")
     else:
-        ways = advice_lines(config, list(filter(_host_allows, advice(plan.config, parts))))
-        warn_alone("\n".join(["This run will probably run out of GPU memory.", *memory_lines(plan), *ways]))
+        warn_alone("\n".join(["This run will probably run out of GPU memory.", *memory_lines(plan)]))
+        _say_what_fits(config, advice(plan.config, parts))
     if warning := fp8_warning(plan.config, parts):
         notes.append(f"warning: {warning}")
     return notes
+
+
+def _say_what_fits(config: Config, ways: list[Option]) -> None:
+    warn_alone("\n".join(advice_lines(config, list(filter(_host_allows, ways)))))
 
 
 def _host_allows(way: Option) -> bool:
@@ -104,7 +131,7 @@ def _explain(config: Config, rank: int, error: BaseException) -> None:
         )
         card = dataclasses.replace(card, memory_bytes=int(SHRINK * plan.needed_bytes))
     warn_alone("\n".join(lines))  # At once: the advice takes longer, and the launcher may not wait for it.
-    warn_alone("\n".join(advice_lines(config, list(filter(_host_allows, advice(config, Parts(card)))))))
+    _say_what_fits(config, advice(config, Parts(card)))
 
 
 def this_card() -> Gpu:

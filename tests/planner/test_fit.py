@@ -9,7 +9,7 @@ import torch
 import megafp8.cli
 import megafp8.training.run
 from megafp8.console import size_text
-from megafp8.errors import RunFailed
+from megafp8.errors import RunFailed, UserError
 from megafp8.parallel.launch import CONNECTIONS, connected, restore_connections
 from megafp8.planner import fit
 from megafp8.planner.fit import Tuning, explained_if_out_of_memory
@@ -120,7 +120,26 @@ def test_pretrain_checks_before_it_allocates_and_ends_without_a_traceback(card, 
 
 def test_advice_that_fails_does_not_stop_the_run(card, monkeypatch):
     monkeypatch.setattr(fit, "faster_ways", lambda *_: 1 / 0)
-    assert "no advice for this run: division by zero" in fit.tuned_for_card(settled(SMALL)).notes[0]
+    assert "no advice for this run: ZeroDivisionError" in fit.tuned_for_card(settled(SMALL)).notes[0]
+
+
+def test_nor_does_it_swallow_the_warning(card, monkeypatch, capsys):
+    card.total_memory = 10**9
+    monkeypatch.setattr(fit, "advice", lambda *_: 1 / 0)
+    fit.tuned_for_card(settled(SMALL))
+    assert "probably run out" in capsys.readouterr().err
+
+
+def test_a_plan_that_fails_stops_no_run_and_hides_no_lack_of_memory(card, monkeypatch, capsys):
+    with pytest.raises(UserError, match="--freeze"):
+        fit.tuned_for_card(settled(SMALL, "--freeze nothing"))
+    monkeypatch.setattr(fit, "plan_with_cache_fitted", lambda *_: 1 / 0)
+    for cache, layers in ("", None), ("--fp8-weight-cache", 0), ("--fp8-weight-cache --fp8-weight-cache-layers 2", 2):
+        tuning = fit.tuned_for_card(settled(SMALL, "--fp8-format e4m3", cache))
+        assert tuning.cached_layers == layers and "memory was not checked" in tuning.notes[0]
+    with pytest.raises(RunFailed, match="Rank 0 ran out"), explained_if_out_of_memory(settled(SMALL)):
+        raise torch.OutOfMemoryError(OUT_OF_MEMORY)
+    assert OUT_OF_MEMORY in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", ["", "--skip-train --eval-iters 1"])
