@@ -1,11 +1,27 @@
 """Read each step's batch while the device is still busy with the step before."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from megafp8.data.loader import Microbatch
 from megafp8.errors import UserError
+from megafp8.parallel.control import Control
 from megafp8.training.run import Run
+
+
+class UnreadableBatch(UserError):
+    """All ranks raise it together, and between steps. So the run's state is whole, and can still be saved."""
+
+
+@contextlib.contextmanager
+def agreed_reading(control: Control) -> Iterator[None]:
+    """If any rank cannot read its part of a batch in the block, all raise `UnreadableBatch`."""
+    try:
+        with control.agreed():
+            yield
+    except UserError as error:
+        raise UnreadableBatch(str(error)) from error
 
 
 class _Batch(NamedTuple):
@@ -24,7 +40,7 @@ class BatchReader:
         """All ranks call this together."""
         if self._ahead and self._ahead.start == self._run.progress.consumed_samples:
             return self._ahead.microbatches
-        with self._run.control.agreed():
+        with agreed_reading(self._run.control):
             batch = self._read()
         return batch.microbatches
 

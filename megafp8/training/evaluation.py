@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from megafp8.data.loader import Microbatch, Stream
 from megafp8.parallel import Grid
+from megafp8.training.batches import agreed_reading
 from megafp8.training.run import Run
 
 
@@ -32,7 +33,7 @@ def evaluate(run: Run, stream: Stream, interrupted: Callable[[], bool]) -> Evalu
     for position in range(start, stop, size):
         if interrupted():
             return None
-        with run.control.agreed():
+        with agreed_reading(run.control):
             microbatches = stream.microbatches(position, size, run.engine.grid.dp.rank, stop if whole_pass else None)
         batch = run.engine.evaluate(microbatches)
         tokens += batch.tokens

@@ -11,7 +11,7 @@ from megafp8.console import say
 from megafp8.engine import Outcome
 from megafp8.engine.memory import measured, measured_too
 from megafp8.errors import RunFailed
-from megafp8.training.batches import BatchReader
+from megafp8.training.batches import BatchReader, UnreadableBatch
 from megafp8.training.callbacks import Callbacks
 from megafp8.training.evaluation import evaluate
 from megafp8.training.guards.rollback import STREAK, Rollbacks
@@ -115,11 +115,15 @@ class Trainer:
         self._rollbacks.settle_folder()
         self._reporter.launch()
         self._callbacks.call("on_start")
+        first_step = run.progress.iteration
         try:
             with contextlib.closing(self._profiler):
                 finished = self._train() if trains else True
-        except RunFailed as error:
+        except (RunFailed, UnreadableBatch) as error:
             self._finish_save()  # That state was sound when it was copied.
+            has_sound_steps = run.progress.iteration > first_step and not self._non_finite_steps
+            if isinstance(error, UnreadableBatch) and has_sound_steps:
+                self._save("a batch that cannot be read")
             self._reporter.event("stop", str(error).partition(". ")[0])
             raise
         if finished and all(self._evaluate(kind, requests.all_stop, final=True) for kind in ("valid", "test")):
