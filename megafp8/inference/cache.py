@@ -2,8 +2,12 @@
 
 A sample's token number `p` has slot `p`. The prompts come padded on the right, so a short one leaves slots with the
 padding's keys. Its new tokens overwrite those one by one, and a mask hides the slots that they have not reached.
+
+A layer with a sliding window has only the `window + 1` slots that a token sees, as a ring: token `p` takes the place of
+the one that has just left the window. The keys are rotated before they are kept, so their order does not matter.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,8 +22,9 @@ SLOT_MULTIPLE = 256  # It grows by this many. A copy reads as much as one token'
 
 
 class _View(NamedTuple):
-    """What the new tokens see through one window."""
+    """Where the new tokens go, and what they see, in the layers that have one window."""
 
+    slots: Tensor  # `[batch]`.
     seen: slice  # The slots that some of them see.
     visible: Tensor | None  # `[batch, 1, 1, seen]`, or None if each sees all of those.
 
@@ -27,19 +32,25 @@ class _View(NamedTuple):
 class KvCache:
     """A `Past`. The prompts pass through first. Then `place` comes before each pass over new tokens."""
 
-    def __init__(self, architecture: ModelConfig, device: torch.device) -> None:
+    def __init__(self, architecture: ModelConfig, device: torch.device, prompt_lengths: Sequence[int]) -> None:
         self.is_empty = True
         self._architecture = architecture
         self._device = device
+        self._prompt_ends = torch.tensor(prompt_lengths, device=device).view(-1, 1) - 1
         self._kept: dict[object, Tensor] = {}  # By layer, `[2, batch, kv_heads, slots, d]`: keys, then values.
+        self._windows: dict[object, int | None] = {}  # By layer.
         self._slots = 0
         self._table = self.angles = torch.empty(0)
         self._samples = self._positions = torch.empty(0)  # Where the new tokens go.
-        self._windows = set(architecture.windows)
         self._views: dict[int | None, _View] = {}  # By window.
 
-    def start(self, layer: object, k: Tensor, v: Tensor) -> None:
+    def start(self, layer: object, k: Tensor, v: Tensor, window: int | None) -> None:
+        if window is not None and k.shape[1] > window + 1:
+            ends, slots = self._prompt_ends, torch.arange(window + 1, device=self._device)
+            latest = (ends - (ends - slots) % (window + 1)).clamp(min=0)  # Of each prompt's tokens, for each slot.
+            k, v = (each.take_along_dim(latest[:, :, None, None], dim=1) for each in (k, v))
         self._kept[layer] = torch.stack([k.transpose(1, 2), v.transpose(1, 2)])
+        self._windows[layer] = window
 
     def place(self, positions: list[int]) -> Tensor:
         """Say where each sample's new token stands. Returns that on the device."""
@@ -50,16 +61,16 @@ class KvCache:
         self._samples = torch.arange(len(positions), device=self._device)
         self._positions = torch.tensor(positions, device=self._device)
         self.angles = self._table[self._positions]
-        self._views = {window: self._view(first, last, window) for window in self._windows}
+        self._views = {window: self._view(first, last, window) for window in set(self._windows.values())}
         return self._positions
 
-    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self._kept[layer].unbind()
-        keys[self._samples, :, self._positions] = k[:, 0]
-        values[self._samples, :, self._positions] = v[:, 0]
+        slots, seen, visible = self._views[self._windows[layer]]
+        keys[self._samples, :, slots] = k[:, 0]
+        values[self._samples, :, slots] = v[:, 0]
         # The Q heads that share a K head stand where a sequence of queries would, so no key is repeated.
         queries = q.view(q.shape[0], k.shape[2], -1, q.shape[3])
-        seen, visible = self._views[window]
         out = functional.scaled_dot_product_attention(queries, keys[:, :, seen], values[:, :, seen], visible)
         return out.contiguous().view(q.shape)
 
@@ -70,15 +81,19 @@ class KvCache:
             self._kept[layer] = kept.index_select(1, chosen)
 
     def _view(self, first: int, last: int, window: int | None) -> _View:
-        seen = slice(0 if window is None else max(0, first - window), last + 1)
-        if first == last:
-            return _View(seen, None)
-        behind = self._positions.view(-1, 1, 1, 1) - torch.arange(seen.start, seen.stop, device=self._device)
-        return _View(seen, behind >= 0 if window is None else (behind >= 0) & (behind <= window))
+        used = _within(window, last + 1)
+        visible = None
+        if first + 1 < used:
+            visible = torch.arange(used, device=self._device) <= self._positions.view(-1, 1, 1, 1)
+        return _View(self._positions % used, slice(used), visible)
 
     def _grow(self, slots: int) -> None:
         self._slots = slots
         self._table = rope_table(self._architecture, range(slots), self._device)
         for layer, kept in self._kept.items():
             # Zeros, since a masked slot's value is still multiplied by its weight of 0.
-            self._kept[layer] = functional.pad(kept, (0, 0, 0, slots - kept.shape[3]))
+            self._kept[layer] = functional.pad(kept, (0, 0, 0, _within(self._windows[layer], slots) - kept.shape[3]))
+
+
+def _within(window: int | None, slots: int) -> int:
+    return slots if window is None else min(slots, window + 1)

@@ -56,8 +56,10 @@ class Decoder:
             with sdpa_kernel(_BACKENDS):
                 states = network.states(torch.tensor([sample[-1:] for sample in samples]), self._cache, positions)
             return network.logits(states)
-        self._cache = KvCache(network.architecture, network.device) if fits and network.can_cache else None
         contexts = [sample[-self._context :] for sample in samples]
+        self._cache = None
+        if fits and network.can_cache:
+            self._cache = KvCache(network.architecture, network.device, list(map(len, contexts)))
         tokens = padded(contexts)
         last = [row * tokens.shape[1] + len(context) - 1 for row, context in enumerate(contexts)]
         return network.logits(network.states(tokens, self._cache)[last])

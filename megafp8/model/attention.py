@@ -121,8 +121,8 @@ class AttentionCore:
         q, k, v = qkv.split_with_sizes(counts, 2)
         if inputs.past:
             if not inputs.past.is_empty:
-                return inputs.past.attend(self, q, k, v, self.window), _no_backward
-            inputs.past.start(self, k, v)
+                return inputs.past.attend(self, q, k, v), _no_backward
+            inputs.past.start(self, k, v, self.window)
         mask = inputs.mask._replace(window=self.window)
         if self.replacement:
             out, backward = self.replacement.attend(q, k, v, mask, inputs)

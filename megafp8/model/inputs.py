@@ -24,10 +24,10 @@ class Past(Protocol):
     def angles(self) -> Tensor:
         """RoPE's table, with a row for each sample's new token."""
 
-    def start(self, layer: object, k: Tensor, v: Tensor) -> None:
-        """Keep the prompts' keys and values, `[batch, seq, heads, d]`."""
+    def start(self, layer: object, k: Tensor, v: Tensor, window: int | None) -> None:
+        """Keep the prompts' keys and values, `[batch, seq, heads, d]`, as far as the layer's window reaches."""
 
-    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def attend(self, layer: object, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Keep the new tokens' keys and values, and attend over those in the window. Each is `[batch, 1, heads, d]`."""
 
 

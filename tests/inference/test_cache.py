@@ -88,6 +88,19 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(flags, tmp_path, monkeypatch
         assert widths == [longest] + [1] * (POSITIONS - longest) + [POSITIONS] * (longest + 1)
 
 
+@pytest.mark.parametrize("window", [0, 3, 5])
+def test_a_layer_with_a_window_keeps_only_the_keys_in_it(window, tmp_path, monkeypatch):
+    """Some prompts are shorter than the window, and some longer."""
+    model = initial_model(tmp_path, f"{LLAMA} --window-size {window},0 --window-attn-skip-freq 2")
+    decoder = Decoder(model.network(), PROMPTS["ragged"], POSITIONS)
+    for slots in 7, 8, 12:
+        decoder.logits()
+        assert [kept.shape[3] for kept in decoder._cache._kept.values()] == [window + 1, slots]
+        decoder.append([1, 2, 3])
+    for prompts in PROMPTS.values():
+        decode(model, prompts, monkeypatch)
+
+
 def test_the_cache_works_in_bf16(tmp_path, monkeypatch):
     """Each rounding is up to 4e-3, and a key in the wrong slot is off by more than 0.2."""
     decode(initial_model(tmp_path, LLAMA).to(torch.bfloat16), PROMPTS["ragged"], monkeypatch, tolerance=3e-2)
