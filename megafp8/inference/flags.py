@@ -1,6 +1,7 @@
 """The flags of `eval` and `audit`, and those that `generate` shares. Reading them needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from megafp8.config import limits
 from megafp8.config.flags import flag
@@ -78,10 +79,22 @@ class Casting:
     fp8_recipe: str = flag("tensorwise", "The others are tried too.", choices=RECIPES)
     bf16_layers: tuple[str, ...] = flag((), "Linear layers that are already kept out of FP8.", may_be_empty=True)
     fp8_activations: bool | None = flag(None, "Whether activations are saved in FP8, as is usual.", negatable=True)
+    fp8_wgrad: bool = flag(True, "Whether the weight-gradient GEMM is in FP8, as is usual.", negatable=True)
+    fp8_margin: int = flag(0, "Delayed scaling leaves 2^N of headroom.", at_least=0, below=32)
+
+    def training_fields(self) -> dict[str, Any]:
+        """As a run's `Config` has them."""
+        fields = asdict(self)
+        fields["no_fp8_wgrad"] = not fields.pop("fp8_wgrad")
+        return fields
 
     def words(self) -> list[str]:
         """As a run's command line has them."""
         words = ["--fp8-format", self.fp8_format, "--fp8-recipe", self.fp8_recipe]
+        if self.fp8_margin and self.fp8_recipe == "delayed":
+            words += ["--fp8-margin", str(self.fp8_margin)]
+        if not self.fp8_wgrad:
+            words.append("--no-fp8-wgrad")
         if self.fp8_activations is False:
             words.append("--no-fp8-activations")
         if self.bf16_layers:

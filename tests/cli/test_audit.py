@@ -86,13 +86,17 @@ def first_tokens(corpus, count=17):
     return IndexedDataset(corpus.split()[1]).tokens[:count]
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "delayed", "blockwise"])
-def test_the_figures_are_those_of_a_run_with_the_same_flags(recipe, healthy, corpus, data, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "more"),
+    [("tensorwise", ""), ("delayed", ""), ("blockwise", ""), ("delayed", "--fp8-margin 12 --no-fp8-wgrad")],
+)
+def test_the_figures_are_those_of_a_run_with_the_same_flags(recipe, more, healthy, corpus, data, tmp_path):
     def round_to_bf16(weights):  # A run breaks a tie in that rounding in another way.
         weights.update({name: weight.bfloat16().float() for name, weight in weights.items()})
 
     healthy = planted(healthy, corpus, tmp_path / "rounded", round_to_bf16)
-    found = audited(healthy, data, "--microbatches 1 --bf16-layers 2.qkv")["recipes"][recipe]
+    found = audited(healthy, data, "--microbatches 1 --bf16-layers 2.qkv", more)["recipes"][recipe]
+    assert more in " ".join(found["flags"])
     gap, errors = errors_of_a_run(healthy, corpus, " ".join(found["flags"]), first_tokens(corpus))
     assert found["loss_gap"] == pytest.approx(gap, abs=1e-9) and found["errors"] == pytest.approx(errors, rel=1e-6)
 
@@ -175,11 +179,13 @@ def test_own_errors_against_float64():
 
 
 def test_it_starts_from_the_fp8_of_the_checkpoints_run(corpus, data, tmp_path):
-    train(GPT, corpus, "--bf16 --fp8-format e4m3 --fp8-margin 1 --bf16-layers 0.down --save", tmp_path)
+    train(GPT, corpus, "--bf16 --fp8-format e4m3 --fp8-margin 1 --no-fp8-wgrad --bf16-layers 0.down --save", tmp_path)
     found = audited(tmp_path, data)
-    assert " ".join(found["flags"]) == "--fp8-format e4m3 --fp8-recipe delayed --bf16-layers 0.down"
+    expected = "--fp8-format e4m3 --fp8-recipe delayed --fp8-margin 1 --no-fp8-wgrad --bf16-layers 0.down"
+    assert " ".join(found["flags"]) == expected
+    assert all(layer["output"] > layer["weight_gradient"] == 0 for layer in found["layers"].values())
     assert "layers.0.down" not in found["layers"] and "layers.0.down" in found["errors"]
-    assert audited(tmp_path, data, "--fp8-recipe blockwise --bf16-layers")["flags"][3:] == ["blockwise"]
+    assert audited(tmp_path, data, "--fp8-recipe blockwise --fp8-wgrad --bf16-layers")["flags"][3:] == ["blockwise"]
 
 
 def test_the_outer_blocks_that_the_run_kept_in_bf16_stay_so(corpus, data, tmp_path):

@@ -31,7 +31,8 @@ class Adviser:
     def blames(self, casting: Casting) -> Mapping[str, Blame]:
         """Of the layers that it has in FP8."""
         found = self._blockwise_blames if casting.fp8_recipe == "blockwise" else self._first_blames
-        return {name: found[name] for name in self._trials.in_fp8(casting)}
+        exact = {} if casting.fp8_wgrad else {"weight_gradient": 0.0}
+        return {name: found[name]._replace(**exact) for name in self._trials.in_fp8(casting)}
 
     def blamed(self, casting: Casting) -> list[str]:
         """The layers whose own errors are more than rounding, from the worst on."""

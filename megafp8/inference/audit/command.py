@@ -118,6 +118,8 @@ def _as_trained(checkpoint: Checkpoint) -> dict[str, Any]:
         fp8_recipe=recipe,
         bf16_layers=layers,
         fp8_activations=precision.fp8_activations,
+        fp8_wgrad=not precision.no_fp8_wgrad,
+        fp8_margin=precision.fp8_margin,
     )
 
 

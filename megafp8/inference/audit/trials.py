@@ -47,12 +47,8 @@ class Trial(NamedTuple):
         return math.hypot(*self.errors.values()) / math.sqrt(len(self.errors))
 
     @property
-    def worst_layer(self) -> str:
-        return max(self.errors, key=self.errors.__getitem__)
-
-    @property
     def worst_error(self) -> float:
-        return self.errors[self.worst_layer]
+        return max(self.errors.values())
 
 
 class Trials:
@@ -140,7 +136,7 @@ class Trials:
             remark(text)
 
     def _with(self, casting: Casting) -> Config:
-        return self._config.replace(**dataclasses.asdict(casting))
+        return self._config.replace(**casting.training_fields())
 
     def _twin(self, config: Config) -> Twin:
         twin = Twin(config, self._runtime)
