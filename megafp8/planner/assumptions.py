@@ -30,9 +30,8 @@ def without_launcher(argv: Sequence[str]) -> tuple[list[str], int | None]:
     words = list(argv)
     if not words or words[0].startswith("-"):
         return words, None
-    end = next((at for at, word in enumerate(words) if word.endswith(("pretrain_gpt.py", "pretrain"))), None)
-    if "train" in words[:4] and words[words.index("train") - 1].endswith("megafp8"):
-        return words[words.index("train") + 1 :], None
+    endings = "pretrain_gpt.py", "pretrain", "megafp8 train"
+    end = next((at for at in range(len(words)) if " ".join(words[: at + 1]).endswith(endings)), None)
     if end is None:
         raise UserError(f"{words[0]!r} is no flag. Give the training flags, or the whole command with pretrain_gpt.py.")
     sizes = dict(re.findall(r"--(nnodes|nproc)(?:[-_]per[-_]node)?[ =](\S+)", " ".join(words[:end])))

@@ -155,6 +155,8 @@ def test_a_preset_has_its_models_parameters(name, published):
         ("torchrun --nproc-per-node 8 a/pretrain_gpt.py", 8),
         ("torchrun --nnodes=2:4 --nproc_per_node=4 --node_rank 1 -m megafp8.pretrain", 8),
         ("megafp8 pretrain", None),
+        ("venv/bin/megafp8 train", None),
+        ("torchrun --nnodes 2 --nproc-per-node 8 -m megafp8 train", 16),
     ],
 )
 def test_a_launcher_before_the_flags_gives_the_gpus(launcher, ranks):
