@@ -55,13 +55,13 @@ class History:
         self.flags: dict[str, Any] = {}  # Of the latest launch.
         self.events = Events()
         self.unreadable_lines = 0
+        self._may_go_back = False  # Whether a resume or a rollback has come since the last step.
 
     def add(self, row: MetricsRow) -> None:
         kind = row["kind"]
         step = row["iteration"]
+        self._follow(row)
         if kind == "train":
-            if self.train.last_step >= step:
-                self._undo_from(step)
             self.train.push(_record(row, _TRAIN_FIELDS))
             if not row.keys() <= _STANDARD_FIELDS:
                 self.added_train.add(step, _added_losses(row))
@@ -89,8 +89,17 @@ class History:
         else:
             self.events.add(name=str(row.get("event", kind)), step=step, reason=str(row.get("reason", "")))
 
+    def _follow(self, row: MetricsRow) -> None:
+        """A step that comes a second time, taken or passed over, undoes all that was recorded from that step on."""
+        event = row.get("event") if row["kind"] == "event" else None
+        if event in ("resume", "rollback"):
+            self._may_go_back = True
+        elif row["kind"] == "train" or (event == "skip" and self._may_go_back):
+            self._may_go_back = False
+            if self.train.last_step >= row["iteration"]:
+                self._undo_from(row["iteration"])
+
     def _undo_from(self, step: int) -> None:
-        """A training step that comes a second time undoes all that was recorded from that step on."""
         gap = (self.train.last_step + 0.5, *(math.nan for _ in _TRAIN_FIELDS))
         self.undone.push(gap)
         while self.train.last_step >= step:

@@ -131,6 +131,18 @@ def test_steps_that_were_taken_again_replace_the_old_ones(tmp_path):
     assert history.undone.points("lm_loss") == [(3.5, None), (3, 9), (2, 9)] and history.unreadable_lines == 1
 
 
+@pytest.mark.parametrize("cause", ["resume", "rollback"])
+def test_so_do_steps_that_are_passed_over_the_second_time(cause, tmp_path):
+    def event(name, iteration):
+        return {"kind": "event", "event": name, "iteration": iteration}
+
+    before = step(1), event("skip", 1), step(2, 9), step(3, 9)
+    after = event("skip", 2), event("skip", 3), step(4), event("skip", 4)
+    history = read_history(written(tmp_path / "m", *before, event(cause, 1), *after), "")
+    assert history.train.points("lm_loss") == [(1, 1.0), (4, 1.0)]
+    assert history.undone.points("lm_loss") == [(3.5, None), (3, 9), (2, 9)]
+
+
 def test_a_long_history_of_rollbacks_is_that_of_plain_lists(tmp_path, monkeypatch):
     """In chunks of 7 records, so that the rollbacks reach far into the file."""
     monkeypatch.setattr(series, "CHUNK_RECORDS", 7)
