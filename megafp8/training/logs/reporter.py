@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megafp8.config import Config
 from megafp8.console import say, size_text, warn
 from megafp8.engine import Outcome
 from megafp8.engine.memory import MemoryUse
 from megafp8.model.inputs import LM_LOSS
-from megafp8.model.outline import outline
+from megafp8.model.outline import frozen_names, outline
 from megafp8.optim import Rates
 from megafp8.training.evaluation import Evaluation
 from megafp8.training.logs.experts import expert_series, layer_rows
@@ -208,7 +209,7 @@ class Reporter:
         own = run.engine.optimizer.diagnostics(gradients=self._config.log_num_zeros_in_grad)
         squares, non_zero = run.engine.grid.world.all_reduce(own).wait().tolist()
         if self._config.log_num_zeros_in_grad:
-            zeros = outline(run.config.model, run.config.user_code).parameter_count - non_zero
+            zeros = _gradient_count(run.config) - non_zero
             fields.append(f"num zeros: {round(zeros)}")
             series["num-zeros"] = zeros
         if self._config.log_params_norm:
@@ -216,6 +217,13 @@ class Reporter:
             series["params-norm"] = math.sqrt(squares)
         self.metrics.scalars(series, run.progress.iteration, run.progress.consumed_samples)
         return fields
+
+
+def _gradient_count(config: Config) -> int:
+    """What does not train has no gradient, rather than one of zeros."""
+    model = outline(config.model, config.user_code)
+    untrained = {*model.frozen, *frozen_names(config)}
+    return sum(math.prod(shape) for name, shape in model.shapes.items() if name not in untrained)
 
 
 def _source_lines(sources: dict[str, float]) -> list[str]:

@@ -12,6 +12,7 @@ import pytest
 
 from megafp8.errors import UserError
 from megafp8.model.outline import flops_per_token
+from megafp8.training.logs.metrics import Metrics
 from megafp8.training.logs.pace import duration_text
 from tests.ranks import run_ranks
 from tests.runs import GPT, LLAMA, config, layout, rows, stored_state, train
@@ -51,6 +52,19 @@ def test_the_first_rank_gives_the_summary_and_the_last_the_log(corpus, tmp_path)
     assert "native" in summary["kernels"] and "corpus_text_document" in summary["data"]
     assert summary["run"] == "4 steps of 4 x 16 tokens; random weights, seed 1234"
     assert len(first.splitlines()) <= 12 and not log_lines(first) and log_lines(last) and "layout" not in last
+
+
+def test_what_does_not_train_is_not_counted_among_the_zero_gradients(corpus):
+    """With a tied embedding, every weight of a dense model has a gradient. So do experts that take every token."""
+    experts = "--num-experts 2 --moe-router-enable-expert-bias --moe-router-score-function sigmoid"
+    flags = f"--train-iters 1 --disable-bias-linear --log-num-zeros-in-grad --freeze layers.0.q.weight {experts}"
+    assert log_lines(printed(TINY, corpus, flags))[0]["num zeros"] == 0
+
+
+def test_json_gets_null_for_what_is_not_finite_also_in_a_list():
+    metrics = Metrics(config(TINY), active=False, keep_rows=True)
+    metrics.row("callback", 1, sizes=[1.0, math.nan, {"deep": math.inf}])
+    assert metrics.rows[0]["sizes"] == [1.0, None, {"deep": None}]
 
 
 def test_the_log_lines_have_the_form_of_megatrons_own(golden, corpus):
