@@ -15,7 +15,7 @@ from megafp8.planner.estimate import Estimate
 from megafp8.planner.expert_products import expert_products
 from megafp8.planner.imbalance import planned_imbalance
 from megafp8.planner.plan import Plan, margin
-from megafp8.planner.search.choices import Option, command_line, instructions
+from megafp8.planner.search.choices import Option, changes_balancing, command_line, instructions
 from megafp8.planner.search.faster import Faster
 from megafp8.planner.shapes import shape_advice
 
@@ -157,7 +157,10 @@ def advice_lines(config: Config, ways: Sequence[Option]) -> list[str]:
         if edits := instructions(config, way.changes):
             steps.append(edits)
         lines.append(f"  - {'; '.join(steps)}")
-        lines.append(f"    ({_needs(way.plan)}; an estimated {way.estimate.tokens_per_second:,.0f} tokens/s)")
+        result = f"{_needs(way.plan)}; an estimated {way.estimate.tokens_per_second:,.0f} tokens/s"
+        if changes_balancing(config, way.changes):
+            result += "; changes the numbers, through load balancing"
+        lines.append(f"    ({result})")
     return lines
 
 

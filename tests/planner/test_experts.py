@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp8.hardware import GPUS
 from megafp8.model.outline import active_parameter_count, flops_per_token, outline
+from megafp8.parallel import Traffic
 from megafp8.parallel.group import UNEVEN, Group
 from megafp8.parallel.totals import HOST_READ
 from megafp8.planner import fit, host
+from megafp8.planner.dry_run.meter import KERNEL_SECONDS, Meter
 from megafp8.planner.dry_run.step import dry_run
 from megafp8.planner.dry_run.waits import READ_SECONDS, Event, exposed_seconds
 from megafp8.planner.estimate import estimate
@@ -21,7 +23,8 @@ from megafp8.planner.imbalance import planned_imbalance
 from megafp8.planner.links import wire_seconds
 from megafp8.planner.parts import Parts
 from megafp8.planner.plan import make_plan
-from megafp8.planner.search.choices import layouts
+from megafp8.planner.report import advice_lines
+from megafp8.planner.search.choices import Option, layouts
 from megafp8.planner.shapes import shape_advice
 from tests.planner.dry_run.test_against_runs import RESIDENT, assert_shortcuts_change_nothing
 from tests.planner.plans import NARROW, SMALL, needed, planned, printed, settled
@@ -221,6 +224,20 @@ def test_the_loop_is_named_with_the_faster_flag_that_avoids_it():
 def test_a_larger_micro_batch_is_said_to_change_a_loss_that_balances_microbatches(flags, is_said):
     text = printed(MOE, "--num-layers 1 --seq-length 128 --global-batch-size 8 --gpu a100", flags)
     assert "add --micro-batch-size" in text and ("changes the numbers" in text) == is_said
+
+
+@pytest.mark.parametrize(("flags", "is_said"), [("", False), ("--moe-aux-loss-coeff 0.01", True)])
+def test_so_is_a_smaller_one_that_makes_the_run_fit(flags, is_said):
+    config = settled(MOE, "--num-layers 1 --seq-length 128", flags)
+    way = Option({"micro_batch_size": 1}, make_plan(config, GPUS["h100"]), SimpleNamespace(tokens_per_second=1))
+    assert ("changes the numbers" in advice_lines(config, [way])[-1]) == is_said
+
+
+@pytest.mark.parametrize(("operation", "kernels"), [("sort_pairs", 4), ("sinkhorn", 65), ("permute", 1)])
+def test_an_operation_takes_the_time_of_all_the_kernels_that_it_queues(operation, kernels):
+    meter = Meter(GPUS["h100"], has_fp8_gemm=True, traffic=Traffic())
+    getattr(meter.kernels, operation)()
+    assert meter.reading().device_seconds == pytest.approx(kernels * KERNEL_SECONDS) and meter.reading().launches == 1
 
 
 def test_tokens_travel_as_fp8_and_the_busiest_rank_sets_the_time():

@@ -28,6 +28,8 @@ LAUNCH_SECONDS = 25e-6  # For Python to issue one. The host runs ahead, so this 
 
 # The arguments that a kernel both reads and writes, by position.
 _UPDATED = {"adam": (0, 1, 3, 4), "rope": (0,), "loss_gradient": (0,), "add_stochastically": (1,), "norm_forward": (1,)}
+# One call from Python to these queues so many kernels on the device. See csrc/cuda/sorting.cu and routing.cu.
+_QUEUED = {"sort_pairs": 4, "sinkhorn": 65}
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class Meter:
 
         def stream(*arguments: Any) -> None:
             self._add(0, 1.0, _bytes((arguments, *(arguments[index] for index in updated))))
+            self._seconds += (_QUEUED.get(name, 1) - 1) * KERNEL_SECONDS
 
         def normalise(*arguments: Any) -> None:
             stream(*arguments)

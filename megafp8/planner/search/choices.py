@@ -60,6 +60,14 @@ def applied(config: Config, changes: Changes) -> Config | None:
         return None
 
 
+def changes_balancing(config: Config, changes: Changes) -> bool:
+    """True if they resize the microbatch, and the experts' loads are balanced or capped over each microbatch."""
+    balancing = config.balancing
+    has_loss = any(coefficient for name, coefficient in balancing.coefficients.items() if name != "seq_aux_loss")
+    by_microbatch = has_loss or balancing.uses_sinkhorn or balancing.capacity_factor is not None
+    return by_microbatch and "micro_batch_size" in changes
+
+
 def usual_fp8_format(config: Config) -> str:
     """The experts' grouped products take no E5M2."""
     return "e4m3" if config.model.num_experts else "hybrid"

@@ -10,7 +10,15 @@ from megafp8.planner.dry_run.step import grouped_sources, has_fp8_gemm
 from megafp8.planner.estimate import estimate
 from megafp8.planner.parts import NO_RECOMPUTATION, Parts
 from megafp8.planner.plan import Plan, plan_with_cache_fitted
-from megafp8.planner.search.choices import Changes, Lever, Option, applied, recomputations, usual_fp8_format
+from megafp8.planner.search.choices import (
+    Changes,
+    Lever,
+    Option,
+    applied,
+    changes_balancing,
+    recomputations,
+    usual_fp8_format,
+)
 
 LEAST_GAIN = 1.01  # A flag that gains less is not worth the mention.
 
@@ -40,12 +48,7 @@ def faster_ways(config: Config, plan: Plan, parts: Parts) -> list[Faster]:
 
 
 def _changes_numbers(config: Config, changes: Changes) -> bool:
-    balancing = config.balancing
-    has_loss = any(coefficient for name, coefficient in balancing.coefficients.items() if name != "seq_aux_loss")
-    balances_microbatches = has_loss or balancing.uses_sinkhorn or balancing.capacity_factor is not None
-    if balances_microbatches and "micro_batch_size" in changes:
-        return True
-    return "fp8_format" in changes or "fp8_recipe" in changes
+    return "fp8_format" in changes or "fp8_recipe" in changes or changes_balancing(config, changes)
 
 
 def fp8_warning(config: Config, parts: Parts) -> str | None:
