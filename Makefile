@@ -12,7 +12,9 @@ install: $(VENV)/.package
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py demo $(ARGS)
 
+# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would otherwise compile the sources again.
 test: $(VENV)/.extra-test
+	$(BIN)/python -m compileall -q megafp8 tests benchmarks tools
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.extra-lint $(VENV)/.extra-test

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -5,10 +7,26 @@ import pytest
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# With more ranks than cores, a thread that is woken often displaces one that holds a lock of gloo's, and gloo spins on
+# that lock. Under this policy, which child processes inherit, it waits its turn. Not every system has it.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 pytest.register_assert_rewrite("tests.reference", "tests.runs", "tests.engines", "tests.strict")
 
 EXCUSES = ("may not make network namespaces", "cannot download", "needs the network", "set MEGAFP8_GOLDEN")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and the tests live to the end, so the garbage collector need not visit them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -30,6 +48,13 @@ def pytest_runtest_makereport(item):
         if not excused:
             report.outcome, report.longrepr = "failed", f"must not be skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spare_repeats():
+    from tests import repeats
+
+    repeats.spare()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Run a function on several gloo ranks, started from a forkserver that has torch loaded already."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -7,6 +8,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -14,8 +16,7 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-# Operations on `meta`, and `torch.optim`, import the compiler, which would take each rank seconds.
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "megafp8.training.job", "pytest"])
+CONTEXT.set_forkserver_preload(["tests.rank_server"])
 
 
 def run_ranks(count, function, *args, timeout=240):
@@ -45,6 +46,8 @@ def run_ranks(count, function, *args, timeout=240):
 
 def start_ranks(count, folder, function, *args):
     """The running processes, for tests that signal them. `folder` is a fresh one, for the rendezvous and results."""
+    with contextlib.chdir(Path(__file__).parents[1]):  # Only from here does the server find the module to preload.
+        forkserver.ensure_running()
     processes = [
         CONTEXT.Process(target=_rank, args=(rank, count, str(folder), os.getcwd(), function, args))
         for rank in range(count)
