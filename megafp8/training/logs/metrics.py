@@ -133,6 +133,9 @@ def _wandb(config: Config, run_id: str | None) -> Any:
             allow_val_change=True,
         )
     except wandb.Error as error:
+        if run_id:  # It has worked for this run before, and an outage must not end a chain of jobs.
+            warn_alone(f"W&B did not start: {error} This launch goes on without it.")
+            return None
         raise UserError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
     # W&B drops a point whose own step goes back, which ours do after a kill or a rollback.
     run.define_metric("*", step_metric="iteration")

@@ -6,7 +6,8 @@ import json
 import math
 import re
 import sys
-from unittest.mock import create_autospec
+from types import SimpleNamespace
+from unittest.mock import Mock, create_autospec
 
 import pytest
 
@@ -186,6 +187,16 @@ def test_wandb_gets_the_same_series_in_one_run_across_restarts(corpus, tmp_path,
     for other_job in ("--save", tmp_path / "branch"), ("--save", tmp_path, "--skip-train --eval-iters 1"):
         train(TINY, corpus, "--load", tmp_path, *other_job, "--wandb-project p")
         assert wandb.init.call_args.kwargs["id"] is None
+
+
+def test_wandb_that_does_not_start_is_refused_at_first_and_stops_no_restart(tmp_path, monkeypatch, capsys):
+    away = SimpleNamespace(Error=TimeoutError, init=Mock(side_effect=TimeoutError("No answer.")))
+    monkeypatch.setitem(sys.modules, "wandb", away)
+    settings = config(TINY, "--wandb-project p --wandb-save-dir", tmp_path)
+    with pytest.raises(UserError, match="wandb login"):
+        Metrics(settings, active=True)
+    metrics = Metrics(settings, active=True, wandb_id="abc")
+    assert metrics.wandb_id == "abc" and not metrics.draws and "goes on without it" in capsys.readouterr().err
 
 
 def test_wandb_must_be_installed_to_be_asked_for(corpus, monkeypatch):
