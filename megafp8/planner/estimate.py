@@ -53,12 +53,12 @@ class Estimate:
 class _Cost(NamedTuple):
     """Of a part, a stage or a rank. Sums of these are costs too."""
 
-    compute: float  # Seconds for each microbatch.
-    traffic: float
-    update: float  # Seconds for each step.
-    exchange: float
-    resident_bytes: float
-    kept_bytes: float  # Between a microbatch's two passes.
+    compute: float = 0  # Seconds for each microbatch.
+    traffic: float = 0
+    update: float = 0  # Seconds for each step.
+    exchange: float = 0  # Of the gradients and the weights, among the data-parallel ranks.
+    resident_bytes: float = 0
+    kept_bytes: float = 0  # Between a microbatch's two passes.
 
 
 def estimate(config: Config, parts: Parts) -> Estimate:
@@ -70,7 +70,7 @@ def estimate(config: Config, parts: Parts) -> Estimate:
     by_stage = []
     for stage in stages:
         ends = 2 * send + (_ends_seconds(stage, parallel, parts.gpu) if parallel.streams else 0.0)
-        by_stage.append(_sum([_Cost(0, ends, 0, 0, 0, 0), *(costs[id(part)] for part in stage)]))
+        by_stage.append(_sum([_Cost(traffic=ends), *(costs[id(part)] for part in stage)]))
     ranks = [_sum(by_stage[rank :: parallel.pp]) for rank in range(parallel.pp)]
     busiest, virtual = max(ranks, key=lambda rank: rank.compute + rank.traffic), len(stages) // parallel.pp
     turns = [rank.compute + rank.traffic for rank in ranks]

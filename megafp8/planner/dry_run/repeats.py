@@ -50,10 +50,8 @@ class Repeating:
         self.head = stage.head
         self.most_in_flight = 0  # Microbatches between their two passes.
         self._stage, self._boundary, self._tracker, self._meter = stage, boundary, tracker, meter
-        self._parameters, self._repeated = (
-            [each for each in stage.parameters if each.trains],
-            range(TYPICAL + 1, microbatches - 1),
-        )
+        self._parameters = [each for each in stage.parameters if each.trains]
+        self._repeated = range(TYPICAL + 1, microbatches - 1)
         self._forwards = self._backwards = 0
 
     def forward(self, x: Tensor | None, inputs: Inputs, tape: Tape) -> Tensor:

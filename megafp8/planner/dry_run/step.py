@@ -83,15 +83,22 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
     audit = StepAudit(engine).taken() if config.precision.audit_interval else nullcontext()
     with engine.observed_by(shortcut), measured(engine, tracker) as memory, audit, between_kernels:
         outcome = engine.compute_gradients([blank_microbatch(config)] * taken, iteration=1)
-    cache = len(engine.model.fp8.cached_layers), cache_bytes(engine)
+    cached_bytes = cache_bytes(engine)  # Before the update empties the cache.
     with measured_too(engine, memory, MetaTracker()):
         engine.apply(outcome, 1, Rates(0.0, 0.0, 0.0))
     memory.host_bytes = offloaded_state + sum(map(_shelved_bytes, shortcut.stages))
-    parameters = sum(parameter.numel for parameter in engine.model.parameters)
-    passes = shortcut.stages[0].forward_effect, shortcut.stages[0].backward_effect
-    sizes = _saved_bytes(engine), _streamed_bytes(engine)
-    matrices = tuple(matrix.task(engine.grid) for matrix in engine.optimizer.directions.matrices)
-    return DryRun(memory, parameters, *cache, *passes, *sizes, meter.reading(), matrices)
+    return DryRun(
+        memory=memory,
+        parameters=sum(parameter.numel for parameter in engine.model.parameters),
+        cached_layers=len(engine.model.fp8.cached_layers),
+        cache_bytes=cached_bytes,
+        forward=shortcut.stages[0].forward_effect,
+        backward=shortcut.stages[0].backward_effect,
+        saved_bytes=_saved_bytes(engine),
+        streamed_bytes=_streamed_bytes(engine),
+        total=meter.reading(),
+        muon_matrices=tuple(matrix.task(engine.grid) for matrix in engine.optimizer.directions.matrices),
+    )
 
 
 def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:

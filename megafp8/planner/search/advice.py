@@ -69,7 +69,7 @@ def _last_resort(config: Config, levers: Sequence[Lever], parts: Parts) -> Optio
 
 
 def _exact_levers(config: Config) -> list[Lever]:
-    """Those that change nothing but rounding, from the dearest."""
+    """Those that change nothing but rounding, from the one that costs most speed."""
     smaller_sizes = divisors(config.batch.micro_batch_size)[:-1]
     return [
         recomputations(config),
@@ -82,7 +82,7 @@ def _exact_levers(config: Config) -> list[Lever]:
 
 
 def _with_streaming(config: Config, levers: Sequence[Lever]) -> list[Lever]:
-    """The micro-batch is the dearest here, since only its tokens hide what is streamed."""
+    """The micro-batch costs most here, since only its tokens hide what is streamed."""
     parallel = config.parallel
     sharding = SHARDINGS if parallel.has_copies and not parallel.shards_weights else []
     offloads = [each for each in OFFLOADS if parallel.offloaded < set(each["offload"])]
@@ -137,7 +137,7 @@ def _relaxed(config: Config, start: Changes, levers: Sequence[Lever], parts: Par
 
     def merged(settings: Sequence[Changes]) -> Changes:
         changes = dict(start)
-        for setting in reversed(settings):  # Where two levers set one flag, the dearer decides.
+        for setting in reversed(settings):  # Where two levers set one flag, the costlier decides.
             changes |= setting
         if not config.batch.global_batch_size and (start or "micro_batch_size" in changes):
             changes["global_batch_size"] = BatchSchedule.of(config).final_size  # Or it would change with them.
