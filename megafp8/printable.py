@@ -20,9 +20,9 @@ def short_lines(text: str, longest: int = MAX_LINE_CHARS) -> str:
     return "\n".join(_without_middle(line, longest) for line in escaped(text).split("\n"))
 
 
-def short_field(text: str) -> str:
+def short_field(text: str, longest: int = MAX_LINE_CHARS) -> str:
     """A value from a file, as one short line."""
-    return short_lines(text.replace("\n", "\\n"))
+    return short_lines(text.replace("\n", "\\n"), longest)
 
 
 def short_message(text: str) -> str:

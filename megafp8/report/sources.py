@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megafp8.printable import short_lines
+from megafp8.printable import short_field
 from megafp8.report.curves import Trend
 from megafp8.report.history import History
 
@@ -34,4 +34,4 @@ def ranked_sources(runs: Sequence[History]) -> dict[str, list[SourceLoss]]:
 
 def shown_name(name: str) -> str:
     """One short line. A path keeps its end, which tells it from its neighbours."""
-    return short_lines(name.replace("\n", "\\n"), MOST_NAME_CHARS)
+    return short_field(name, MOST_NAME_CHARS)

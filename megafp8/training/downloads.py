@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from megafp8.config import Config
 from megafp8.formats.detect import fetch_whole
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.tokenizer import huggingface
 from megafp8.tokenizer.tokenizers import fetch_from_hub
 

@@ -27,7 +27,7 @@ from megafp8.model.outline import bf16_linears, frozen_names, loss_names
 from megafp8.model.user.checks import check_user_code
 from megafp8.optim import Schedule
 from megafp8.optim.loss_scale import LossScale
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.planner.fit import explained_if_out_of_memory, tuned_for_card
 from megafp8.planner.host import require_room_to_offload
 from megafp8.sft.splits import prepare_conversations

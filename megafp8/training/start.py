@@ -18,7 +18,7 @@ from megafp8.config.phases import transitions
 from megafp8.errors import UserError
 from megafp8.formats.detect import Place, chosen_tokenizer, no_tokenizer
 from megafp8.optim import Schedule
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.sft.splits import with_chosen_template
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 from megafp8.training.downloads import fetch_checkpoint

@@ -7,6 +7,8 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+from megafp8.stdio import write_unbuffered
+
 ALWAYS = ("SIGTERM", "SIGINT", "SIGUSR1")
 SAME_PRESS_SECONDS = 2.0  # One Ctrl-C can arrive twice: from the terminal, and forwarded by a launcher.
 
@@ -43,6 +45,6 @@ class Signals:
         if number == signal.SIGINT and self._interrupted is None:
             self._interrupted = time.monotonic()
             if os.isatty(2) and os.environ.get("LOCAL_RANK", "0") == "0":
-                os.write(2, b"\nmegafp8: stopping after this step. Press Ctrl-C again to quit without saving.\n")
+                write_unbuffered("\nmegafp8: stopping after this step. Press Ctrl-C again to quit without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - (self._interrupted or 0) > SAME_PRESS_SECONDS:
             raise KeyboardInterrupt

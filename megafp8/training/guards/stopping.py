@@ -12,7 +12,7 @@ from typing import NamedTuple
 from megafp8.config import Config
 from megafp8.errors import UserError
 from megafp8.files import write_synced
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.training.guards.signals import Signals
 
 

@@ -99,7 +99,8 @@ def _attention(model: ModelConfig) -> str:
 def _frozen(config: Config) -> list[str]:
     model, names = outline(config.model, config.user_code), frozen_names(config)
     count = sum(math.prod(model.shapes[name]) for name in names)
-    return [f"{count:,} parameters in {len(names):,} tensors, {count / model.parameter_count:.1%}"] if names else []
+    tensors = f"{len(names):,} {'tensor' if len(names) == 1 else 'tensors'}"
+    return [f"{count:,} parameters in {tensors}, {count / model.parameter_count:.1%}"] if names else []
 
 
 def _extension(run: Run) -> list[str]:
