@@ -220,10 +220,9 @@ class BlockBuilder:
 
     def _linear(self, name: str, weight: Parameter | Stack, bias: Parameter | Stack | None, column: bool) -> Linear:
         full_name = f"layers.{self._layer}.{name}"
-        in_fp8 = full_name in self._fp8.linears
         if isinstance(weight, Parameter):
-            weight.in_fp8_gemm = in_fp8
-        fp8_wgrad = not (in_fp8 and self._config.precision.no_fp8_wgrad)
+            weight.in_fp8_gemm = full_name in self._fp8.linears
+        fp8_wgrad = not self._config.precision.no_fp8_wgrad
         recipe, overlaps = self._fp8.recipe(self._layer, name), self._config.parallel.overlaps_tp
         linear = self.linears[full_name] = Linear(weight, bias, column, recipe, self._runtime, fp8_wgrad, overlaps)
         return linear

@@ -11,8 +11,9 @@ from torch import Tensor
 from megafp8.fp8 import Amaxes, Recipe, Source
 from megafp8.fp8.gemm import Matrix, multiply
 from megafp8.fp8.recipes import Role
-from megafp8.kernels import Fp8Tensor, Kernels, Sink
-from megafp8.model.freezing import Stack, parts_of, trained_rows
+from megafp8.kernels import Fp8Tensor, Kernels
+from megafp8.model.freezing import Stack, trained_rows
+from megafp8.model.linear_base import LinearBase
 from megafp8.model.operands import GatheredCast, GatheredOriginal, GradientInRounds, InputInRounds, Operand
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Runtime
@@ -37,11 +38,8 @@ def add_bias_gradient(bias: Parameter | Stack, grad: Tensor, kernels: Kernels) -
         bias.grad_ready()
 
 
-class Linear:
-    """Column-parallel: the outputs are split over the ranks. Row-parallel: the inputs are, and the results summed.
-
-    It keeps nothing between its passes. The caller forms the input again, and hands back the amax of its cast.
-    """
+class Linear(LinearBase):
+    """Column-parallel: the outputs are split over the ranks. Row-parallel: the inputs are, and the results summed."""
 
     def __init__(
         self,
@@ -54,17 +52,10 @@ class Linear:
         overlaps: bool = False,
     ) -> None:
         """Only a column-parallel layer takes a `bias`; a row-parallel one's is added with the residual."""
-        self.weight = weight
-        self.bias = bias
+        super().__init__(weight, bias, recipe, runtime, fp8_wgrad)
         self.column = column
-        self.recipe = recipe
         self.overlaps = overlaps
-        self.kernels = runtime.kernels
-        self.grid = runtime.grid
-        self.parameters = [*parts_of(weight), *parts_of(bias)]
-        self._weight_recipe = recipe if fp8_wgrad else Recipe()
         self._input_group, self._output_group = (self.grid.sp, SOLO) if column else (SOLO, self.grid.sp)
-        self._like = torch.empty(0, dtype=runtime.dtype, device=runtime.device)
 
     def forward(self, source: Source, amaxes: Amaxes, amax: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The output, and the amax of the input's cast. Given that amax, it repeats an earlier call exactly."""
@@ -88,21 +79,14 @@ class Linear:
         if not self.weight.trains:
             return Operand(rows=None, columns=None)
         return self._operand(
-            self._weight_recipe, "input again", source, amax, self._input_group, rows=False, columns=True
+            self._wgrad_recipe, "input again", source, amax, self._input_group, rows=False, columns=True
         )
-
-    def room_for_input(self, like: Tensor, amax: Tensor | None) -> tuple[Sink, Operand]:
-        """The same in a row-parallel layer, for a kernel that writes it in passing. `like` has its shape and type."""
-        if not self.weight.trains:
-            return Sink(), Operand(rows=None, columns=None)
-        sink, columns = self._weight_recipe.room_for_columns(like.shape, like, amax)
-        return sink, Operand(rows=None, columns=columns)
 
     def backward(self, grad: Source, amaxes: Amaxes) -> "BackwardPass":
         """Cast the output's gradient and start to gather it. The two products are left for the caller to place."""
         group, recipe = self._output_group, self.recipe
         trains, sums_columns = self.weight.trains, bool(self.bias and self.bias.trains)
-        shared = self._weight_recipe is recipe or not trains
+        shared = self._has_one_recipe
         if sums_columns or not shared:
             grad.keeps = True
         amax, weight = self._amax_and_weight("gradient", grad, group, amaxes)
@@ -117,7 +101,7 @@ class Linear:
         columns = (
             rows
             if shared
-            else self._operand(self._weight_recipe, "gradient", grad, None, group, rows=False, columns=True)
+            else self._operand(self._wgrad_recipe, "gradient", grad, None, group, rows=False, columns=True)
         )
         if self.bias and sums_columns:
             add_bias_gradient(self.bias, grad.stored(), self.kernels)

@@ -14,9 +14,10 @@ from megafp8.fp8.gemm import ALIGNMENT, Matrix, multiply
 from megafp8.fp8.grouped_gemm import add_or_copy, multiply_columns, multiply_rows
 from megafp8.fp8.recipes import Blockwise, Role
 from megafp8.fp8.stacked import stacked_weight
-from megafp8.kernels import GROUP, Fp8Tensor, Sink
+from megafp8.kernels import GROUP, Fp8Tensor
 from megafp8.model.experts.runs import Runs
-from megafp8.model.freezing import Stack, parts_of, trained_rows
+from megafp8.model.freezing import Stack, trained_rows
+from megafp8.model.linear_base import LinearBase
 from megafp8.model.operands import Operand
 from megafp8.model.parameter import Parameter
 from megafp8.model.runtime import Runtime
@@ -24,11 +25,8 @@ from megafp8.model.runtime import Runtime
 Rows = Source | Fp8Tensor  # A matrix to be cast, or what the layer's recipe has made of it, if that has `one_scale`.
 
 
-class GroupedLinear:
-    """It keeps nothing between its passes. The caller forms the input again, and hands back the amax of its cast.
-
-    The rows that pad a run must be zero in a gradient, and finite in an input.
-    """
+class GroupedLinear(LinearBase):
+    """The rows that pad a run must be zero in a gradient, and finite in an input."""
 
     def __init__(
         self,
@@ -37,20 +35,13 @@ class GroupedLinear:
         experts: int,
         recipe: Recipe,
         runtime: Runtime,
-        fp8_wgrad: bool = True,
-        owns_bias: bool = True,
+        fp8_wgrad: bool,
+        owns_bias: bool,
     ) -> None:
         """`weight` is `[experts * out, in]`. Of the ranks whose outputs are terms of one sum, only one `owns_bias`."""
-        self.weight = weight
-        self.bias = bias
+        super().__init__(weight, bias, recipe, runtime, fp8_wgrad)
         self.experts = experts
-        self.recipe = recipe
-        self.kernels = runtime.kernels
-        self.grid = runtime.grid
-        self.parameters = [*parts_of(weight), *parts_of(bias)]
-        self._weight_recipe = recipe if fp8_wgrad else Recipe()
         self._owns_bias = owns_bias
-        self._like = torch.empty(0, dtype=runtime.dtype, device=runtime.device)
 
     @property
     def alignment(self) -> int:
@@ -62,19 +53,17 @@ class GroupedLinear:
     @property
     def takes_cast_input_again(self) -> bool:
         """True if FP8 rows will do for `input_again`. For `forward` they do whenever the recipe has `one_scale`."""
-        return self.recipe.one_scale and (self._weight_recipe is self.recipe or not self.weight.trains)
+        return self.recipe.one_scale and self._has_one_recipe
 
     @property
     def takes_cast_gradient(self) -> bool:
         """True if FP8 rows will do for `backward`. A bias's gradient is summed from the original."""
         return self.takes_cast_input_again and not (self.bias and self.bias.trains)
 
-    def forward(self, x: Rows, runs: Runs, amaxes: Amaxes, amax: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The output, and the amax of the input's cast. Given that amax, it repeats an earlier call exactly."""
-        role: Role = "input" if amax is None else "input again"
-        if amax is None and isinstance(x, Source):
-            amax = self.recipe.amax(role, x, amaxes)
-        rows = _operand(self.recipe, role, x, amax, rows=True, columns=False).rows()
+    def forward(self, x: Rows, runs: Runs, amaxes: Amaxes) -> tuple[Tensor, Tensor | None]:
+        """The output, and the amax of the input's cast if that was made here."""
+        amax = self.recipe.amax("input", x, amaxes) if isinstance(x, Source) else None
+        rows = _operand(self.recipe, "input", x, amax, rows=True, columns=False).rows()
         out = multiply_rows(self.kernels, rows, self._weight(transposed=False), runs, self._like, fast=True)
         if self.bias:
             biases = self.bias.read().view(self.experts, -1)
@@ -86,19 +75,11 @@ class GroupedLinear:
         """The input as the weight gradient takes it."""
         if not self.weight.trains:
             return Operand(rows=None, columns=None)
-        return _operand(self._weight_recipe, "input again", x, amax, rows=False, columns=True)
-
-    def room_for_input(self, like: Tensor, amax: Tensor | None) -> tuple[Sink, Operand]:
-        """The same, for a kernel that writes it in passing. `like` has its shape and type."""
-        if not self.weight.trains:
-            return Sink(), Operand(rows=None, columns=None)
-        sink, columns = self._weight_recipe.room_for_columns(like.shape, like, amax)
-        return sink, Operand(rows=None, columns=columns)
+        return _operand(self._wgrad_recipe, "input again", x, amax, rows=False, columns=True)
 
     def backward(self, grad: Rows, runs: Runs, amaxes: Amaxes) -> "GroupedBackwardPass":
         """Cast the output's gradient, and add the bias's. The two products are left for the caller to place."""
-        recipe, trains = self.recipe, self.weight.trains
-        shared = self._weight_recipe is recipe or not trains
+        recipe, trains, shared = self.recipe, self.weight.trains, self._has_one_recipe
         bias = self.bias if self.bias and self.bias.trains else None
         amax = None
         if isinstance(grad, Source):
@@ -106,7 +87,7 @@ class GroupedLinear:
             amax = recipe.amax("gradient", grad, amaxes)
         rows = columns = _operand(recipe, "gradient", grad, amax, rows=True, columns=shared and trains)
         if not shared:
-            columns = _operand(self._weight_recipe, "gradient", grad, None, rows=False, columns=True)
+            columns = _operand(self._wgrad_recipe, "gradient", grad, None, rows=False, columns=True)
         if bias:
             assert isinstance(grad, Source)
             self._add_bias_gradient(bias, grad.stored(), runs)

@@ -12,7 +12,7 @@ from megafp8.fp8 import Fp8State
 from megafp8.model.experts.grouped import GroupedLinear
 from megafp8.model.freezing import Stack, is_frozen
 from megafp8.model.init import matrix_init
-from megafp8.model.linear_names import mlp_inputs
+from megafp8.model.linear_names import ROUTED, mlp_inputs, within_block
 from megafp8.model.parameter import Init, Kind, Parameter, replicated, split
 from megafp8.model.runtime import Runtime
 from megafp8.parallel import Piece
@@ -20,11 +20,9 @@ from megafp8.parallel import Piece
 Share = Callable[[str], Piece]  # This rank's share of the logical tensor that has this name.
 
 
-def expert_linears(
-    layer: int, config: Config, runtime: Runtime, fp8: Fp8State, within_block: str = "experts"
-) -> dict[str, GroupedLinear]:
+def expert_linears(layer: int, config: Config, runtime: Runtime, fp8: Fp8State) -> dict[str, GroupedLinear]:
     """`mlp_in` and `down` of block number `layer`, by their full names. ETP splits them as TP does a dense MLP."""
-    model, grid, prefix = config.model, runtime.grid, f"layers.{layer}.{within_block}"
+    model, grid, prefix = config.model, runtime.grid, f"layers.{layer}.{ROUTED.name}"
     hidden, width, etp = model.hidden_size, model.expert_ffn_size, grid.etp
     assert model.num_experts
     count = model.num_experts // grid.ep.size
@@ -44,8 +42,7 @@ def expert_linears(
     ) -> GroupedLinear:
         weight = stacked(name, parts, "weight", weights, init)
         bias = None if model.disable_bias_linear else stacked(name, parts, "bias", biases, Init())
-        recipe = fp8.recipe(layer, f"{within_block}.{name}")
-        fp8_wgrad = not (f"{prefix}.{name}" in fp8.linears and config.precision.no_fp8_wgrad)
+        recipe, fp8_wgrad = fp8.recipe(layer, within_block(ROUTED, name)), not config.precision.no_fp8_wgrad
         return GroupedLinear(weight, bias, count, recipe, runtime, fp8_wgrad, owns_bias)
 
     inner = mlp_inputs(model)
