@@ -81,7 +81,7 @@ class ExpertLayer:
         source.keeps = True  # So the pass that measures it also stores it.
         saved.first_amax = self.first.recipe.amax("input", source, amaxes)
         saved.x, normed = saved_x or x, source.stored()
-        saved.routing = self.router.forward(normed, inputs, recorded, replay)
+        saved.routing = self.router.forward(normed, inputs, recorded)
         branch = self._mixture(normed, saved, recorded, compress)
         if tape is not None:
             inputs.guide.note_saved(*tensors_of(saved.x))

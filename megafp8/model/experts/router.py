@@ -91,10 +91,10 @@ class Router:
         has_sums = self.expert_bias is not None or self._kept_groups < self._groups
         self._by_scores = has_sums and not (is_softmax and self._normalised)
 
-    def forward(self, x: Tensor, inputs: Inputs, recorded: bool, replay: bool) -> Routing:
+    def forward(self, x: Tensor, inputs: Inputs, recorded: bool) -> Routing:
         """Route the normalised `[own tokens, hidden]`. Only a pass that is `recorded` has a backward pass.
 
-        A `replay` is a pass like any other: this changes no state, and the backward pass does all the counting.
+        A recomputation may repeat it: it changes no state, and the backward pass does all the counting.
         """
         logits = x.new_empty((len(x), self._experts), dtype=torch.float32)
         multiply(self._kernels, x, self.weight.read(), logits, self.bias.read().float() if self.bias else None, False)

@@ -70,8 +70,8 @@ def assert_step_follows_the_equations(flags, tolerance=1e-5, **where):
     ledger = Ledger(settings, ["router"], runtime.grid, device, (MICROBATCHES, BATCH, LENGTH), loss_scale)
     x_grad, weights = (loss_scale * earlier).to(device, runtime.dtype), []
     for index, own in enumerate(x.to(device)):
-        unrecorded = router.forward(own, inputs_of(ledger), recorded=False, replay=False)
-        routing = router.forward(own, inputs_of(ledger), recorded=True, replay=True)
+        unrecorded = router.forward(own, inputs_of(ledger), recorded=False)
+        routing = router.forward(own, inputs_of(ledger), recorded=True)
         assert torch.equal(unrecorded.chosen, routing.chosen) and torch.equal(unrecorded.weights, routing.weights)
         weights.append(dense(routing))
         upstream = worth[index].to(device).gather(1, routing.chosen.long().clamp(min=0))
@@ -113,8 +113,8 @@ def test_outside_training_sinkhorn_s_model_routes_without_its_flag(topk):
     x = torch.randn(BATCH * LENGTH, HIDDEN, generator=torch.Generator().manual_seed(2))
     wanted, _ = routed(settings, x @ trained.weight.data.T + trained.bias.data, training=False)
     for router in trained, alone:
-        torch.testing.assert_close(dense(router.forward(x, inputs_of(training=False), False, False)), wanted)
-    assert not torch.equal(dense(trained.forward(x, inputs_of(), False, False)) > 0, wanted > 0)
+        torch.testing.assert_close(dense(router.forward(x, inputs_of(training=False), recorded=False)), wanted)
+    assert not torch.equal(dense(trained.forward(x, inputs_of(), recorded=False)) > 0, wanted > 0)
 
 
 @pytest.mark.parametrize("mode", ["reference", "auto"])
@@ -124,7 +124,7 @@ def test_a_logit_whose_exponential_overflows_does_not_upset_sinkhorn(mode):
     x[0] *= 100
     logits = x.double() @ router.weight.data.double().T
     assert logits.float().exp().isinf().any()
-    chosen = router.forward(x, inputs_of(), False, False).chosen
+    chosen = router.forward(x, inputs_of(), recorded=False).chosen
     _, taken = routed(settings, logits)
     assert torch.equal(torch.zeros_like(taken).scatter_(1, chosen.long(), 1), taken)
 
@@ -136,9 +136,9 @@ def test_ties_go_to_the_first_and_no_logit_gives_an_index_out_of_range(flags):
     if router.expert_bias:
         router.expert_bias.data.zero_()
     x = torch.zeros(BATCH * LENGTH, HIDDEN)
-    assert (router.forward(x, inputs_of(), False, False).chosen == torch.arange(k)).all()
+    assert (router.forward(x, inputs_of(), recorded=False).chosen == torch.arange(k)).all()
     x[0, 0], x[1, 0], x[2, :2], x[3, 0] = torch.nan, torch.inf, -torch.inf, 3e38
-    routing = router.forward(x, inputs_of(), False, False)
+    routing = router.forward(x, inputs_of(), recorded=False)
     assert all(len(set(row)) == k and set(row) <= set(range(EXPERTS)) for row in routing.chosen.tolist())
     assert routing.weights[0].isnan().all()  # So that the step is skipped.
 
