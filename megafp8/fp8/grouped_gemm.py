@@ -5,7 +5,7 @@ But it must know the runs on the host, and its launches grow with their number.
 """
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from torch import Tensor
 from megafp8.fp8.gemm import ALIGNMENT, Matrix, multiply
 from megafp8.kernels import E4M3, Fp8Tensor, Kernels
 from megafp8.kernels.definitions.grouped import MAX_GROUPS
-
-Operands = Literal["plain", "e4m3", "e5m2", "blocks"]  # Not cast; with one scale each; or with a scale a block.
 
 
 class Groups(Protocol):
@@ -78,16 +76,19 @@ def add_or_copy(product: Tensor, out: Tensor, accumulate: bool) -> None:
 
 
 def loop_reason(
-    kernels: Kernels, operation: str, operands: Operands, dtype: torch.dtype, count: int, sizes: Sequence[int]
+    kernels: Kernels, operation: str, a: Matrix, dtype: torch.dtype, count: int, sizes: Sequence[int]
 ) -> str | None:
-    """Why a product of `count` matrices takes the loop, and what would avoid that. None if it takes one launch."""
+    """Why a product of `count` matrices takes the loop, and what would avoid that. None if it takes one launch.
+
+    `a` is the input or the gradient, of which only the form counts. `sizes` must be multiples of 16.
+    """
     if dtype != torch.bfloat16:
         return "grouped kernels need --bf16, and a Hopper card"
-    if (operation if operands == "plain" else f"{operation}_fp8") not in kernels.sources:
+    if (operation if isinstance(a, Tensor) else f"{operation}_fp8") not in kernels.sources:
         return "no grouped kernel is in use: they need a Hopper card, or in BF16 a B200, and --kernels auto or native"
-    if operands == "blocks":
+    if isinstance(a, Fp8Tensor) and a.block_rows:
         return "grouped kernels take no block scales; --fp8-recipe tensorwise with --fp8-format e4m3 avoids that"
-    if operands == "e5m2":
+    if isinstance(a, Fp8Tensor) and a.data.dtype != E4M3:
         return "grouped kernels take no E5M2; --fp8-format e4m3 avoids that"
     if count > MAX_GROUPS:
         return f"grouped kernels take at most {MAX_GROUPS:,} experts; raise --expert-model-parallel-size"
@@ -99,8 +100,5 @@ def loop_reason(
 def _in_one_launch(
     kernels: Kernels, operation: str, a: Matrix, runs: Groups, dtype: torch.dtype, sizes: Sequence[int]
 ) -> bool:
-    """`a` is the input or the gradient, whose form decides. `sizes` are those of one expert's matrix."""
-    operands: Operands = "plain"
-    if isinstance(a, Fp8Tensor):
-        operands = "blocks" if a.block_rows else "e4m3" if a.data.dtype == E4M3 else "e5m2"
-    return not loop_reason(kernels, operation, operands, dtype, len(runs.ends), (*sizes, runs.alignment))
+    """`sizes` are those of one expert's matrix."""
+    return not loop_reason(kernels, operation, a, dtype, len(runs.ends), (*sizes, runs.alignment))

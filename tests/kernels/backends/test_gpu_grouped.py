@@ -91,6 +91,12 @@ def test_the_layer_is_right_either_way_and_the_summary_says_which(flags, width, 
     assert all(advice in line for line in lines if LOOP in line)
 
 
+@pytest.mark.parametrize(("kept", "loops"), [("experts", False), (r"0\.experts experts\.mlp_in", True)])
+def test_the_summary_tells_of_a_loop_only_while_bf16_layers_leaves_some_experts_in_fp8(kept, loops):
+    config = runs.config(MODEL, 80, "--bf16 --fp8-format hybrid --fp8-recipe delayed --bf16-layers", kept)
+    assert any(LOOP in line for line in expert_products(config.replace(device="cuda"), on(cards.HOPPER))) == loops
+
+
 @pytest.mark.parametrize("flags", ["", RECIPES["e4m3"], f"{RECIPES['e4m3']} --fp8-weight-cache"])
 def test_launches_do_not_grow_with_the_experts_and_the_runs_stay_on_the_device(flags, monkeypatch):
     monkeypatch.setattr(Runs, "spans", lambda _: pytest.fail("the runs were read"))
