@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 
 def examine(device: torch.device) -> list[Finding]:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # The findings say the same.
-        kernels = Kernels.select(device, "auto", experts=True)
+        kernels = Kernels.select(device, "auto")
         return [*_installation(device), *_kernels(kernels), *_attention(device, kernels)]
 
 

@@ -119,12 +119,13 @@ class Kernels:
         agree: Agree | None = None,
         norm_backend: str = "native",
         dtype: torch.dtype | None = None,
-        experts: bool = False,
+        experts: bool = True,
     ) -> "Kernels":
         """The table for `device` under `--kernels MODE`. `agree` gathers a value from every rank.
 
-        Given the run's `dtype`, a kernel is not rejected for failing in a type that the run does not use. Only for
-        `experts` are their operations checked and given kernels, so no other run pays for them or fails by them.
+        Given the run's `dtype`, a kernel is not rejected for failing in a type that the run does not use. A dense model
+        turns `experts` off. Their operations then stay on the definitions, so it neither pays for their check nor fails
+        by it.
         """
         if device.type == "meta":
             table = cls.of(lambda definition: lambda *arguments: None, device, "none")

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 def figures(x, cast, may_saturate=True):
     sums = statistics.Statistics()
-    sums.begin(["layer", "another"], Kernels.select(CPU, "auto"), CPU)
+    sums.begin(["layer", "another"], Kernels.select(CPU, "auto", experts=False), CPU)
     sums.record("layer", "input", x, cast, may_saturate)
     (row,) = sums.collect(SOLO)
     assert not sums.active

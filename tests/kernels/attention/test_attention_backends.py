@@ -216,7 +216,7 @@ def test_a_cpu_takes_the_native_kernel_unless_it_fails_its_check(monkeypatch):
     def without_the_window(call):
         kernel((*call[:3], call[1], *call[4:]))
 
-    kernels = Kernels.select(CPU, "native")
+    kernels = Kernels.select(CPU, "native", experts=False)
     kernel = selection.cpu_attention(kernels.workspace)
     assert (name(), name("--attention-backend unfused")) == ("native", "blocked PyTorch")
     monkeypatch.setattr(selection, "cpu_attention", lambda workspace: without_the_window)

@@ -49,7 +49,7 @@ def amax_of_three(kernels):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def test_every_operation_passes_its_check_on_this_device(device):
-    kernels = Kernels.select(torch.device(device), "native", experts=True)
+    kernels = Kernels.select(torch.device(device), "native")
     assert kernels.summary.startswith("native (")
     assert [each for each in kernels.checks if each.problem] == []
     lacking = set() if kernels.has_fp8_gemm else {"gemm_fp8", BLOCKS}
@@ -60,9 +60,9 @@ def test_a_dense_run_neither_checks_the_experts_kernels_nor_fails_by_them(monkey
     backend = backend_named(ON_CPU[0])
     broken = [offer._replace(kernel=lambda *arguments: None) for offer in backend.offers if offer.operation in EXPERTS]
     monkeypatch.setattr(discovery, "find", lambda *_: backend._replace(offers=[*only(backend, "amax").offers, *broken]))
-    assert [each.operation for each in Kernels.select(CPU, "native").checks] == ["amax"]
+    assert [each.operation for each in Kernels.select(CPU, "native", experts=False).checks] == ["amax"]
     with pytest.raises(UserError, match=r"route \(native\).*sort_pairs \(native\).*amax_stacked \(native\)"):
-        Kernels.select(CPU, "native", experts=True)
+        Kernels.select(CPU, "native")
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

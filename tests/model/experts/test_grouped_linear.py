@@ -11,7 +11,7 @@ from tests.model.experts.grouped_checks import COUNTS, CPU, RECIPES, assert_matc
 
 @pytest.fixture(scope="module")
 def kernels():
-    return Kernels.select(CPU, "native", dtype=torch.bfloat16, experts=True)
+    return Kernels.select(CPU, "native", dtype=torch.bfloat16)
 
 
 def test_fp32_products_and_biases(kernels):

@@ -21,7 +21,7 @@ def device():
 
 @pytest.fixture(scope="module")
 def kernels(device):
-    return Kernels.select(device, "auto", dtype=BF16, experts=True)
+    return Kernels.select(device, "auto", dtype=BF16)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ ROUTINGS = [
 
 def make_router(flags, device=CPU, dtype=torch.float32, mode="reference"):
     settings = checked(config(GPT, f"--num-experts {EXPERTS}", flags).replace(world_size=1))
-    runtime = Runtime(device, dtype, Kernels.select(device, mode, dtype=dtype, experts=True), DryAttention())
+    runtime = Runtime(device, dtype, Kernels.select(device, mode, dtype=dtype), DryAttention())
     router, generator = Router("", settings, runtime), torch.Generator().manual_seed(0)
     for parameter in router.parameters:
         parameter.data = (0.2 * torch.randn(parameter.shape, generator=generator)).to(device, parameter.type_in(dtype))
