@@ -9,7 +9,7 @@ from megafp8.model import GPT, Runtime
 from megafp8.model.experts.ledger import Balance, Ledger, columns_of
 from megafp8.model.experts.router import EXPERT_BIAS
 from megafp8.model.freezing import is_frozen
-from megafp8.parallel.totals import to_device
+from megafp8.parallel.copies import to_device
 
 
 class Routers:

@@ -22,7 +22,7 @@ from megafp8.model.outline import loss_names
 from megafp8.optim import Optimizer, Rates
 from megafp8.optim.rule import SegmentUpdate
 from megafp8.parallel import Totals
-from megafp8.parallel.totals import to_device
+from megafp8.parallel.copies import to_device
 from megafp8.pipeline import Pipeline
 
 # The totals besides the losses. A space keeps each of these, and each vote, apart from any name that a loss may have.

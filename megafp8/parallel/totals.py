@@ -1,15 +1,13 @@
 """Named sums that all ranks share through a step's one reduction, and its one read of the device. And maxima."""
 
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megafp8.parallel.group import Group, Pending, Traffic
-
-HOST_READ = "host", "read"  # The route by which a dry run knows a copy that the host itself waits for.
+from megafp8.parallel.copies import to_device
+from megafp8.parallel.group import Group
 
 
 class Totals:
@@ -66,19 +64,3 @@ class Maxima:
 
 def _on_host(vector: Tensor) -> list[float]:
     return [0.0] * len(vector) if vector.is_meta else vector.tolist()
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy that the host does not wait for."""
-    host = torch.from_numpy(array)
-    # From pinned memory the copy joins the stream; from any other it would wait for the stream to empty.
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True, copy=True)
-
-
-def to_host(x: Tensor, traffic: Traffic) -> Pending:
-    """A copy whose `wait` holds the host until a GPU has made it, but not for the work that is queued after it."""
-    if not x.is_cuda:
-        return Pending(x, [SimpleNamespace(wait=traffic.observe(HOST_READ, x.nbytes))] if traffic.observe else [])
-    host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
-    copied = torch.cuda.current_stream(x.device).record_event()
-    return Pending(host, [SimpleNamespace(wait=copied.synchronize)], traffic=traffic)

@@ -15,8 +15,8 @@ from megafp8.model.block import block_specs
 from megafp8.model.linear_names import fp8_linears
 from megafp8.model.outline import bf16_linears, frozen_names, outline
 from megafp8.model.twin import reference_config
+from megafp8.parallel.copies import HOST_READ
 from megafp8.parallel.host import TO_CARD, TO_HOST
-from megafp8.parallel.totals import HOST_READ
 from megafp8.pipeline.schedules import rank_order
 from megafp8.planner.dry_run.repeats import Effect
 from megafp8.planner.dry_run.step import ROUNDS, boundary_like, microbatch_count

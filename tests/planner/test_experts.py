@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from megafp8.hardware import GPUS
 from megafp8.model.outline import active_parameter_count, flops_per_token, outline
 from megafp8.parallel import Traffic
+from megafp8.parallel.copies import HOST_READ
 from megafp8.parallel.group import UNEVEN, Group
-from megafp8.parallel.totals import HOST_READ
 from megafp8.planner import fit, host
 from megafp8.planner.dry_run.meter import KERNEL_SECONDS, Meter
 from megafp8.planner.dry_run.step import dry_run

@@ -28,7 +28,7 @@ from megafp8.model.experts.pairs import Pairs
 from megafp8.model.experts.runs import Runs
 from megafp8.model.runtime import Runtime
 from megafp8.parallel import Group, Pending
-from megafp8.parallel.totals import to_host
+from megafp8.parallel.copies import to_host
 
 # What a rank receives is rounded up to one of so many steps of an even load. So the same few sizes recur, which the
 # allocator can reuse and the products have plans for, at the price of half a step of zero rows on average.

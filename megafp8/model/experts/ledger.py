@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megafp8.config import Config
 from megafp8.parallel import Grid, Pending
-from megafp8.parallel.totals import to_device
+from megafp8.parallel.copies import to_device
 
 # The losses' names in the metrics and the log, which are Megatron's.
 COLUMNS = {

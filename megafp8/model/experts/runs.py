@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megafp8.arithmetic import round_up
-from megafp8.parallel.totals import to_device
+from megafp8.parallel.copies import to_device
 
 
 class Runs:

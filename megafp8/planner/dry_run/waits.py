@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from megafp8.parallel.totals import HOST_READ
+from megafp8.parallel.copies import HOST_READ
 
 READ_SECONDS = 100e-6  # An assumption: for the host to wake from a read, and to work out sizes from it.
 Route = tuple[str, str]  # A group, and a collective.
