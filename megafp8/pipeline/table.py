@@ -23,7 +23,7 @@ class Transfer(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """Post `transfers` in order, wait for those of all rows up to `wait_through`, then run `action`."""
+    """Post `transfers` in order, wait for those of all ticks up to `wait_through`, then run `action`."""
 
     transfers: tuple[Transfer, ...]
     wait_through: int
@@ -61,7 +61,7 @@ def build_table(ranks: int, virtual: int, microbatches: int, training: bool) -> 
             receive = Transfer(is_send=False, peer=sender, consumer=action)
             events[sender].append(Event(times[source].end, is_pass=False, action=action, transfer=send))
             events[rank].append(Event(times[source].end, is_pass=False, action=action, transfer=receive))
-    return [_rows(sorted(own)) for own in events]
+    return [_ticks(sorted(own)) for own in events]
 
 
 def producer(action: Action, stages: int) -> Action | None:
@@ -94,17 +94,17 @@ def simulate(orders: Sequence[Sequence[Action]], stages: int) -> dict[Action, Sp
     return times
 
 
-def _rows(events: Sequence[Event]) -> list[Tick]:
-    """A row for each pass, with the transfers since the one before, and a last row that waits for everything."""
-    rows: list[Tick] = []
+def _ticks(events: Sequence[Event]) -> list[Tick]:
+    """A tick for each pass, with the transfers since the one before, and a last tick that waits for everything."""
+    ticks: list[Tick] = []
     batch: list[Transfer] = []
     arrives_in: dict[Action, int] = {}
     for event in events:
         if event.transfer:
             batch.append(event.transfer)
-            arrives_in[event.action] = len(rows)
+            arrives_in[event.action] = len(ticks)
         else:
-            wait_through = max(arrives_in.get(event.action, -1), len(rows) - SEND_PATIENCE)
-            rows.append(Tick(tuple(batch), wait_through, event.action))
+            wait_through = max(arrives_in.get(event.action, -1), len(ticks) - SEND_PATIENCE)
+            ticks.append(Tick(tuple(batch), wait_through, event.action))
             batch = []
-    return [*rows, Tick(tuple(batch), wait_through=len(rows), action=None)]
+    return [*ticks, Tick(tuple(batch), wait_through=len(ticks), action=None)]
