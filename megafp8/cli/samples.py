@@ -63,8 +63,8 @@ def main(argv: Sequence[str]) -> None:
     if checkpoint:  # The run would grow its vocabulary.
         rows = config.model.vocabulary, tokenizer.vocab_size, config.tokenizer.padded_vocab_size or 0
         config = config.replace(vocabulary=max(rows))
-    config, conversations = prepare_conversations(config, tokenizer)
     consumed = progress.consumed if progress else {}
+    config, conversations = prepare_conversations(config, tokenizer, consumed.get("train", 0))
     state = progress.extras.get("data") if progress else None
     streams = build_streams(config, tokenizer, state, consumed, conversations)
     name_idle_flags(dict(config.idle) | idle_among(config.given, data_cases(config)))

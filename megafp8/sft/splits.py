@@ -1,6 +1,7 @@
 """Turn the flags of a fine-tuning run into its template, each split's samples, and its length."""
 
 import math
+from fractions import Fraction
 
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
@@ -25,8 +26,11 @@ def with_chosen_template(config: Config, tokenizer: Tokenizer) -> Tokenizer:
     return template.tokenizer.stopping_at(template.stop_ids)
 
 
-def prepare_conversations(config: Config, tokenizer: Tokenizer) -> tuple[Config, Prepared | None]:
-    """With --sft: `config` with the length that --train-epochs comes to, and the samples for `build_streams`."""
+def prepare_conversations(config: Config, tokenizer: Tokenizer, consumed: int = 0) -> tuple[Config, Prepared | None]:
+    """With --sft: `config` with the length that --train-epochs comes to, and the samples for `build_streams`.
+
+    A resumed run has `consumed` training samples behind it, which it may have taken in batches of another size.
+    """
     if not config.data.sft:
         return config, None
     if problem := next(sft_problems(config), None):
@@ -44,7 +48,8 @@ def prepare_conversations(config: Config, tokenizer: Tokenizer) -> tuple[Config,
                 "--train-epochs counts passes over the training conversations that the data flags name. "
                 "Name some, or give --train-iters for an extension's dataset."
             )
-        config = _with_length(config, math.ceil(config.sft.train_epochs * samples["train"].length))
+        epochs = Fraction(str(config.sft.train_epochs))  # As it was typed. In floats, 1.1 times 50 is above 55.
+        config = _with_length(config, math.ceil(epochs * samples["train"].length), consumed)
     sets = len(samples["valid"].shares) if config.eval.multiple_validation_sets and "valid" in samples else 1
     requests, lines = requested_samples(config), []
     for split, each in samples.items():
@@ -56,13 +61,15 @@ def prepare_conversations(config: Config, tokenizer: Tokenizer) -> tuple[Config,
     return config, Prepared(samples, lines, reader.warnings, sets)
 
 
-def _with_length(config: Config, samples: int) -> Config:
+def _with_length(config: Config, samples: int, consumed: int) -> Config:
     """The last batch is filled from the next epoch, so that no conversation goes unseen."""
     if samples > MAX_SAMPLES:
         raise UserError(f"--train-epochs comes to over the limit of {MAX_SAMPLES:,} samples. Shorten the run.")
     batches = BatchSchedule.of(config.replace(train_samples=samples))
-    steps = batches.iterations + (batches.samples_after(batches.iterations) < samples)
-    return config.replace(train_samples=batches.samples_after(steps))
+    steps = batches.steps_within(max(samples - consumed, 0), consumed)
+    if batches.samples_after(steps, consumed) < samples:
+        steps += 1
+    return config.replace(train_samples=batches.samples_after(steps, consumed))
 
 
 class _SplitReader:

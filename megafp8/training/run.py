@@ -184,7 +184,7 @@ class _Builder:
             if resumed:
                 check_states(resumed)
             config, tokenizer = settled(self._flags_for(checkpoint), checkpoint)
-            config, conversations = prepare_conversations(config, tokenizer)
+            config, conversations = prepare_conversations(config, tokenizer, progress.consumed_samples)
             notes = []
             if resumed:
                 notes += notes_on_resuming(resumed, config, wants_state)

@@ -77,6 +77,11 @@ def test_epochs_are_rounded_up_to_whole_steps(flags, steps, folder, tmp_path):
     assert BatchSchedule.of(settings).iterations == steps
 
 
+def test_a_fraction_of_an_epoch_is_taken_as_it_was_typed(folder, tmp_path):
+    data = "--train-data-path", numbered(tmp_path / "a.jsonl", range(50)), "--sft-no-packing"
+    assert opened(folder, *data, "--global-batch-size 5 --train-epochs 1.1")[2].batch.train_samples == 55
+
+
 def test_long_conversations_are_cut_or_dropped_and_counted(folder, tmp_path):
     long = " the" * 40
     flags = (

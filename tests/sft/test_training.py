@@ -114,6 +114,14 @@ def test_epochs_never_count_the_samples_of_other_data(tmp_path):
     assert engines.build(*run, *longer).progress.consumed_samples > 0
 
 
+def test_epochs_are_completed_after_the_batch_size_changes(tmp_path):
+    run = (*flags(tmp_path, count=8), "--sft-no-packing --micro-batch-size 1 --train-epochs 1 --save", tmp_path / "run")
+    train(*run, "--global-batch-size 3 --exit-interval 1")
+    for _ in range(2):  # A relaunch of the finished run takes no further step.
+        train(*run, "--global-batch-size 4 --load", tmp_path / "run", "--metrics-file", tmp_path / "metrics")
+    assert [row["consumed_samples"] for row in rows(tmp_path / "metrics")] == [7, 11]
+
+
 def test_validation_is_by_file_and_an_extension_trains_along(tmp_path):
     run = flags(tmp_path)[:3]
     files = [write(tmp_path / f"{name}.jsonl", conversations(8, seed)) for seed, name in enumerate("ab")]
