@@ -26,6 +26,7 @@ _KEYS = (
     *("history", "flags", "model", "tokenizer", "progress", "layout", "has_moments", "extension"),
     *("files", "tokenizer_crc32", "tensors"),
 )
+TENSOR_KEYS = ("shape", "dtype", "boxes", "pieces")
 _FILE_NAME = re.compile(rf"({TOKENIZER}/)?\w[\w.-]*")  # Pruning deletes these, so none may lead out of the folder.
 
 
@@ -112,13 +113,14 @@ def _unsealed(path: Path, checked: bool) -> tuple[int, int, dict[str, Any]]:
         if (size := path.stat().st_size) > MAX_MANIFEST_BYTES:
             raise DamagedCheckpoint(f"{path} has {size:,} bytes, and a manifest has at most {MAX_MANIFEST_BYTES:,}.")
         content = read_json(path)
-        format, version, checksum = content.pop("format"), content.pop("version"), content.pop("crc32")
-        if format == FORMAT and version > VERSION:
+        format, version = content.pop("format"), content.pop("version")
+        if format == FORMAT and version > VERSION:  # Before any other key is asked for, since it may have none of them.
             raise UserError(
                 f"{path.parent} has format version {version}, and this megafp8 reads up to {VERSION}. Upgrade it."
             )
         if format != FORMAT or type(version) is not int or version not in range(1, VERSION + 1):
             raise DamagedCheckpoint(f"{path} is altered: it names no format of megafp8.")
+        checksum = content.pop("crc32")
         if checked and checksum != crc32(_canonical(content)):
             raise DamagedCheckpoint(f"{path} is altered: it fails its checksum.")
     return version, checksum, content

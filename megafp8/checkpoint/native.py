@@ -16,7 +16,7 @@ from megafp8.checkpoint.history import History
 from megafp8.checkpoint.interface import Checkpoint, Dropouts, ExtensionRecord, Progress
 from megafp8.checkpoint.lazy import Read, assemble, new_chunk
 from megafp8.checkpoint.reading import crc32, parsing, raw_bytes, read_runs
-from megafp8.checkpoint.records import record
+from megafp8.checkpoint.records import record, require_known
 from megafp8.checkpoint.tensor_file import DTYPES_BY_NAME
 from megafp8.config import ModelConfig, TokenizerConfig
 from megafp8.console import Ranks
@@ -114,12 +114,14 @@ class NativeCheckpoint(Checkpoint):
             self.mean_of = [(str(source), float(share)) for source, share in shares]
             self.progress = None
         self.has_state = bool(content["has_moments"])
+        require_known(content["layout"], manifest.axes(self.model), path)
         self.layout = {axis: int(content["layout"][axis]) for axis in manifest.axes(self.model)}
         self.tokenizer_checksums = {Path(name).name: each for name, each in content["tokenizer_crc32"].items()}
         self._tokenizer_config = record(TokenizerConfig, content["tokenizer"], path)
         self._tensors = content["tensors"]
         self._coded: dict[str, list[tuple[str, Box, int]]] = defaultdict(list)
         for name, tensor in self._tensors.items():
+            require_known(tensor, manifest.TENSOR_KEYS, path)
             for piece, start, size, offset in tensor.get("pieces", ()):
                 self._coded[f"{name.partition('/')[0]}/{piece}"].append((name, Box(tuple(start), tuple(size)), offset))
 

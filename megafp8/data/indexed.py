@@ -40,7 +40,10 @@ class IndexedDataset:
             raise self._damaged("the .idx file ends inside its header")
         _, version, code, count, boundaries = _HEADER.unpack_from(index)
         if version != 1:
-            raise self._damaged(f"the .idx file has version {version}, not 1")
+            raise UserError(
+                f"{prefix}.idx has format version {version}, and this megafp8 reads only 1. If a later program wrote "
+                "it, upgrade megafp8 or preprocess again. Otherwise it is damaged, so copy it again."
+            )
         if code not in _TYPES:
             raise self._damaged(f"the .idx file has token type {code}, which is not an integer type")
         expected = _HEADER.size + 12 * count + 8 * boundaries

@@ -106,7 +106,10 @@ def build_streams(
     if config.data.seq_length < 1:
         raise UserError("Give --seq-length.")
     if state is not None and state.get("version") not in (1, _STATE_VERSION):
-        raise UserError(f"The checkpoint's data state has version {state.get('version')}. Upgrade megafp8.")
+        raise UserError(
+            f"The checkpoint's data state has version {state.get('version')}, and this megafp8 reads up to "
+            f"{_STATE_VERSION}. Upgrade it."
+        )
     if problem := next(data_problems(config), None):
         raise UserError(problem)
     saved, requests = state or {}, requested_samples(config)

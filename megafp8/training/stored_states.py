@@ -3,9 +3,7 @@
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.interface import Checkpoint, PartStates
 from megafp8.checkpoint.reading import parsing
-from megafp8.checkpoint.records import record, require_known
-from megafp8.config import RateConfig
-from megafp8.optim import Schedule
+from megafp8.checkpoint.records import record, require_known, schedule_record
 from megafp8.optim.loss_scale import LossScale
 from megafp8.training.guards.skips import Rollback
 from megafp8.training.guards.spikes import SpikeGuard
@@ -19,7 +17,7 @@ def check_states(checkpoint: Checkpoint) -> None:
     with parsing(path):
         require_known(states, PartStates.__annotations__, path)
         if schedule := states.get("schedule"):
-            record(Schedule, schedule | {"config": record(RateConfig, schedule["config"], path)}, path)
+            schedule_record(schedule, path)
         record(LossScale, states.get("loss_scale") or {}, path)
         record(SpikeGuard, states.get("spikes") or {}, path)
         for rollback in states.get("rollbacks", ()):

@@ -31,6 +31,7 @@ from megafp8.formats.torch_file import load_saved
 from megafp8.parallel import Box
 
 INDEX, BACKEND, COMMON = ".metadata", "metadata.json", "common.pt"
+BACKEND_VERSION = 1
 MAX_STORED_EXPERTS = 1_000_000  # In all layers together.
 
 _KINDS = {"fp32_param": MASTER, "param": MASTER}
@@ -43,7 +44,9 @@ _BESIDE_BUCKETS = re.compile(
 def open_torch_dist(path: Path, flags: Config | None = None) -> MegatronCheckpoint:
     """The `flags` describe the model if the checkpoint does not."""
     if (path / BACKEND).exists():
-        Settings(path / BACKEND, read_values(path / BACKEND)).choice("sharded_backend", "torch_dist")
+        backend = Settings(path / BACKEND, read_values(path / BACKEND))
+        backend.choice("sharded_backend", "torch_dist")
+        backend.choice("sharded_backend_version", BACKEND_VERSION)
     index = load_pickle(path / INDEX)
     with parsing(path / INDEX):
         blobs = {(item.fqn, getattr(item, "offset", None)): blob for item, blob in index.storage_data.items()}

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from megafp8.checkpoint.lazy import Lazy, row_chunks
 from megafp8.files import open_synced, write_synced
-from megafp8.formats.megatron.dist import BACKEND, INDEX
+from megafp8.formats.megatron.dist import BACKEND, BACKEND_VERSION, INDEX
 from megafp8.parallel import Box
 
 _CHUNKS_A_BLOB = 4  # Megatron compares each shard that it wants with every blob of the tensor, so they should be few.
@@ -62,7 +62,7 @@ def write_torch_dist(folder: Path, tensors: Mapping[str, Stacked], objects: Mapp
                 torch.save(content, file)
                 places[index] = _StorageInfo(name, start, file.tell() - start)
     write_synced(folder / INDEX, pickle.dumps(dcp.Metadata(entries, storage_data=places)))
-    versions = dict(sharded_backend="torch_dist", sharded_backend_version=1)
+    versions = dict(sharded_backend="torch_dist", sharded_backend_version=BACKEND_VERSION)
     write_synced(
         folder / BACKEND, json.dumps(versions | dict(common_backend="torch", common_backend_version=1)).encode()
     )

@@ -26,6 +26,7 @@ from megafp8.formats.megatron.export_flags import Flags, command_line, model_fla
 from megafp8.formats.megatron.export_run import Form, exported_run
 from megafp8.formats.megatron.names import EXPERTS, LAYERS, LONE_NORM, STACKED_EXPERTS, second_names, tensor_map
 from megafp8.formats.megatron.progress import RELEASE
+from megafp8.formats.megatron.reader import CHECKPOINT_VERSION
 from megafp8.formats.megatron.tokenizer import exported_tokenizer
 from megafp8.model.runtime import DTYPES
 from megafp8.optim.slots import is_expert_bias, weights_by_slot
@@ -62,7 +63,7 @@ def export(
     args = model_args(model) | flags | parsed | run.args | _WRITER
     if not (flags.get("bf16") or flags.get("fp16")):  # Megatron would refuse it.
         flags.pop("fp32_residual_connection", None)
-    common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0} | run.common
+    common = {"args": argparse.Namespace(**args), "checkpoint_version": CHECKPOINT_VERSION} | run.common
     tensors = _tensors(checkpoint, DTYPES[dtype] if dtype else shared_dtype(checkpoint), run.form)
     objects = {"common_state/shard_0_1": [common]} | {key: [None] for key in _extra_states(model)}
     with staged_folder(folder, last=TRACKER) as scratch:

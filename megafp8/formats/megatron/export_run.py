@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
+from megafp8.checkpoint import manifest
 from megafp8.checkpoint.interface import Checkpoint, Progress
+from megafp8.checkpoint.reading import parsing
+from megafp8.checkpoint.records import record, schedule_record
 from megafp8.config import BatchConfig, Config, OptimizerConfig, PrecisionConfig
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.flags import build, flag_fields, spelling
@@ -52,6 +55,7 @@ def exported_run(checkpoint: Checkpoint, given: Flags) -> ExportedRun:
     """As much of it as Megatron can go on with. The `given` flags replace those that the checkpoint records."""
     if not (progress := checkpoint.progress):
         return ExportedRun()
+    _check_states(checkpoint, progress)
     recorded = recorded_flags(checkpoint)
     flags = {"use_distributed_optimizer": True} | recorded | given
     run = ExportedRun(
@@ -95,6 +99,15 @@ def exported_run(checkpoint: Checkpoint, given: Flags) -> ExportedRun:
             "say; if the run had others, give them to this command"
         )
     return run
+
+
+def _check_states(checkpoint: Checkpoint, progress: Progress) -> None:
+    """Those that an export takes. Another program's are made by its reader."""
+    if checkpoint.history:
+        with parsing(path := checkpoint.path / manifest.NAME):
+            if schedule := progress.extras.get("schedule"):
+                schedule_record(schedule, path)
+            record(LossScale, progress.extras.get("loss_scale") or {}, path)
 
 
 def _why_no_state(checkpoint: Checkpoint) -> str | None:

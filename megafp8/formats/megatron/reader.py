@@ -5,6 +5,7 @@ from typing import Any
 
 from megafp8.checkpoint.interface import MASTER
 from megafp8.config import TokenizerConfig
+from megafp8.errors import UserError
 from megafp8.formats.foreign import ForeignCheckpoint, Stock, largest_difference
 from megafp8.formats.megatron import args as megatron_args
 from megafp8.formats.megatron.buckets import Buckets
@@ -15,6 +16,8 @@ from megafp8.formats.megatron.state import StateReader
 from megafp8.formats.megatron.tokenizer import saved_tokenizer
 from megafp8.formats.settings import Settings
 from megafp8.tokenizer.tokenizers import Tokenizer
+
+CHECKPOINT_VERSION = 3.0  # Megatron's latest. Its earlier changes of version reordered the rows of Q, K and V.
 
 
 class MegatronCheckpoint(ForeignCheckpoint):
@@ -29,6 +32,11 @@ class MegatronCheckpoint(ForeignCheckpoint):
         before_core: bool = False,
     ) -> None:
         """`common` is all that is not a model's tensor."""
+        if (version := common.get("checkpoint_version", 0)) >= CHECKPOINT_VERSION + 1:
+            raise UserError(
+                f"{path} has checkpoint_version {version}, and this megafp8 reads up to {CHECKPOINT_VERSION}. "
+                "Upgrade it."
+            )
         self.path = path
         self.format = format
         self.args = args
@@ -40,6 +48,8 @@ class MegatronCheckpoint(ForeignCheckpoint):
         weights = logical_tensors(path, self.model, state[WEIGHTS])
         self.tensors = dict(weights)  # The optimizer's state joins them.
         self.notes = notes_on_unknown(args)
+        if version > CHECKPOINT_VERSION:
+            self.notes += (f"its checkpoint_version is {version}, and it is read as {CHECKPOINT_VERSION}",)
         # The copies of a tied embedding on the first and last stages can drift apart, so this is no reason to refuse.
         copy = state[WEIGHTS].get(OUTPUT) if self.model.tied else None
         if copy and (difference := largest_difference(copy, self.tensors["embedding.weight"])):
