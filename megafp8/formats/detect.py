@@ -27,15 +27,18 @@ from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
 HubName = NewType("HubName", str)  # OWNER/NAME.
 
+_Reader = Callable[[Path, Ranks | None, Config | None], Checkpoint]  # It gets the arguments of `open_folder`.
+
 # Any one of these files marks a format, so that its reader can name whichever other is missing.
-_FORMATS: list[tuple[tuple[str, ...], Callable[[Path], Checkpoint]]] = [
-    (("rank_00000.safetensors",), NativeCheckpoint),
-    ((*huggingface.WEIGHTS, "model-*.safetensors", "pytorch_model-*.bin"), huggingface.HuggingFaceCheckpoint),
-    (("consolidated.*.pth",), MetaCheckpoint),
-    (("*.distcp", "common.pt"), open_torch_dist),
-    (("mp_rank_[0-9][0-9]/", "mp_rank_[0-9][0-9]_[0-9][0-9][0-9]*/"), open_legacy),
-    ((manifest.NAME, "rank_*.safetensors"), NativeCheckpoint),
-]
+_FORMATS: dict[tuple[str, ...], _Reader] = {
+    ("rank_00000.safetensors",): lambda path, ranks, flags: NativeCheckpoint(path, ranks),
+    huggingface.WEIGHT_FILES: lambda path, ranks, flags: huggingface.HuggingFaceCheckpoint(path),
+    ("consolidated.*.pth",): lambda path, ranks, flags: MetaCheckpoint(path),
+    ("*.distcp", "common.pt"): lambda path, ranks, flags: open_torch_dist(path, flags),
+    ("mp_rank_[0-9][0-9]/", "mp_rank_[0-9][0-9]_[0-9][0-9][0-9]*/"): lambda path, ranks, flags: open_legacy(path),
+    # Last, since another program's folder may hold files of these names too.
+    (manifest.NAME, "rank_*.safetensors"): lambda path, ranks, flags: NativeCheckpoint(path, ranks),
+}
 
 
 @dataclass(frozen=True)
@@ -112,13 +115,8 @@ def open_folder(path: Path, ranks: Ranks | None = None, flags: Config | None = N
 
     A run's `flags` give the architecture to a checkpoint that records none.
     """
-    reader = _reader(path)
-    if reader is NativeCheckpoint:
-        return NativeCheckpoint(path, ranks)
-    if reader is open_torch_dist:
-        return open_torch_dist(path, flags)
-    if reader:
-        return reader(path)
+    if reader := _reader(path):
+        return reader(path, ranks, flags)
     if path.exists():
         raise DamagedCheckpoint(f"{path} holds no files of a checkpoint.")
     raise DamagedCheckpoint(f"{path} is missing.")
@@ -144,8 +142,8 @@ def no_tokenizer(checkpoint: Checkpoint) -> UserError:
     return UserError(f"{checkpoint.path} has no tokenizer. Name one with --tokenizer-type and --tokenizer-model.")
 
 
-def _reader(path: Path) -> Callable[[Path], Checkpoint] | None:
-    for marks, reader in _FORMATS:
+def _reader(path: Path) -> _Reader | None:
+    for marks, reader in _FORMATS.items():
         for mark in marks:
             if any(path.glob(mark)):
                 return reader

@@ -22,6 +22,7 @@ from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer
 
 CONFIG = "config.json"
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (*WEIGHTS, "model-*.safetensors", "pytorch_model-*.bin")  # With the shards that an index names.
 
 
 class HuggingFaceCheckpoint(ForeignCheckpoint):
