@@ -60,10 +60,13 @@ class Settings:
     def count(self, key: str, default: int | None = None, most: int = MAX_STORED_SIZE) -> int:
         value = self.number(key, default)
         if value != int(value):
-            raise self._malformed(key, "a whole number")
+            raise self.malformed(key, "a whole number")
         if value > most:
-            raise self._malformed(key, f"at most {most:,}")
+            raise self.malformed(key, f"at most {most:,}")
         return int(value)
+
+    def count_from_zero(self, key: str, default: int, most: int = MAX_STORED_SIZE) -> int:
+        return 0 if self.get(key) == 0 else self.count(key, default, most)
 
     def layers(self, key: str, default: int | None = None) -> int:
         return self.count(key, default, most=MAX_STORED_LAYERS)
@@ -72,31 +75,31 @@ class Settings:
         """Of dropout."""
         value = self.get(key, default)
         if not isinstance(value, int | float) or not 0 <= value < 1:
-            raise self._malformed(key, "at least 0 and below 1")
+            raise self.malformed(key, "at least 0 and below 1")
         return float(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
-            raise self._malformed(key, "a number above 0")
+            raise self.malformed(key, "a number above 0")
         return float(value)
 
     def switch(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if value not in (True, False):
-            raise self._malformed(key, "true or false")
+            raise self.malformed(key, "true or false")
         return bool(value)
 
     def marks(self, key: str, layers: int) -> list[bool]:
         value = self.get(key)
         if not isinstance(value, list) or len(value) != layers or any(each not in (0, 1) for each in value):
-            raise self._malformed(key, f"a list with 0 or 1 for each of {layers} layers")
+            raise self.malformed(key, f"a list with 0 or 1 for each of {layers} layers")
         return list(map(bool, value))
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise self._malformed(key, "an object")
+            raise self.malformed(key, "an object")
         return value
 
     def inner(self, key: str) -> "Settings":
@@ -115,7 +118,7 @@ class Settings:
         value = _shown(self.values[key])
         return UserError(f"{self.source} sets {key} to {value}, which megafp8 cannot reproduce. {why}".strip())
 
-    def _malformed(self, key: str, wanted: str) -> UserError:
+    def malformed(self, key: str, wanted: str) -> UserError:
         found = _shown(self.values[key]) if key in self.values else "missing"
         return UserError(f"In {self.source}, {key} should be {wanted}, but is {found}. Repair the file.")
 

@@ -51,8 +51,8 @@ def _sliding_layers(model: ModelConfig, settings: Settings, family: str, is_on: 
             "use_sliding_window", "Without layer_types, releases of transformers disagree on it."
         )
     full = 0
-    if family.startswith("qwen") and settings.get("max_window_layers") != 0:
-        full = settings.count("max_window_layers", default=28)  # Despite its name, those that come first and have none.
+    if family.startswith("qwen"):  # Despite its name, the key counts the layers that come first and have no window.
+        full = settings.count_from_zero("max_window_layers", default=28)
     return [layer >= full for layer in range(layers)]
 
 

@@ -45,7 +45,7 @@ def prediction_layers(settings: Settings, family: str) -> int:
     if family != "glm4_moe":
         return 0
     key = "num_nextn_predict_layers" if "num_nextn_predict_layers" in settings.values else "num_mtp_layers"
-    return _layers_or_none(settings, key, default=1)
+    return settings.count_from_zero(key, default=1, most=MAX_STORED_LAYERS)
 
 
 def _count(settings: Settings, key: str, alias: str, default: int) -> int:
@@ -53,10 +53,6 @@ def _count(settings: Settings, key: str, alias: str, default: int) -> int:
     if settings.values.get(key) == settings.values.get(alias):
         settings.pass_over(key)
     return settings.count(alias if alias in settings.values else key, default, most=MAX_EXPERTS)
-
-
-def _layers_or_none(settings: Settings, key: str, default: int) -> int:
-    return 0 if settings.get(key) == 0 else settings.count(key, default, most=MAX_STORED_LAYERS)
 
 
 def _qwen(model: ModelConfig, settings: Settings, family: str) -> ModelConfig:
@@ -86,7 +82,8 @@ def _glm(model: ModelConfig, settings: Settings) -> ModelConfig:
             "topk_group",
             f"transformers would value a group by its best {_GLM_GROUP_VALUE} experts, and megafp8 by {topk // kept}.",
         )
-    dense, scaling = _layers_or_none(settings, "first_k_dense_replace", 1), settings.number("routed_scaling_factor", 1)
+    dense = settings.count_from_zero("first_k_dense_replace", default=1, most=MAX_STORED_LAYERS)
+    scaling = settings.number("routed_scaling_factor", default=1)
     return dataclasses.replace(
         model,
         num_experts=_count(settings, "n_routed_experts", "num_local_experts", default=128),

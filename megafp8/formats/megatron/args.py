@@ -8,12 +8,13 @@ from typing import Any
 from megafp8.checkpoint.interface import Dropouts
 from megafp8.config import Config, ModelConfig, RateConfig
 from megafp8.config.attention_checks import require_sound_yarn
-from megafp8.config.flags import flag_fields
+from megafp8.config.flags import flag_fields, spelling
 from megafp8.config.layer_patterns import pattern_of
 from megafp8.config.model import EXPERTS, ROPE_SCALING, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron import run_config
 from megafp8.formats.megatron.expert_args import with_experts
+from megafp8.formats.megatron.typed_args import flag_values
 from megafp8.formats.settings import Settings
 from megafp8.optim import Schedule
 
@@ -89,7 +90,8 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
     args.choice("rope_type", "rope")
     values = _under_our_names(args)
     _check_types(Settings(args.source, values))
-    model = ModelConfig(**_same_fields(ModelConfig, {key: values[key] for key in values.keys() - {*YARN, *EXPERTS}}))
+    same = {field.name for field in dataclasses.fields(ModelConfig)} - {*YARN, *EXPERTS}
+    model = ModelConfig(**{name: values[name] for name in same & values.keys()})  # Our flags have Megatron's names.
     positions = args.choice("position_embedding_type", "learned_absolute", "rope", "yarn", "none")
     if args.switch("use_rotary_position_embeddings"):
         positions = "rope"
@@ -113,7 +115,7 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
         add_qkv_bias=model.add_qkv_bias and not biased,
         position_embedding_type=positions,
         max_position_embeddings=args.count("max_position_embeddings"),
-        window_size=",".join(str(int(side)) for side in values["window_size"]) if "window_size" in values else None,
+        window_size=_window(args),
         num_experts=None,
         vocabulary=vocabulary,
     )
@@ -126,6 +128,15 @@ def architecture(args: Settings, vocabulary: int, before_core: bool) -> ModelCon
     )
     model = with_experts(model, args)
     return _with_yarn(model, Settings(args.source, values)) if positions == "yarn" else model
+
+
+def _window(args: Settings) -> str | None:
+    match args.get("window_size"):
+        case None:
+            return None
+        case [int(left), int(right)]:
+            return f"{left:d},{right:d}"
+    raise args.malformed("window_size", "two whole numbers, such as [4095, 0]")
 
 
 def _pattern(args: Settings, key: str, layers: int, nth: bool) -> str | None:
@@ -204,14 +215,19 @@ def schedule(args: Settings, scheduler: dict[str, Any]) -> Schedule | None:
         values |= {"weight_decay": scheduler["end_wd"], "start_weight_decay": None, "end_weight_decay": None}
     else:
         values |= {"start_weight_decay": scheduler["start_wd"], "end_weight_decay": scheduler["end_wd"]}
-    config = RateConfig(**_same_fields(RateConfig, values))
+    config = RateConfig(**flag_values(Settings(args.source, values), flag_fields(RateConfig)))
     tail = config.lr_wsd_decay_samples or 0
     if config.lr_wsd_decay_iters and not tail:
         tail = config.lr_wsd_decay_iters * args.count("global_batch_size")
     return Schedule(config, scheduler["lr_warmup_steps"], scheduler["lr_decay_steps"], tail, scheduler["wd_incr_steps"])
 
 
-def _same_fields(section: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Our flags have Megatron's names."""
-    names = (field.name for field in dataclasses.fields(section))
-    return {name: values[name] for name in names if values.get(name) is not None}
+def what_is_lacking(schedule: Schedule) -> str | None:
+    """Why megafp8 cannot follow a saved schedule, if it cannot. A fork may have curves of its own."""
+    config = schedule.config
+    for field in flag_fields(RateConfig):
+        if (choices := field.metadata["choices"]) and (value := getattr(config, field.name)) not in choices:
+            return f"megafp8 has no {spelling(field.name)} {value[:80]}"
+    if config.lr_decay_style == "WSD" and not schedule.tail:
+        return "it does not give the length of WSD's tail"
+    return None

@@ -13,6 +13,8 @@ from megafp8.config.layer_patterns import expert_pattern, pattern_of
 from megafp8.config.model import REPLACED_BY_YARN, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron.reader import MegatronCheckpoint
+from megafp8.formats.megatron.typed_args import flag_values
+from megafp8.formats.settings import Settings
 from megafp8.optim import Schedule
 
 Flags = dict[str, Any]  # By field name.
@@ -21,6 +23,7 @@ Flags = dict[str, Any]  # By field name.
 _FIXED = ("rope_scaling_original_context", "rope_scaling_low_freq_factor", "rope_scaling_high_freq_factor")
 _WHOLE_NUMBERS = ("rotary_base", "rotary_seq_len_interpolation_factor")
 _RUN_SECTIONS = ("random", "precision", "optimizer", "muon", "balancing", "batch", "data", "fim")
+_ALSO_USED = ("eval_iters", "eval_interval", "use_distributed_optimizer")
 # Of those sections. The schedule gives the run's length, and the rest choose how it is stored or started.
 _LEFT_OUT = """train_iters train_samples data_cache_path init_method_std embedding_init_method_std
     init_method_xavier_uniform fp8_activations fp8_param_gather fp8_weight_cache fp8_weight_cache_layers
@@ -82,13 +85,20 @@ def recorded_flags(checkpoint: Checkpoint) -> Flags:
         flags["no_data_sharding"] = True
     if isinstance(steps := flags.get("phase_transition_iterations"), list):  # Megatron saves it parsed.
         flags["phase_transition_iterations"] = ",".join(map(str, steps))
-    return flags
+    if checkpoint.model.num_experts:
+        flags["expert_model_parallel_size"] = checkpoint.args.count("expert_model_parallel_size", default=1)
+    used = [field for section in sections().values() for field in flag_fields(section) if field.name in _ALSO_USED]
+    return flags | flag_values(Settings(checkpoint.args.source, flags), [*_run_fields(), *used])
+
+
+def _run_fields() -> list[dataclasses.Field[Any]]:
+    return [field for section in _RUN_SECTIONS for field in flag_fields(sections()[section])]
 
 
 def run_flags(recorded: Flags) -> Flags:
     """Those that decide what the run computes next, where they are not at their defaults."""
     defaults = Config.from_values({}).flags()
-    names = [field.name for section in _RUN_SECTIONS for field in flag_fields(sections()[section])]
+    names = [field.name for field in _run_fields()]
     names = [name for name in (*names, "iterations_to_skip") if name not in (*_LEFT_OUT.split(), *NOT_CARRIED)]
     if recipe := build(PrecisionConfig, recorded).recipe:
         recorded = recorded | {"fp8_recipe": recipe}  # The two have other defaults.
@@ -100,7 +110,7 @@ def run_flags(recorded: Flags) -> Flags:
         names = [name for name in names if not name.startswith("moe_")]
     flags = {name: recorded[name] for name in names if recorded.get(name, defaults[name]) not in (defaults[name], [])}
     if steps := flags.get("step_batch_size_schedule"):  # Megatron takes it as one word, and in place of the batch size.
-        flags["step_batch_size_schedule"] = steps if isinstance(steps, str) else " ".join(steps)
+        flags["step_batch_size_schedule"] = " ".join(_words(steps))
         flags.pop("global_batch_size", None)
     if "moe_expert_capacity_factor" in flags:  # Its default dispatcher is not made for dropping tokens.
         flags["moe_token_dispatcher_type"] = "alltoall"
@@ -130,8 +140,12 @@ def command_line(flags: Flags) -> str:
         if value is True:
             words.append(spelling(name))
         elif value is not None and value is not False:
-            words += [spelling(name), *map(str, value if isinstance(value, list | tuple) else [value])]
+            words += [spelling(name), *_words(value)]
     return shlex.join(words)
+
+
+def _words(value: object) -> list[str]:
+    return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _is_plain(value: object) -> bool:

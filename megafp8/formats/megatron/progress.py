@@ -17,8 +17,8 @@ from megafp8.parallel import Box
 RELEASE = "release"  # The name of a step that holds only weights.
 
 
-def saved_progress(path: Path, args: Settings, common: dict[str, Any]) -> Progress | None:
-    """None if the checkpoint holds only weights."""
+def saved_progress(path: Path, args: Settings, common: dict[str, Any], notes: list[str]) -> Progress | None:
+    """None if the checkpoint holds only weights. It adds to `notes`."""
     if path.name == RELEASE or not isinstance(common.get("iteration"), int):
         return None
     iteration = common["iteration"]
@@ -37,7 +37,10 @@ def saved_progress(path: Path, args: Settings, common: dict[str, Any]) -> Progre
     if not all(isinstance(count, int) and count >= 0 for count in counts):
         raise ValueError("its counts of steps and samples are not all whole numbers")
     if schedule := megatron_args.schedule(args, scheduler):
-        progress.extras["schedule"] = dataclasses.asdict(schedule)
+        if lack := megatron_args.what_is_lacking(schedule):
+            notes.append(f"warning: its rate schedule is not read, since {lack}")
+        else:
+            progress.extras["schedule"] = dataclasses.asdict(schedule)
     if args.switch("fp16") and (scale := next(_numbers(optimizer, "scale"), None)):
         hysteresis = args.count("hysteresis", default=2)
         clean_steps = round(next(_numbers(optimizer, "growth_tracker"), 0))

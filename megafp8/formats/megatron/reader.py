@@ -55,7 +55,9 @@ class MegatronCheckpoint(ForeignCheckpoint):
         if copy and (difference := largest_difference(copy, self.tensors["embedding.weight"])):
             self.notes += (f"{OUTPUT} is not used, though up to {difference:.3g} from the tied embedding",)
         self.uses_muon = args.values.get("optimizer") in ("muon", "dist_muon")
-        self.progress = saved_progress(path, args, common)
+        notes: list[str] = []
+        self.progress = saved_progress(path, args, common, notes)
+        self.notes += tuple(notes)
         if self.progress and common.get("optimizer"):
             reader = StateReader(path, args, self.model, state, weights)
             self._add_state(reader, common["optimizer"], buckets)

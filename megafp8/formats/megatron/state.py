@@ -134,8 +134,8 @@ def _fp8_parameters(args: Settings, model: ModelConfig, names: Iterable[str]) ->
         return set()
     first, end = 0, model.num_layers
     if args.switch("first_last_layers_bf16"):
-        first = args.values.get("num_layers_at_start_in_bf16", 1)
-        end -= args.values.get("num_layers_at_end_in_bf16", 1)
+        first = args.count_from_zero("num_layers_at_start_in_bf16", default=1)
+        end -= args.count_from_zero("num_layers_at_end_in_bf16", default=1)
     table, layers = tensor_map(model), [layer for layer in range(model.num_layers) if first <= layer < end]
     return {
         table.key(name)

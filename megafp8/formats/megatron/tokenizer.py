@@ -1,6 +1,7 @@
 """The tokenizer of a Megatron checkpoint: named by its arguments, with a copy of its files in the step's folder."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from megafp8.config import TokenizerConfig
 from megafp8.config.data import TOKENIZER_TYPES
 from megafp8.config.flags import changed_flags, flag_fields
 from megafp8.formats.huggingface.export_tokenizer import tokenizer_files
+from megafp8.formats.megatron.typed_args import flag_values
 from megafp8.formats.settings import Settings
 from megafp8.tokenizer import huggingface
 from megafp8.tokenizer.tokenizers import Tokenizer, build_tokenizer, stored_tokenizer
@@ -18,17 +20,18 @@ _PATHS = ("tokenizer_model", "vocab_file", "merge_file")
 
 def saved_tokenizer(args: Settings, step: Path) -> tuple[TokenizerConfig, Tokenizer] | None:
     """None unless its files are in the `step`, or still where they were."""
-    names = [field.name for field in flag_fields(TokenizerConfig) if field.name != "padded_vocab_size"]
-    values = {name: args.values[name] for name in names if name in args.values}
-    if values.get("tokenizer_type") not in TOKENIZER_TYPES:
+    if args.values.get("tokenizer_type") not in TOKENIZER_TYPES:
         return None
+    fields = [field for field in flag_fields(TokenizerConfig) if field.name not in ("padded_vocab_size", *_PATHS)]
+    values = flag_values(args, fields) | {key: args.values[key] for key in _PATHS if key in args.values}
+    args.choice("tiktoken_pattern", "v1", "v2")
     copies = step / TOKENIZER
     for key in values.keys() & _PATHS:
         named = Path(str(values[key]))
         places = [copies / named.name, named]
         if (copies / huggingface.MODEL).exists():  # Such a tokenizer is a whole folder.
             places.insert(0, copies)
-        values[key] = next((str(place) for place in places if place.exists()), None)
+        values[key] = next((str(place) for place in places if os.path.exists(place)), None)
         if values[key] is None:
             return None
     config = TokenizerConfig(**values)

@@ -195,6 +195,39 @@ def test_what_a_run_config_cannot_mean_is_refused(changes, named, golden, tmp_pa
         open_checkpoint(str(without_args(golden, tmp_path, MODEL | OUTER | changes)))
 
 
+@pytest.mark.parametrize(
+    ("section", "key", "value", "wanted"),
+    [
+        ("tokenizer", "vocab_size", "many", "a number"),
+        ("tokenizer", "null_tokenizer_eod_id", 0.5, "a whole number"),
+        ("optimizer", "adam_beta1", [0.9], "a number"),
+        ("optimizer", "decoupled_lr", "high", "a number"),
+        ("optimizer", "use_distributed_optimizer", "no", "true or false"),
+        ("scheduler", "lr_wsd_decay_iters", -2, "at least 0"),
+        ("scheduler", "lr_wsd_decay_style", 3, "text"),
+        ("validation", "eval_iters", float("nan"), "a number"),
+        ("model", "fp8_amax_history_len", "long", "a number"),
+        ("model", "window_size", "wide", "two whole numbers"),
+    ],
+)
+def test_an_export_names_a_mistyped_value(section, key, value, wanted, golden, tmp_path, capsys):
+    sections = {"model": MODEL | OUTER, "tokenizer": {"tokenizer_type": "NullTokenizer", "vocab_size": 250}}
+    sections[section] = sections.get(section, {}) | {key: value}
+    source = without_args(golden, tmp_path / "in", sections.pop("model"), {"opt_param_scheduler": SCHEDULER}, sections)
+    message = refusal(capsys, "convert --to megatron", source, tmp_path / "out")
+    assert f"run_config.yaml, {key} should be {wanted}" in message and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "why"),
+    [({}, "the length of WSD's tail"), ({"lr_wsd_decay_iters": 2, "lr_wsd_decay_style": "stairs"}, "style stairs")],
+)
+def test_a_schedule_that_cannot_be_followed_is_left_out_with_a_warning(scheduler, why, golden, tmp_path):
+    without_args(golden, tmp_path, MODEL | OUTER, {"opt_param_scheduler": SCHEDULER}, {"scheduler": scheduler})
+    checkpoint = open_checkpoint(str(tmp_path))
+    assert "schedule" not in checkpoint.progress.extras and checkpoint.notes[-1].endswith(why)
+
+
 def test_another_family_s_code_and_keys_are_named(golden, tmp_path):
     other = {"_target_": "bridge.GraniteModelProvider", "residual_multiplier": 0.2, "transformer_layer_spec": "my.spec"}
     (note,) = open_checkpoint(str(without_args(golden, tmp_path, MODEL | OUTER | other))).notes
