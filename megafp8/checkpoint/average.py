@@ -7,7 +7,7 @@ first source is stored, so the steps of one run are each read exactly once, what
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from megafp8.checkpoint import manifest
 from megafp8.checkpoint.alike import require_one_model, shared_tokenizer
 from megafp8.checkpoint.contents import OwnedBox
 from megafp8.checkpoint.history import History
-from megafp8.checkpoint.interface import MASTER, Checkpoint, Progress
+from megafp8.checkpoint.interface import MASTER, Checkpoint, MismatchedState, Progress
 from megafp8.checkpoint.lazy import new_chunk
 from megafp8.checkpoint.new_folder import staged_folder
 from megafp8.checkpoint.save import save_alone
@@ -27,6 +27,13 @@ from megafp8.errors import UserError
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 _LARGEST = torch.finfo(torch.float32).max
+# The length that `eval` scores at, and the layers that an export in FP8 leaves in BF16.
+_KEPT_FLAGS = ("seq_length", "bf16_layers")
+
+
+@dataclasses.dataclass
+class _FalseMasters(Exception):
+    path: Path  # Of their source.
 
 
 def write_average(
@@ -57,9 +64,16 @@ def write_average(
         for box in first.boxes(name)
     ]
     settings = _settings(sources, _history(sources, weights), tokenizer[0] if tokenizer else TokenizerConfig())
-    with staged_folder(folder, last=manifest.NAME) as scratch:
-        save_alone(scratch, parts, _means(sources, weights, parts), settings, tokenizer[1].files() if tokenizer else {})
-    return notes
+    files = tokenizer[1].files() if tokenizer else {}
+    with_masters = {source.path for source in sources if source.has_masters}
+    while True:
+        try:
+            with staged_folder(folder, last=manifest.NAME) as scratch:
+                save_alone(scratch, parts, _means(sources, weights, parts, with_masters), settings, files)
+            return notes
+        except _FalseMasters as found:  # Only reading them shows it. Start again, so that none of them counts.
+            with_masters.remove(found.path)
+            notes.append(f"{found.path}: its weights are taken, since the optimizer's masters do not fit them")
 
 
 def shares(weights: Sequence[float]) -> list[float]:
@@ -67,7 +81,9 @@ def shares(weights: Sequence[float]) -> list[float]:
     return [weight / math.fsum(weights) for weight in weights]
 
 
-def _means(sources: Sequence[Checkpoint], weights: Sequence[float], parts: list[OwnedBox]) -> Iterator[Tensor]:
+def _means(
+    sources: Sequence[Checkpoint], weights: Sequence[float], parts: list[OwnedBox], with_masters: Collection[Path]
+) -> Iterator[Tensor]:
     """Each part's values in FP32. Gains take the first source's form: under --apply-layernorm-1p they are less by 1."""
     # A power of two brings the weights near 1 and rounds nothing, as dividing them by their sum would.
     exponent = math.frexp(max(weights))[1]
@@ -77,7 +93,10 @@ def _means(sources: Sequence[Checkpoint], weights: Sequence[float], parts: list[
         total, term = (buffer[: part.box.numel].view(part.box.size) for buffer in buffers)
         total.zero_()
         for source, factor in zip(sources, factors, strict=True):
-            term.copy_(source.read(f"{MASTER}/{part.name}" if source.has_masters else part.name, part.box))
+            try:
+                term.copy_(source.read(f"{MASTER}/{part.name}" if source.path in with_masters else part.name, part.box))
+            except MismatchedState:
+                raise _FalseMasters(source.path) from None
             source.release()
             _require_finite(term, part.name, source)
             if part.name.endswith("norm.weight"):
@@ -103,12 +122,13 @@ def _history(sources: Sequence[Checkpoint], weights: Sequence[float]) -> History
 
 
 def _settings(sources: Sequence[Checkpoint], history: History, tokenizer: TokenizerConfig) -> dict[str, Any]:
-    """Of a run's flags it keeps the dropouts, for --use-checkpoint-args, and the length that `eval` scores at."""
+    """Of a run's flags it keeps the dropouts, for --use-checkpoint-args, and those of `_KEPT_FLAGS`."""
     first = sources[0]
     dropouts = next((source.dropouts for source in sources if source.dropouts), None)
     flags = dataclasses.asdict(dropouts) if dropouts else None
-    if flags and (length := next(filter(None, ((source.flags or {}).get("seq_length") for source in sources)), None)):
-        flags["seq_length"] = length
+    for name in _KEPT_FLAGS:
+        if flags and (value := next(filter(None, ((source.flags or {}).get(name) for source in sources)), None)):
+            flags[name] = value
     return {
         "history": dataclasses.asdict(history),
         "flags": flags,

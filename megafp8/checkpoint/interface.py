@@ -12,6 +12,7 @@ from torch import Tensor
 from megafp8.checkpoint.history import History
 from megafp8.checkpoint.lazy import row_chunks
 from megafp8.config import ModelConfig, TokenizerConfig
+from megafp8.errors import UserError
 from megafp8.extension.definition import NO_EXTENSION
 from megafp8.kernels.definitions.state import Moment
 from megafp8.model.outline import outline
@@ -20,6 +21,10 @@ from megafp8.parallel import Box, Group
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 MASTER = "master"  # `master/NAME`, in a format that keeps the FP32 value beside a rounded weight.
+
+
+class MismatchedState(UserError):
+    """A read found that the optimizer's state is not that of the stored weights. Those are still good."""
 
 
 class PartStates(TypedDict, total=False):

@@ -17,6 +17,7 @@ from megafp8.checkpoint import save
 from megafp8.formats.detect import open_checkpoint
 from megafp8.tokenizer.templates import own_template
 from tests.checkpoint.models import NULL, RUN, TOKENS, assert_same_logits, command, flip_byte, random_model, refusal
+from tests.checkpoint.test_later_releases import change
 from tests.checkpoint.test_memory import BOUND, extra_bytes
 from tests.extension.test_loading import with_extra
 from tests.formats.test_meta import write_meta
@@ -201,6 +202,16 @@ def test_it_is_scored_at_the_length_of_its_sources(run, corpus, tmp_path, capsys
         command("eval", checkpoint, "--limit 20 --json", *corpus.split()[:2])
         losses.append(json.loads(capsys.readouterr().out)["lm_loss"])
     assert losses[0] == losses[1] and open_checkpoint(str(tmp_path / "mean")).flags["seq_length"] == 16
+
+
+def test_its_export_in_fp8_leaves_out_the_layers_that_its_run_did(run, tmp_path):
+    step = shutil.copytree(step_of(run, 4), tmp_path / "step")
+    change(step, "flags", bf16_layers=["layers.0.down"])
+    command("average", step, "-o", tmp_path / "mean")
+    command("convert --dtype fp8", tmp_path / "mean", tmp_path / "hf")
+    exported = load_file(tmp_path / "hf" / "model.safetensors")
+    types = [exported[f"model.layers.0.mlp.{name}_proj.weight"].dtype for name in ("up", "down")]
+    assert types == [torch.float8_e4m3fn, torch.bfloat16]
 
 
 def test_the_tokenizer_with_a_chat_template_is_kept(tmp_path):

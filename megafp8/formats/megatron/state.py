@@ -12,10 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megafp8.checkpoint.interface import MASTER
+from megafp8.checkpoint.interface import MASTER, MismatchedState
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.config import ModelConfig
-from megafp8.errors import UserError
 from megafp8.formats.megatron.buckets import Buckets, Mismatch, arrangements, unpack
 from megafp8.formats.megatron.names import OUTPUT, WEIGHTS, State, logical_tensors, tensor_map
 from megafp8.formats.settings import Settings
@@ -92,7 +91,7 @@ class StateReader:
             if kind == MASTER:
                 self._prove(weight, box, values)
         except Mismatch as why:
-            raise UserError(
+            raise MismatchedState(
                 f"The distributed optimizer's state in {self._path} does not fit its weights: {why}. "
                 "Resume or convert it with --no-load-optim, to go on without that state."
             ) from None

@@ -187,6 +187,16 @@ def test_what_cannot_be_proved_stops_a_resume_and_nothing_else(written, why, tmp
     assert "does not fit" in refusal(capsys, "inspect --verify", tmp_path / "run")
 
 
+def test_a_mean_takes_the_weights_of_a_source_whose_masters_cannot_be_proved(tmp_path, capsys):
+    masters = write(tmp_path / "sound")
+    write(tmp_path / "altered", change=altered)
+    weights = stored_state(tmp_path / "altered/run", moments=False)
+    command("average", tmp_path / "sound/run", tmp_path / "altered/run", "-o", tmp_path / "mean")
+    expected = {name: ((masters[name].double() + weights[name].double()) / 2).float() for name in masters}
+    assert_identical(stored_state(tmp_path / "mean"), expected)
+    assert "altered/run: its weights are taken, since the optimizer's masters do not fit" in capsys.readouterr().out
+
+
 def test_remainders_are_not_taken_for_masters(tmp_path):
     def narrowed(tensors):
         tensors |= {key: flat.view(torch.int16)[::2].clone() for key, flat in tensors.items() if key.endswith(".param")}
