@@ -64,8 +64,8 @@ def main(argv: Sequence[str]) -> None:
         rows = config.model.vocabulary, tokenizer.vocab_size, config.tokenizer.padded_vocab_size or 0
         config = config.replace(vocabulary=max(rows))
     consumed = progress.consumed if progress else {}
-    config, conversations = prepare_conversations(config, tokenizer, consumed.get("train", 0))
     state = progress.extras.get("data") if progress else None
+    config, conversations = prepare_conversations(config, tokenizer, state, consumed.get("train", 0))
     streams = build_streams(config, tokenizer, state, consumed, conversations)
     name_idle_flags(dict(config.idle) | idle_among(config.given, data_cases(config)))
     remark("\n".join(streams.summary()))

@@ -35,6 +35,7 @@ class Prepared(NamedTuple):
     lines: list[str]
     warnings: list[Note]
     valid_sets: int  # As `Stream.sets`.
+    state: dict[str, Any]  # Further keys of the data's state, which a resumed run needs to make the same samples.
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ def build_streams(
         mark_documents=mark_documents,
         train_changed="train" in streams and _train_changed(streams["train"].samples, saved),
         _lines=lines,
-        _saved=saved,
+        _saved=saved | (conversations.state if conversations else {}),
     )
 
 

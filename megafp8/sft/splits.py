@@ -1,7 +1,10 @@
 """Turn the flags of a fine-tuning run into its template, each split's samples, and its length."""
 
+import datetime
 import math
+from collections.abc import Mapping
 from fractions import Fraction
+from typing import Any
 
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
@@ -17,6 +20,8 @@ from megafp8.sft.store import Store, stored
 from megafp8.tokenizer.chat import ChatTemplate
 from megafp8.tokenizer.tokenizers import Tokenizer
 
+_DATE = "template_date"  # In the data's state. Another date would give other tokens, and so another packing.
+
 
 def with_chosen_template(config: Config, tokenizer: Tokenizer) -> Tokenizer:
     """The tokenizer with the flags' template and its stops in its files, so that checkpoints and exports keep them."""
@@ -26,10 +31,12 @@ def with_chosen_template(config: Config, tokenizer: Tokenizer) -> Tokenizer:
     return template.tokenizer.stopping_at(template.stop_ids)
 
 
-def prepare_conversations(config: Config, tokenizer: Tokenizer, consumed: int = 0) -> tuple[Config, Prepared | None]:
+def prepare_conversations(
+    config: Config, tokenizer: Tokenizer, state: Mapping[str, Any] | None = None, consumed: int = 0
+) -> tuple[Config, Prepared | None]:
     """With --sft: `config` with the length that --train-epochs comes to, and the samples for `build_streams`.
 
-    A resumed run has `consumed` training samples behind it, which it may have taken in batches of another size.
+    A resumed run has its data's `state`, and `consumed` training samples, perhaps in batches of another size.
     """
     if not config.data.sft:
         return config, None
@@ -39,7 +46,9 @@ def prepare_conversations(config: Config, tokenizer: Tokenizer, consumed: int = 
         raise UserError("Give --seq-length.")
     # Samples differ in how many of their tokens count. A mean by microbatch would depend on the packing and the layout.
     config = config.replace(calculate_per_token_loss=True)
-    reader = _SplitReader(config, ChatTemplate.of(tokenizer))
+    day = datetime.date.fromisoformat(state[_DATE]) if state and _DATE in state else datetime.date.today()
+    template = ChatTemplate.of(tokenizer, day=day)
+    reader = _SplitReader(config, template)
     wanted, given = requested_samples(config), portions(config.data)
     samples = {split: each for split in wanted if split in given and (each := reader.samples(split, given[split]))}
     if config.sft.train_epochs is not None and "train" in wanted:
@@ -58,7 +67,7 @@ def prepare_conversations(config: Config, tokenizer: Tokenizer, consumed: int = 
         lines.append(_describe(split, each, request, config.data.seq_length))
     if unread := [split for split in given if split not in wanted]:
         lines.append(f"{' and '.join(unread)} not read")
-    return config, Prepared(samples, lines, reader.warnings, sets)
+    return config, Prepared(samples, lines, reader.warnings, sets, {_DATE: day.isoformat()} if template.day else {})
 
 
 def _with_length(config: Config, samples: int, consumed: int) -> Config:

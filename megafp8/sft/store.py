@@ -1,7 +1,8 @@
 """Keep one data path's tokens in a cache file, which one process writes and all ranks and later runs read.
 
-The file is named after all that it depends on: the bytes of the conversations, the tokenizer and the template. It
-holds the tokens, an entry for each passage, a line of JSON, that line's length, and a checksum of all before it.
+The file is named after all that it depends on: the bytes of the conversations, the tokenizer, the template and
+any date that it writes. It holds the tokens, an entry for each passage, a line of JSON, that line's length, and a
+checksum of all before it.
 """
 
 import dataclasses
@@ -99,6 +100,8 @@ def _digest(reader: DocumentReader, template: ChatTemplate, options: Options) ->
     parts += [(name, hashlib.sha256(data).digest()) for name, data in sorted(template.tokenizer.files().items())]
     parts += [template.tokenizer.vocab_size, template.tokenizer.encode("Tiktoken's 2 patternsDiffer/\n")]
     parts += map(str, reader.passed_over)
+    if template.day:
+        parts.append(template.day.isoformat())
     for path in reader.files:
         if not path.is_file():
             raise UserError(f"{path} is a pipe or a device, and every rank must read it. Save it as a file.")

@@ -4,6 +4,7 @@ Only the template may write the tokens that frame a turn. Where a message spells
 the middle of it. The tokenizer then does not recognise the token, drops the mark, and encodes the rest as plain text.
 """
 
+import datetime
 import functools
 import json
 import re
@@ -29,14 +30,15 @@ STAND_IN = "\ufdd2answer\ufdd3"  # Shows where a template puts an answer.
 class ChatTemplate:
     """A template with its tokenizer. It learns how an answer is framed from one trial conversation."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str, day: datetime.date | None = None) -> None:
         self.tokenizer = tokenizer
         self.source = source
+        self.day = day if "strftime_now" in source else None  # The date that it writes, if that is fixed.
         self.is_identity = source == BUILT_IN["identity"]  # The messages then hold the format, special tokens and all.
         self._model, settings = restated(tokenizer)
         self._model.post_processor = None  # The template writes BOS itself.
         self._model.encode_special_tokens = False
-        self._template = compiled(source, _token_variables(settings))
+        self._template = compiled(source, _token_variables(settings), self.day)
         added = self._model.get_added_tokens_decoder().values()
         special = [token.content for token in added if token.special]
         self.special = _any_of(special)
@@ -61,7 +63,7 @@ class ChatTemplate:
         self._frame = _any_of({*self.special.findall(before + after), self.eos})
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, path: str | None = None) -> "ChatTemplate":
+    def of(cls, tokenizer: Tokenizer, path: str | None = None, day: datetime.date | None = None) -> "ChatTemplate":
         """The tokenizer's own, or the file or built-in one that `path` names. `.tokenizer` then carries that one."""
         if not tokenizer.files():
             raise UserError("NullTokenizer has no text, so it cannot read conversations. Name the model's tokenizer.")
@@ -77,7 +79,7 @@ class ChatTemplate:
             raise UserError(
                 "chatml needs the tokens <|im_start|> and <|im_end|>, which the tokenizer lacks. Use plain."
             )
-        return cls(tokenizer, source)
+        return cls(tokenizer, source, day)
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """What the model is given to write the next answer."""

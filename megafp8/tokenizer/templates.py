@@ -77,12 +77,14 @@ def _in_settings(settings: object) -> dict[str, str]:
     return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
-def compiled(source: str, variables: dict[str, str]) -> jinja2.Template:
+def compiled(source: str, variables: dict[str, str], day: datetime.date | None = None) -> jinja2.Template:
+    """A template that asks for the time gets the start of `day`, or else the present moment."""
+    now = day or datetime.datetime.now()
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(variables, raise_exception=_refuse, strftime_now=datetime.datetime.now().strftime)
+    environment.globals.update(variables, raise_exception=_refuse, strftime_now=now.strftime)
     try:
         template = environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:

@@ -184,7 +184,8 @@ class _Builder:
             if resumed:
                 check_states(resumed)
             config, tokenizer = settled(self._flags_for(checkpoint), checkpoint)
-            config, conversations = prepare_conversations(config, tokenizer, progress.consumed_samples)
+            data_state = progress.extras.get("data")
+            config, conversations = prepare_conversations(config, tokenizer, data_state, progress.consumed_samples)
             notes = []
             if resumed:
                 notes += notes_on_resuming(resumed, config, wants_state)
@@ -192,7 +193,7 @@ class _Builder:
             elif checkpoint:
                 notes += notes_on_starting_from(checkpoint, config)
             require_same_batch_in_phases(config, progress)
-            streams = build_streams(config, tokenizer, progress.extras.get("data"), progress.consumed, conversations)
+            streams = build_streams(config, tokenizer, data_state, progress.consumed, conversations)
             if resumed and not origin.own:
                 require_own_epochs(config, resumed, streams.train_changed)
             schedule, schedule_notes = chosen_schedule(config, progress)

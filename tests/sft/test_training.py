@@ -1,6 +1,8 @@
 """Fine-tuning gives transformers' loss and gradients, however it is packed, laid out or resumed."""
 
+import datetime
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import transformers
 import megafp8
 import megafp8.cli
 from megafp8.formats.huggingface.names import tensor_map
+from megafp8.sft import splits
 from tests import engines
 from tests.ranks import run_ranks
 from tests.runs import EVERYTHING, assert_identical, config, layout, relative_error, rows, stored_state, train, words
@@ -101,6 +104,26 @@ def test_a_resume_notices_other_conversations_but_not_a_move(tmp_path):
     edited = engines.build(*run, "--data-path", moved)
     assert "the training data" in [change.text for change in edited.changes]
     assert "samples may come again" in edited.streams.summary()[-1]
+
+
+def test_a_template_keeps_the_date_on_which_the_run_began(tmp_path, monkeypatch):
+    def first_sample(day, *more):
+        with monkeypatch.context() as patch:
+            dates = SimpleNamespace(today=lambda: day, fromisoformat=datetime.date.fromisoformat)
+            patch.setattr(splits, "datetime", SimpleNamespace(date=dates))
+            if not (tmp_path / "run").exists():
+                train(*run, *more, "--exit-interval 1")
+            built = engines.build(*run, *more)
+        assert not built.streams.train_changed
+        return built.tokenizer.decode(built.streams.train.sample(0).tokens[0])
+
+    run = (*flags(tmp_path, "{{ strftime_now('%d %b %Y') }}" + CHATML, count=8), "--train-iters 2")
+    saved = "--save", tmp_path / "run", "--load", tmp_path / "run"
+    began, later = datetime.date(2025, 3, 1), datetime.date(2025, 4, 2)
+    first = first_sample(began, *saved, "--data-cache-path", tmp_path / "cache")
+    assert first.startswith("01 Mar 2025")
+    assert first_sample(later, *saved, "--data-cache-path", tmp_path / "other") == first
+    assert first_sample(later, "--data-cache-path", tmp_path / "cache").startswith("02 Apr 2025")
 
 
 def test_epochs_never_count_the_samples_of_other_data(tmp_path):
