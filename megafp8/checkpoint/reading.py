@@ -9,13 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32  # The checksums are zlib's, and several times faster.
 
 from megafp8.errors import DamagedCheckpoint, UserError
-
-try:
-    from zlib_ng.zlib_ng import crc32
-except ImportError:  # In a checkout that was never installed. The checksums are the same, but several times slower.
-    from zlib import crc32
 
 __all__ = ["crc32", "parsing", "raw_bytes", "read_json", "read_runs"]
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import shutil
-import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from megafp8.checkpoint.extensions import record_of
 from megafp8.checkpoint.folder import ABANDONED, TRACKER, renamed, step_folder
 from megafp8.checkpoint.history import History
 from megafp8.checkpoint.interface import Progress
+from megafp8.checkpoint.reading import crc32
 from megafp8.checkpoint.staging import Staging
 from megafp8.checkpoint.tensor_file import DTYPE_NAMES, write_tensors
 from megafp8.config import Config
@@ -162,7 +162,7 @@ def _seal(folder: Path, settings: dict[str, Any], everyone: list[_Written], toke
         write_synced(folder / name, data)
     files = {written.file: written.size for written in everyone}
     files |= {name: len(data) for name, data in extras.items()}
-    checksums = {name: zlib.crc32(data) for name, data in extras.items()}
+    checksums = {name: crc32(data) for name, data in extras.items()}
     content = {**settings, "files": files, "tokenizer_crc32": checksums, "tensors": tensors}
     write_synced(folder / manifest.NAME, manifest.encode(content))
     write_synced(folder / manifest.HISTORY, manifest.encode_history(History(**settings["history"])))
