@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from megafp8.checkpoint.interface import Dropouts
-from megafp8.config import Config, ModelConfig, RateConfig
+from megafp8.config import Config, ModelConfig
 from megafp8.config.attention_checks import require_sound_yarn
-from megafp8.config.flags import flag_fields, spelling
+from megafp8.config.flags import flag_fields
 from megafp8.config.layer_patterns import pattern_of
 from megafp8.config.model import EXPERTS, ROPE_SCALING, YARN
 from megafp8.errors import UserError
 from megafp8.formats.megatron import run_config
 from megafp8.formats.megatron.expert_args import with_experts
-from megafp8.formats.megatron.typed_args import flag_values
 from megafp8.formats.settings import Settings
-from megafp8.optim import Schedule
 
 # Each changes what the model computes, unless it is off. The last line's are from forks.
 _MUST_BE_OFF = """multi_latent_attention apply_residual_connection_post_layernorm qk_l2_norm use_mup
@@ -199,35 +197,3 @@ def dropouts(args: Settings) -> Dropouts:
         hidden_dropout=args.rate("hidden_dropout", default=0.1),
         attention_dropout=args.rate("attention_dropout", default=0.1),
     )
-
-
-def schedule(args: Settings, scheduler: dict[str, Any]) -> Schedule | None:
-    """The rate schedule, with the flags as the user gave them: Megatron writes its defaults over them."""
-    if not {"max_lr", "lr_warmup_steps", "lr_decay_steps", "wd_incr_steps"} <= scheduler.keys():
-        return None
-    values = args.values | {"lr": scheduler["max_lr"], "min_lr": scheduler["min_lr"]}
-    values["lr_decay_style"] = scheduler["lr_decay_style"]
-    if scheduler["lr_decay_steps"] == scheduler["wd_incr_steps"]:
-        values |= {"lr_decay_iters": None, "lr_decay_samples": None}
-    # The scheduler's weight decay is the one that acts. Under Megatron-Bridge the optimizer's may be another.
-    values["weight_decay_incr_style"] = scheduler["wd_incr_style"]
-    if scheduler["wd_incr_style"] == "constant":
-        values |= {"weight_decay": scheduler["end_wd"], "start_weight_decay": None, "end_weight_decay": None}
-    else:
-        values |= {"start_weight_decay": scheduler["start_wd"], "end_weight_decay": scheduler["end_wd"]}
-    config = RateConfig(**flag_values(Settings(args.source, values), flag_fields(RateConfig)))
-    tail = config.lr_wsd_decay_samples or 0
-    if config.lr_wsd_decay_iters and not tail:
-        tail = config.lr_wsd_decay_iters * args.count("global_batch_size")
-    return Schedule(config, scheduler["lr_warmup_steps"], scheduler["lr_decay_steps"], tail, scheduler["wd_incr_steps"])
-
-
-def what_is_lacking(schedule: Schedule) -> str | None:
-    """Why megafp8 cannot follow a saved schedule, if it cannot. A fork may have curves of its own."""
-    config = schedule.config
-    for field in flag_fields(RateConfig):
-        if (choices := field.metadata["choices"]) and (value := getattr(config, field.name)) not in choices:
-            return f"megafp8 has no {spelling(field.name)} {value[:80]}"
-    if config.lr_decay_style == "WSD" and not schedule.tail:
-        return "it does not give the length of WSD's tail"
-    return None
