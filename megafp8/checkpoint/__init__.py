@@ -1,1 +1,1 @@
-"""The checkpoint store, a reader for each foreign format, and export."""
+"""Our own checkpoint store, a run's history, and the interface through which any format is read."""

@@ -98,14 +98,13 @@ def _settings(model: ModelConfig) -> dict[str, Any]:
 
 
 def _expert_settings(model: ModelConfig) -> dict[str, Any]:
-    has_groups = model.moe_router_group_topk not in (None, model.moe_router_num_groups)
     return {
         "moe_layer_freq": expert_pattern(model.expert_layers),
         "moe_ffn_hidden_size": model.expert_ffn_size,
         "moe_router_pre_softmax": model.moe_router_pre_softmax and model.moe_router_score_function == "softmax",
         "moe_router_topk_scaling_factor": model.moe_router_topk_scaling_factor or 1.0,
         "moe_shared_expert_gate": model.moe_shared_expert_gate and bool(model.moe_shared_expert_intermediate_size),
-        **({} if has_groups else dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk"))),
+        **({} if model.limits_expert_groups else dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk"))),
         **({"ffn_hidden_size": None} if all(model.expert_layers) else {}),
     }
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.alike import require_one_model, shared_tokenizer
 from megafp8.checkpoint.contents import OwnedBox
+from megafp8.checkpoint.growth import require_rows_for
 from megafp8.checkpoint.history import History
 from megafp8.checkpoint.interface import MASTER, Checkpoint, MismatchedState, Progress
 from megafp8.checkpoint.lazy import new_chunk
@@ -52,11 +53,8 @@ def write_average(
         notes += tokenizer_notes
     if tokenizer is None:
         notes.append("it has no tokenizer; to include one, name it with --tokenizer-type and --tokenizer-model")
-    elif tokenizer[1].vocab_size > first.model.vocabulary:
-        raise UserError(
-            f"The tokenizer has {tokenizer[1].vocab_size} tokens, but {first.path} has only {first.model.vocabulary}. "
-            "Use its own tokenizer."
-        )
+    else:
+        require_rows_for(first, tokenizer[1])
 
     parts = [
         OwnedBox(name, shape, box, tensor=torch.empty(0, dtype=torch.float32, device="meta"))

@@ -27,7 +27,7 @@ def describe(checkpoint: Checkpoint, verify: bool, tensors: bool) -> dict[str, o
         "weights": types(shapes),
     }
     if record := checkpoint.extension:
-        facts["extension"] = f"{record.name} ({', '.join(record.doors) or 'empty'})"
+        facts["extension"] = record.title
     for slot, names in checkpoint.state_names().items():
         facts.setdefault(slot, types(names))
     if progress:

@@ -65,7 +65,7 @@ def notes_on_resuming(checkpoint: Checkpoint, config: Config, with_state: bool) 
     require_same_model(checkpoint, config.model, extension, ", or give --finetune to start anew from these weights")
     if saved and not extension.name and set(saved.doors) - {"callbacks"} and not config.eval.skip_train:
         raise UserError(
-            f"{checkpoint.path} was trained with the extension {saved.name} ({', '.join(saved.doors)}). Give it "
+            f"{checkpoint.path} was trained with the extension {saved.title}. Give it "
             f"again, {HOW_TO_GIVE}. To go on without it, give an empty megafp8.Extension(name=...) or --finetune."
         )
     if with_state and checkpoint.has_state and (change := changed_rule(checkpoint, config)):
@@ -137,7 +137,7 @@ def _before_growth(model: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
 
 
 def _described(record: ExtensionRecord | None) -> str:
-    return f"the extension {record.name} ({', '.join(record.doors) or 'empty'})" if record else "no extension"
+    return f"the extension {record.title}" if record else "no extension"
 
 
 def _shape(shape: tuple[int, ...] | None) -> str:

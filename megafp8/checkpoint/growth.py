@@ -43,6 +43,15 @@ def rows_for(checkpoint: Checkpoint, tokenizer: Tokenizer, asked: int | None) ->
     )
 
 
+def require_rows_for(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    """For the commands that add none."""
+    if tokenizer.vocab_size > checkpoint.model.vocabulary:
+        raise UserError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but the checkpoint has only "
+            f"{checkpoint.model.vocabulary}. Use its own tokenizer."
+        )
+
+
 def growth_notes(checkpoint: Checkpoint, rows: int) -> list[str]:
     stored = checkpoint.model.vocabulary
     if rows == stored:

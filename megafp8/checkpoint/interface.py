@@ -69,6 +69,10 @@ class ExtensionRecord:
     shapes: dict[str, list[int]] | None  # Of all the weights, if there are `blocks`.
     rules: dict[str, str]  # By parameter, for those that `--optimizer` does not update.
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({', '.join(self.doors) or 'empty'})"
+
 
 @dataclass(frozen=True)
 class Dropouts:

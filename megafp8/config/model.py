@@ -165,6 +165,11 @@ class ModelConfig:
         return "gelu" if self.no_bias_gelu_fusion or self.disable_bias_linear else "gelu_tanh"
 
     @property
+    def limits_expert_groups(self) -> bool:
+        """Whether a token chooses among only some of the groups of experts."""
+        return self.moe_router_group_topk not in (None, self.moe_router_num_groups)
+
+    @property
     def rotary_size(self) -> int:
         """Channels of a head that RoPE turns."""
         return int(self.head_size * self.rotary_percent) if self.position_embedding_type in ROTARY_TYPES else 0

@@ -1,1 +1,1 @@
-"""Token files, their sample order, tokenizers and preprocessing."""
+"""Token files, the order of their samples, and each rank's microbatches."""

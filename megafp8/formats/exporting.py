@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from megafp8.checkpoint.growth import require_rows_for
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.checkpoint.lazy import Lazy
 from megafp8.errors import UserError
@@ -20,11 +21,8 @@ def require_exportable(checkpoint: Checkpoint, tokenizer: Tokenizer | None, prog
             f"{checkpoint.path} has blocks from the extension {record.name} ({'; '.join(layers)}), which no {program} "
             "architecture can express. Run it with megafp8.load_model(path, extension=...) instead."
         )
-    if tokenizer and tokenizer.vocab_size > checkpoint.model.vocabulary:
-        raise UserError(
-            f"The tokenizer has {tokenizer.vocab_size} tokens, but the checkpoint has only "
-            f"{checkpoint.model.vocabulary}. Use its own tokenizer."
-        )
+    if tokenizer:
+        require_rows_for(checkpoint, tokenizer)
 
 
 def shared_dtype(checkpoint: Checkpoint) -> torch.dtype:

@@ -13,9 +13,9 @@ def restated(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[str, Any]
     """A new model, and its tokenizer_config.json. NullTokenizer has no text, and cannot be restated."""
     files = tokenizer.files()
     settings = {}
-    if "tokenizer.json" in files:
+    if huggingface.MODEL in files:
         model, _ = huggingface.load(files)
-        settings = json.loads(files["tokenizer_config.json"])
+        settings = json.loads(files[huggingface.SETTINGS])
     elif "merges.txt" in files:
         model = conversions.byte_level_bpe(files["vocab.json"], files["merges.txt"])
     elif "tokenizer.model" in files:

@@ -122,7 +122,7 @@ def to_experts(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
         f"--moe-layer-freq {model.moe_layer_freq}": family == "mixtral" and not all(model.expert_layers),
         "--moe-router-pre-softmax": family == "mixtral" and model.moe_router_pre_softmax,
         "--moe-router-topk-scaling-factor": scaling != 1,
-        "--moe-router-group-topk": _has_groups(model),
+        "--moe-router-group-topk": model.limits_expert_groups,
         "a shared expert without --moe-shared-expert-gate": family == "qwen2_moe" and not model.moe_shared_expert_gate,
         "--qk-layernorm": family == "qwen2_moe" and model.qk_layernorm,
         "--add-qkv-bias": family != "qwen2_moe" and model.add_qkv_bias,
@@ -132,7 +132,7 @@ def to_experts(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
 
 def _to_glm(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
     topk, width, shared = model.moe_router_topk, model.expert_ffn_size, model.moe_shared_expert_intermediate_size or 0
-    has_groups, dense = _has_groups(model), model.expert_layers.index(True)
+    has_groups, dense = model.limits_expert_groups, model.expert_layers.index(True)
     kept = (model.moe_router_group_topk or 1) if has_groups else 1
     values = {
         "n_routed_experts": model.num_experts,
@@ -160,7 +160,3 @@ def _to_glm(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
         "--moe-shared-expert-gate": bool(shared) and model.moe_shared_expert_gate,
     }
     return values, obstacles
-
-
-def _has_groups(model: ModelConfig) -> bool:
-    return model.moe_router_group_topk not in (None, model.moe_router_num_groups)

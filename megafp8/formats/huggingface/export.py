@@ -34,6 +34,7 @@ from megafp8.formats.tensor_map import split_name
 from megafp8.model.outline import bf16_linears, linear_layers, logical_shapes
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel import Box
+from megafp8.tokenizer.carried import GENERATION
 from megafp8.tokenizer.tokenizers import Tokenizer
 
 
@@ -85,7 +86,7 @@ def export(
         places = {key: split.tensor_to_filename[name] for name, entry in entries.items() for key, *_ in entry.layout}
         index = {"metadata": split.metadata, "weight_map": places}
         files["model.safetensors.index.json"] = _json(index)
-    files |= {"generation_config.json": generation_config(checkpoint, tokenizer), CONFIG: _json(config)}
+    files |= {GENERATION: generation_config(checkpoint, tokenizer), CONFIG: _json(config)}
     with staged_folder(folder, last=CONFIG) as scratch:
         for file, keys in split.filename_to_tensors.items():
             layout = [line for key in keys for line in entries[key].layout]
