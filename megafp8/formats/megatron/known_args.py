@@ -49,7 +49,7 @@ def notes_on_unknown(args: Settings) -> tuple[str, ...]:
     values = {str(key): value for key, value in args.values.items() if value}
     named = {key: value for key, value in values.items() if not is_known(key) or (value is True and _is_refused(key))}
     if has_experts(args):
-        named |= {key: value for key, value in values.items() if _needs_dense_model(key)}
+        named |= {key: value for key, value in values.items() if _needs_dense_model(key, value)}
     return tuple(Settings(args.source, named).notes_on_unread(neutral={}))
 
 
@@ -57,9 +57,13 @@ def _is_refused(key: str) -> bool:
     return (rule := _rule(key)) is not None and rule.refused
 
 
-def _needs_dense_model(key: str) -> bool:
-    """Whether its flag is passed over only because a dense model has no use for it."""
-    return (rule := _rule(key)) is not None and rule.reason == WITHOUT_EXPERTS
+def _needs_dense_model(key: str, value: object) -> bool:
+    """Whether its flag, with this value, is passed over only because a dense model has no use for it."""
+    rule = _rule(key)
+    is_listed = rule and isinstance(value, int | float | str) and rule.accepts(str(value))
+    if rule and rule.names_values and not (rule.refused or is_listed):  # Its family then decides, as for a flag.
+        rule = table("train").family_rule(spelling(key))
+    return rule is not None and rule.reason == WITHOUT_EXPERTS
 
 
 def _rule(key: str) -> Rule | None:
