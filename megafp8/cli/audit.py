@@ -53,6 +53,7 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
         raise UserError("Say what to take through the model with one of --input and --data-path.")
     cases = [
         ("input" not in given, "without --input", " ".join(field.name for field in flag_fields(InputConfig))),
+        ("input" not in given, "without --input", " ".join(field.name for field in flag_fields(TokenizerConfig))),
         *cases_without_training(given),
     ]
     if os.environ.get("RANK", "0") == "0":

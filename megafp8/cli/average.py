@@ -34,7 +34,7 @@ def make_parser() -> Parser:
 def main(argv: Sequence[str]) -> None:
     given = make_parser().read(argv)
     options = build(Averaging, given)
-    name_idle_flags(idle_among(given, cases_without_training(given)))
+    name_idle_flags(idle_among(given, cases_without_training(given, uses_pad_id=True)))
     _check_weights(options.weights, count=len(given["sources"]) * (options.last or 1))
 
     from megafp8.checkpoint.average import shares, write_average

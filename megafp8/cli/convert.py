@@ -67,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
         (options.to == "hf", "with --to hf", " ".join(run)),
         (bool(run.get("no_load_optim")), "with --no-load-optim", " ".join(run.keys() - {"no_load_optim"})),
     ]
-    name_idle_flags(idle_among(given, [*cases, *cases_without_training(given)]))
+    name_idle_flags(idle_among(given, [*cases, *cases_without_training(given, uses_pad_id=options.to == "megatron")]))
 
     from megafp8.formats.detect import chosen_tokenizer, open_checkpoint
 

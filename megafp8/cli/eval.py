@@ -69,7 +69,7 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
         ("input" not in given, "without --input", " ".join(field.name for field in flag_fields(InputConfig))),
         ("tasks" not in given, "without --tasks", " ".join(field.name for field in flag_fields(TaskConfig))),
         ("json" not in given, "without --json", "log_samples"),
-        *cases_without_training(given),
+        *cases_without_training(given, uses_pad_id="tasks" in given),
     ]
     if os.environ.get("RANK", "0") == "0":
         name_idle_flags(idle_among(given, cases))

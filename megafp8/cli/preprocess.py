@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from megafp8.config import TokenizerConfig
-from megafp8.config.flags import Parser, build
-from megafp8.config.idle import idle_among, tokenizer_cases
-from megafp8.config.megatron import MegatronParser, idle_line
+from megafp8.config.flags import IDLE, Parser, build
+from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
+from megafp8.config.megatron import MegatronParser
 from megafp8.console import warn_alone
 from megafp8.errors import UserError
 from megafp8.preprocess.documents import DocumentReader, InputConfig
@@ -81,12 +81,7 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
     values = make_parser().read(argv)
     if not values.get("output_prefix"):
         raise UserError("Give --output-prefix: the files will be PREFIX_text_document.bin and .idx.")
-    tokenizer_type = build(TokenizerConfig, values).tokenizer_type
-    padding_is_always_idle = (True, "", "padded_vocab_size")
-    cases = [*tokenizer_cases(tokenizer_type), padding_is_always_idle]
-    idle = dict(values["idle"]) | idle_among(values, cases)
-    if idle:
-        print(f"No effect here: {idle_line(idle.items())}.", file=sys.stderr)
+    name_idle_flags(dict(values[IDLE]) | idle_among(values, cases_without_training(values)))
     return values
 
 

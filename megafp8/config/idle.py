@@ -210,9 +210,10 @@ def tokenizer_cases(kind: str) -> Iterator[Case]:
     yield kind not in hugging_face, reason, "tokenizer_hf_no_include_special_tokens"
 
 
-def cases_without_training(given: dict[str, Any]) -> Iterator[Case]:
-    """For a command that takes the tokenizer's flags and a finished model."""
-    yield True, "the model has its rows already", "padded_vocab_size"
+def cases_without_training(given: dict[str, Any], uses_pad_id: bool = False) -> Iterator[Case]:
+    """For any other command that takes the tokenizer's flags."""
+    yield True, "only training pads the vocabulary", "padded_vocab_size"
+    yield not uses_pad_id, "only training masks padding", "null_tokenizer_pad_id"
     yield from tokenizer_cases(build(TokenizerConfig, given).tokenizer_type)
 
 

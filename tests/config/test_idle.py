@@ -212,6 +212,8 @@ def test_the_words_that_a_repeated_list_or_path_drops_are_named():
         ("preprocess --input a --json-keys b --json-keys c --output-prefix d", "--json-keys b (the flag is given"),
         ("generate ./a --temperature 0 --top-k 3", "--top-k (with --temperature 0)"),
         ("generate ./a --tokenizer-model b", "--tokenizer-model (with GPT2BPETokenizer)"),
+        ("generate ./a --null-tokenizer-pad-id 0", "--null-tokenizer-pad-id (only training masks padding)"),
+        ("audit ./a --data-path b --tokenizer-type NullTokenizer", "--tokenizer-type (without --input)"),
         ("convert ./a b --no-tokenizer --vocab-file c", "--vocab-file (with --no-tokenizer)"),
         (f"{SAMPLES} --manual-gc", "--manual-gc"),
         ("inspect d.idx --tensors --ckpt-step 1", "--tensors, --ckpt-step (for a dataset)"),
