@@ -155,6 +155,7 @@ def test_mistakes_are_explained(model, tasks, capsys, monkeypatch):
     assert "is no folder" in refused("--tasks choose --include-path", tasks / "data.jsonl")
     assert "cannot load --tasks broken: UndefinedError: 'absent'" in refused("--tasks broken")
     assert "--confirm-run-unsafe-code" in refused("--tasks unsafe")
+    assert evaluated(model, "--tasks unsafe --confirm-run-unsafe-code --limit 1 --include-path", tasks)["tasks"]
     assert "error: A task asks for the likelihood" in refused("--tasks choose --seq-length 2")
     assert "cannot run --tasks choose" in refused("--tasks choose --num-fewshot 9")
     monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(model / "manager.py"))  # Its own take long to index.

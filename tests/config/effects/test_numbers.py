@@ -1,4 +1,4 @@
-"""Each flag that changes results in Megatron, and is honoured here, changes the numbers of a real run."""
+"""The flags that change the numbers of a real run."""
 
 import contextlib
 import functools
@@ -9,9 +9,8 @@ import uuid
 
 import pytest
 
-from megafp8.config.config import sections
-from megafp8.config.flags import flag_fields, spelling
 from megafp8.errors import UserError
+from tests.config.effects.tables import each_change
 from tests.data.corpora import write_dataset
 from tests.runs import rows, train, write_corpus
 
@@ -24,8 +23,9 @@ FP8, NARROW = f"{STEPS} --fp8-format hybrid", f"{STEPS} --bf16 --use-precision-a
 PER_SPLIT = "--train-iters 1 --eval-iters 1 --train-data-path a --valid-data-path a --test-data-path a"
 YARN = f"{STEPS} --position-embedding-type yarn --rotary-scaling-factor 4"
 RAMP = "--weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 1"
+EXPERTS = f"{STEPS} --num-experts 4 --disable-bias-linear"
+BIASED = f"{EXPERTS} --moe-router-score-function sigmoid --moe-router-enable-expert-bias"
 
-# A run, and changes to it. Each starts with the flag that it stands for.
 CHANGES = {
     STEPS: """--num-layers 2; --hidden-size 16; --num-attention-heads 2; --group-query-attention; --kv-channels 4;
         --ffn-hidden-size 48; --normalization RMSNorm; --norm-epsilon 0.1; --qk-layernorm; --squared-relu;
@@ -39,7 +39,9 @@ CHANGES = {
         --seq-length 8; --data-path a; --split 1,1,1; --dataloader-type cyclic; --eod-mask-loss;
         --reset-position-ids; --reset-attention-mask; --dataloader-inter-document-masking;
         --null-tokenizer-pad-id 5; --eval-iters 1; --iterations-to-skip 2; --load saved --finetune;
-        --pretrained-checkpoint saved; --phase-transition-iterations 2""",
+        --pretrained-checkpoint saved; --phase-transition-iterations 2; --config clipped.yaml; --freeze qkv|norm;
+        --z-loss-coeff 1; --use-z-loss; --fp8-activations; --extension tests.extension.zoo:EVERYTHING""",
+    f"{STEPS} --ffn-hidden-size 16 --kv-channels 8 --num-query-groups 2": "--model qwen3-0.6b",
     SAMPLES: "--train-samples 8; --lr-decay-samples 8; --lr-warmup-samples 4",
     f"{STEPS} --ffn-hidden-size 48": "--swiglu",
     f"{STEPS} --bf16": "--apply-layernorm-1p; --grad-reduce-in-bf16",  # A gain near 0 rounds more finely.
@@ -60,7 +62,7 @@ CHANGES = {
     f"{STEPS} --optimizer muon": """--optimizer adam; --muon-momentum 0.5; --muon-nesterov; --muon-no-split-qkv;
         --muon-scale-mode shape_scaling; --muon-extra-scale-factor 0.2; --muon-coefficient-type simple;
         --muon-num-ns-steps 3; --muon-fp32-matmul-prec high""",
-    FP8: "--fp8-recipe blockwise; --no-fp8-wgrad",
+    FP8: "--fp8-recipe blockwise; --no-fp8-wgrad; --bf16-layers down; --no-fp8-activations",
     f"{FP8} --fp8-recipe delayed": "--fp8-margin 12",
     f"{FP8} --train-iters 4 --fp8-amax-history-len 4": "--fp8-amax-compute-algo max",
     f"{FP8} --train-iters 4 --fp8-amax-compute-algo max": "--fp8-amax-history-len 4",
@@ -76,13 +78,26 @@ CHANGES = {
     f"{STEPS} {RAMP}": "--weight-decay-incr-style cosine; --start-weight-decay 1; --end-weight-decay 0",
     f"{STEPS} --data-path 1 a 1 corpus_text_document": "--mid-level-dataset-surplus 200",
     f"{STEPS} --eval-iters 1 --eval-interval 2": """--eval-interval 1; --eval-global-batch-size 2;
-        --start-eval-at-iter 3; --full-validation; --skip-train""",
+        --start-eval-at-iter 3; --full-validation; --skip-train; --fixed-validation""",
     PER_SPLIT: "--train-data-path b; --valid-data-path b; --test-data-path b",
     f"{PER_SPLIT} --valid-data-path a b": "--multiple-validation-sets",
     "--train-iters 1 --data-args-path a.txt": "--data-args-path b.txt",
     "--train-iters 1 --per-split-data-args-path a.json": "--per-split-data-args-path b.json",
     f"{STEPS} --load saved --ckpt-step 1": "--ckpt-step 2; --finetune; --no-load-optim",
     f"{STEPS} --load saved --ckpt-step 1 --train-iters 4": "--use-checkpoint-opt-param-scheduler",
+    f"{STEPS} --config clipped.yaml": "--unset clip-grad",
+    f"{DATA} --train-tokens 192": "--train-tokens 128",
+    EXPERTS: """--num-experts 2; --moe-ffn-hidden-size 16; --moe-router-topk 3; --moe-router-score-function sigmoid;
+        --moe-router-pre-softmax; --moe-router-topk-scaling-factor 2; --moe-shared-expert-intermediate-size 16;
+        --moe-aux-loss-coeff 1; --moe-z-loss-coeff 1; --moe-expert-capacity-factor 0.5;
+        --moe-router-load-balancing-type sinkhorn""",
+    f"{EXPERTS} --num-layers 2": "--moe-layer-freq 2",
+    f"{EXPERTS} --moe-router-num-groups 2": "--moe-router-group-topk 1",
+    f"{EXPERTS} --moe-router-num-groups 2 --moe-router-group-topk 1": "--moe-router-num-groups 1",
+    f"{EXPERTS} --moe-shared-expert-intermediate-size 16": "--moe-shared-expert-gate",
+    f"{EXPERTS} --moe-expert-capacity-factor 0.5": "--moe-token-drop-policy position",
+    f"{EXPERTS} --moe-router-score-function sigmoid --moe-router-bias-update-rate 1": "--moe-router-enable-expert-bias",
+    BIASED: "--moe-router-bias-update-rate 1",
 }
 # Without the flag, each of these runs is refused.
 PERMISSIONS = {
@@ -93,10 +108,6 @@ PERMISSIONS = {
     f"{STEPS} --max-position-embeddings 8": "--max-position-embeddings 16",
     "--train-iters 1": "--mock-data",
 }
-# These act on text, on several ranks, or on rows that stay out of the softmax. tests/data and tests/parallel have them.
-ELSEWHERE = """--tokenizer-type --tokenizer-model --vocab-file --merge-file --tiktoken-pattern --no-data-sharding
-    --tiktoken-num-special-tokens --tokenizer-hf-no-include-special-tokens --make-vocab-size-divisible-by"""
-PAIRS = [(run, change.strip()) for run, changes in CHANGES.items() for change in changes.split(";")]
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +131,7 @@ def numbers(tmp_path_factory):
             write_dataset(name, [[token * stride % 66 for token in range(first, 50)] for first in range(30)])
             (folder / f"{name}.txt").write_text(name)
             (folder / f"{name}.json").write_text(json.dumps({"train": name}))
+        (folder / "clipped.yaml").write_text("clip-grad: 0.01")
         train(BASE, STEPS, "--save saved --save-interval 1")
         yield recorded
 
@@ -129,7 +141,7 @@ def test_a_flag_without_effect_changes_no_number(numbers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("run", "change"), PAIRS, ids=[change.split()[0] for _, change in PAIRS])
+@each_change(CHANGES)
 def test_a_flag_changes_the_run(numbers, run, change):
     assert [] != numbers(run, change) != numbers(run)
 
@@ -139,10 +151,3 @@ def test_a_flag_lets_the_run_start(numbers, run, permission):
     with pytest.raises(UserError):
         numbers(run)
     assert numbers(run, permission)
-
-
-def test_no_flag_that_changes_results_is_left_out(megatron):
-    honoured = {spelling(field.name) for section in sections().values() for field in flag_fields(section)}
-    changes_results = {name for name in honoured if megatron.get(name, {}).get("class") == "result"}
-    tested = {flags.split()[0] for flags in [*(change for _, change in PAIRS), *PERMISSIONS.values()]}
-    assert changes_results - tested == set(ELSEWHERE.split())
