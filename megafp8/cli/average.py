@@ -17,8 +17,12 @@ from megafp8.printable import short_field
 class Averaging:
     """Averaging."""
 
-    weights: tuple[float, ...] = flag((), "One for each checkpoint, on any scale; equal if unset.", at_least=0)
-    last: int | None = flag(None, "Take this many steps of each SOURCE, a --save folder, oldest first.", at_least=1)
+    weights: tuple[float, ...] = flag((), "A weight for each checkpoint, on any scale; equal if unset.", at_least=0)
+    last: int | None = flag(
+        None,
+        "Take the last N steps of each SOURCE, which is a --save folder. --weights then lists the oldest first.",
+        at_least=1,
+    )
 
 
 def make_parser() -> Parser:

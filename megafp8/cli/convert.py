@@ -17,32 +17,34 @@ class Conversion:
 
     to: str = flag("hf", "The format to write.", choices=["hf", "megatron"])
     dtype: str | None = flag(
-        None, "Round the weights; kept as stored if unset.", choices=["bf16", "fp16", "fp32", "fp8"]
+        None, "Type of the exported weights; as stored if unset.", choices=["bf16", "fp16", "fp32", "fp8"]
     )
     bf16_layers: tuple[str, ...] = flag(
         (), "Linear layers that --dtype fp8 leaves in BF16; those of the source's run if unset.", may_be_empty=True
     )
     ckpt_step: int | None = flag(None, "Take this step instead of the latest.", at_least=0)
-    max_shard_gb: float = flag(5.0, "Size of a file, unless one tensor is larger.", at_least=1e-9)
-    no_tokenizer: bool = flag(False, "Write only the model.")
+    max_shard_gb: float = flag(5.0, "Largest size of a shard file, unless one tensor is larger.", at_least=1e-9)
+    no_tokenizer: bool = flag(False, "Write only the model, without its tokenizer.")
 
 
 @dataclass(frozen=True)
 class MegatronRun:
     """The optimizer, for --to megatron."""
 
-    no_load_optim: bool = flag(False, "Leave out its state.")
+    no_load_optim: bool = flag(False, "With --to megatron, leave out the optimizer's state.")
     use_distributed_optimizer: bool | None = flag(
-        None, "Write its state for Megatron's distributed optimizer; as in the source's run if unset.", negatable=True
+        None, "Write the state for Megatron's distributed optimizer; as in the source's run if unset.", negatable=True
     )
     expert_model_parallel_size: int | None = flag(
-        None, "Write its state for a run with this EP, where all above 1 are alike; the source's if unset.", at_least=1
+        None,
+        "Write the optimizer's state for a run with this EP, where all above 1 are alike; the source's if unset.",
+        at_least=1,
     )
     adam_beta1: float | None = flag(
-        None, "Replaces the run's, which Megatron takes from the export.", at_least=0, below=1
+        None, "Adam's beta1, which Megatron takes from the export; the run's if unset.", at_least=0, below=1
     )
-    adam_beta2: float | None = flag(None, "The same for beta2.", at_least=0, below=1)
-    adam_eps: float | None = flag(None, "The same for epsilon.", at_least=1e-30)
+    adam_beta2: float | None = flag(None, "Adam's beta2, likewise; the run's if unset.", at_least=0, below=1)
+    adam_eps: float | None = flag(None, "Adam's epsilon, likewise; the run's if unset.", at_least=1e-30)
 
 
 def make_parser() -> Parser:

@@ -21,7 +21,9 @@ class Options:
     """What to check."""
 
     device: str = flag("auto", "Where to check; auto takes a GPU if there is one.", choices=["auto", "cpu", "cuda"])
-    distributed_backend: str | None = flag(None, "NCCL on GPUs and gloo on the CPU if unset.", choices=["nccl", "gloo"])
+    distributed_backend: str | None = flag(
+        None, "Collective library; NCCL on GPUs and gloo on the CPU if unset.", choices=["nccl", "gloo"]
+    )
     timeout_seconds: float = flag(120.0, "How long a rank may take over one check.", at_least=0.1, below=1e6)
     message_megabytes: float = flag(64.0, "Size of the timed collectives.", at_least=0, below=4096)
 

@@ -19,9 +19,9 @@ class Sampling:
 
     prompt: str = flag("", "Text to continue. Without any, a new document begins.", may_be_empty=True)
     max_new_tokens: int = flag(64, "Stop after this many tokens, or at the end of the document.", at_least=1)
-    temperature: float = flag(0.8, "0 always takes the likeliest token.", at_least=0)
-    top_k: int = flag(40, "Choose among this many tokens; 0 for all.", at_least=0)
-    seed: int = flag(1234, "Seeds the choices.", at_least=0, below=2**63)
+    temperature: float = flag(0.8, "Sampling temperature; 0 is greedy decoding.", at_least=0)
+    top_k: int = flag(40, "Sample among the N likeliest tokens; 0 for all.", at_least=0)
+    seed: int = flag(1234, "Seeds the sampling.", at_least=0, below=2**63)
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,10 @@ class Chat:
     """Conversation."""
 
     chat: bool = flag(False, "Put the prompt to the model as a user's message, and print only its answer.")
-    system: str | None = flag(None, "A system message to put before it.", may_be_empty=True)
-    chat_template: str | None = flag(None, "A Jinja file to use in place of the tokenizer's template.", path=True)
+    system: str | None = flag(None, "With --chat, a system message to put before the prompt.", may_be_empty=True)
+    chat_template: str | None = flag(
+        None, "With --chat, a Jinja file to use in place of the tokenizer's template.", path=True
+    )
 
     def messages(self, prompt: str) -> list[dict[str, str]]:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]

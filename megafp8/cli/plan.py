@@ -37,9 +37,9 @@ class PlanFlags:
     gpus: int | None = flag(
         None, "GPUs in the job; torchrun's, or those of one copy of the model, if unset.", at_least=1, at_most=MAX_RANKS
     )
-    gpu: str | None = flag(None, f"The card: {', '.join(GPUS)}; h100 if unset.")
-    gpu_memory: str | None = flag(None, "The card's memory instead, in GB or with a unit, as in 24GiB.")
-    gpus_per_node: int = flag(8, "GPUs that share the fast links.", at_least=1, at_most=MAX_RANKS)
+    gpu: str | None = flag(None, f"The GPU model: {', '.join(GPUS)}; h100 if unset.")
+    gpu_memory: str | None = flag(None, "The GPU's memory, if it differs, in GB or with a unit, as in 24GiB.")
+    gpus_per_node: int = flag(8, "GPUs in a node, which share the fast interconnect.", at_least=1, at_most=MAX_RANKS)
     search: bool = flag(False, "Rank the layouts, micro-batch sizes, recomputation and precisions that fit.")
     keep_precision: bool = flag(False, "Let the search change no precision flag.")
     tokens: str | None = flag(None, "Tokens to train on, as in 300B or 2T; the run's length if unset.")

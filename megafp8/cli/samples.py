@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 class Selection:
     """Samples to print."""
 
-    which: str = flag("train", "The split.", choices=SPLITS)
+    which: str = flag("train", "The split to read.", choices=SPLITS)
     start: int | None = flag(None, "Position of the first sample; 0 if unset.", at_least=0)
-    count: int | None = flag(None, "How many; 8 if unset, or the whole batch with --iteration.", at_least=0)
+    count: int | None = flag(None, "Samples to print; 8 if unset, or the whole batch with --iteration.", at_least=0)
     iteration: int | None = flag(None, "Start at the batch of this training step, counted from 1.", at_least=1)
     decode: bool = flag(False, "Add each sample's text.")
     data_parallel_size: int = flag(1, "Data-parallel ranks of the run; some batch sizes depend on it.", at_least=1)

@@ -20,7 +20,9 @@ class TrainingConfig:
     """Tokenizer."""
 
     output: str = flag("", "The model file to write. Required.", path=True)
-    vocab_size: int = flag(32_000, "Tokens, with the 3 special ones and the 256 bytes.", at_least=260, below=2**31)
+    vocab_size: int = flag(
+        32_000, "Vocabulary size, with the 3 special tokens and the 256 bytes.", at_least=260, below=2**31
+    )
     sample_chars: int = flag(200_000_000, "Train on a uniform sample of about this many characters.", at_least=1)
 
 

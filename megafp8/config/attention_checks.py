@@ -39,7 +39,7 @@ def _yarn(model: ModelConfig) -> Iterator[str]:
         yield "--rotary-scaling-factor must be at least 1."
     if model.rotary_percent != 1:
         yield (
-            f"YaRN does not take --rotary-percent {model.rotary_percent:g}: Megatron would turn whole heads, and "
+            f"YaRN does not take --rotary-percent {model.rotary_percent:g}: Megatron would rotate whole heads, and "
             "transformers only that share. Stretch such a model with --use-rope-scaling."
         )
     if model.rotary_base <= 1:
@@ -51,7 +51,7 @@ def _yarn(model: ModelConfig) -> Iterator[str]:
 def _rope(model: ModelConfig) -> Iterator[str]:
     if model.rotary_size % 2 or model.rotary_size > model.head_size:
         yield (
-            f"RoPE turns pairs of channels, but --rotary-percent {model.rotary_percent:g} of a head of "
+            f"RoPE rotates pairs of channels, but --rotary-percent {model.rotary_percent:g} of a head of "
             f"{model.head_size} is {model.rotary_size}. Make that even, and no more than the head."
         )
     if model.use_rope_scaling and model.rope_scaling_high_freq_factor < model.rope_scaling_low_freq_factor:

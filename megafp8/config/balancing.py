@@ -10,29 +10,40 @@ WITHOUT_EXPERTS = "without --num-experts"  # Why a flag has no effect. megatron.
 
 @dataclass(frozen=True)
 class BalancingConfig:
-    """Balancing of experts."""
+    """MoE load balancing."""
 
     moe_router_load_balancing_type: tuple[str, ...] | None = flag(
         None,
-        "Losses over a microbatch, a sequence or the step, or else sinkhorn or none; aux_loss if unset.",
+        "Auxiliary losses over a microbatch, a sequence or the step, or else sinkhorn or none; aux_loss if unset.",
         choices=[*BALANCING_LOSSES, "sinkhorn", "none"],
         may_be_empty=True,
     )
     moe_aux_loss_coeff: tuple[float, ...] | None = flag(
-        None, "The coefficient of each of those losses, in their order; 0 if unset.", at_least=0, may_be_empty=True
+        None,
+        "The coefficient of each auxiliary loss, in the order of their types; 0 if unset.",
+        at_least=0,
+        may_be_empty=True,
     )
-    moe_z_loss_coeff: float | None = flag(None, "Add X times the square of the router's log-sum-exp.", at_least=0)
+    moe_z_loss_coeff: float | None = flag(
+        None, "Add a router z-loss: X times the square of the router's logsumexp.", at_least=0
+    )
     moe_router_bias_update_rate: float = flag(1e-3, "How far an expert's bias moves in a step.", at_least=0)
     moe_expert_capacity_factor: float | None = flag(
-        None, "An expert keeps X times its even share of a microbatch; all of it if unset or negative."
+        None, "Drop an expert's tokens beyond X times its even share of a microbatch; dropless if unset or negative."
     )
     moe_token_drop_policy: str = flag(
-        "probs", "A full expert keeps the largest weights, or the earliest tokens.", choices=["probs", "position"]
+        "probs",
+        "Which tokens an expert at capacity keeps: those with the largest weights, or the earliest.",
+        choices=["probs", "position"],
     )
     moe_planned_imbalance: float | None = flag(
-        None, "Plan for a rank's experts to get X times their even share; the capacity, or 1.5, if unset.", at_least=1
+        None,
+        "Plan memory for a rank's experts to get X times their even share; the capacity, or 1.5, if unset.",
+        at_least=1,
     )
-    moe_per_layer_logging: bool = flag(False, "Draw each layer's auxiliary losses and loads in TensorBoard too.")
+    moe_per_layer_logging: bool = flag(
+        False, "Also log each layer's auxiliary losses and loads to TensorBoard and W&B."
+    )
 
     @property
     def types(self) -> tuple[str, ...]:

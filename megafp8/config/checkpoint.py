@@ -9,7 +9,7 @@ from megafp8.config.flags import flag
 class CheckpointConfig:
     """Checkpoints."""
 
-    save: str | None = flag(None, "Folder to save in.", path=True)
+    save: str | None = flag(None, "Folder to save checkpoints in.", path=True)
     save_interval: int | None = flag(
         None,
         "Steps between saves; only at the end if unset or 0.",
@@ -18,7 +18,7 @@ class CheckpointConfig:
     )
     keep_checkpoints: int | None = flag(None, "Remove all but the newest N checkpoints.", at_least=1)
     save_retain_interval: int | None = flag(
-        None, "Keep multiples of this step for good, and of the others only the newest.", at_least=1
+        None, "Keep the checkpoints at multiples of this step, and of the others only the newest.", at_least=1
     )
     async_save: bool = flag(False, "Write checkpoints in the background, from a copy in host memory.")
     no_save_optim: bool = flag(False, "Leave the optimizer's state out of checkpoints.")
@@ -31,11 +31,11 @@ class CheckpointConfig:
     exit_on_missing_checkpoint: bool = flag(False, "Stop if --load holds nothing, even when it equals --save.")
     override_opt_param_scheduler: bool = flag(
         False,
-        "On resume, use the command line's rate schedule.",
+        "On resume, use the command line's learning-rate schedule.",
         also=["--override-opt_param-scheduler", "--override-lr-scheduler"],
     )
     use_checkpoint_opt_param_scheduler: bool = flag(
         False,
-        "On resume, use the checkpoint's rate schedule.",
+        "On resume, use the checkpoint's learning-rate schedule.",
         also=["--use-checkpoint-opt_param-scheduler", "--use-checkpoint-lr-scheduler"],
     )

@@ -25,7 +25,7 @@ DEFAULT_SPLIT = "969,30,1"
 class TokenizerConfig:
     """Tokenizer."""
 
-    tokenizer_type: str = flag("GPT2BPETokenizer", "Family of the tokenizer.", choices=TOKENIZER_TYPES)
+    tokenizer_type: str = flag("GPT2BPETokenizer", "Type of the tokenizer.", choices=TOKENIZER_TYPES)
     tokenizer_model: str | None = flag(
         None,
         "SentencePiece or tiktoken file, or Hugging Face folder or name.",
@@ -36,19 +36,19 @@ class TokenizerConfig:
     vocab_file: str | None = flag(None, "GPT-2's vocab.json.", path=True, may_be_empty=True)
     merge_file: str | None = flag(None, "GPT-2's merges.txt.", path=True, may_be_empty=True)
     vocab_size: int | None = flag(
-        None, "Vocabulary of NullTokenizer and TikTokenizer.", at_least=1, at_most=limits.MAX_VOCABULARY
+        None, "Vocabulary size of NullTokenizer and TikTokenizer.", at_least=1, at_most=limits.MAX_VOCABULARY
     )
     padded_vocab_size: int | None = flag(
         None,
-        "Train this many rows, though the tokenizer or the checkpoint has fewer.",
+        "Train a vocabulary of this size, though the tokenizer's or the checkpoint's is smaller.",
         at_least=1,
         at_most=limits.MAX_VOCABULARY,
     )
-    tiktoken_pattern: str = flag("v2", "How TikTokenizer splits text before it merges.", choices=["v1", "v2"])
+    tiktoken_pattern: str = flag("v2", "TikTokenizer's pre-tokenization pattern.", choices=["v1", "v2"])
     tiktoken_num_special_tokens: int = flag(1000, "Ids that TikTokenizer reserves, from 0.", at_least=7)
     tokenizer_hf_no_include_special_tokens: bool = flag(False, "Leave out a Hugging Face template's BOS and EOS.")
     null_tokenizer_eod_id: int | None = flag(
-        None, "NullTokenizer's end of document; its last id if unset.", at_least=0, at_most=limits.MAX_VOCABULARY
+        None, "NullTokenizer's end-of-document id; its last id if unset.", at_least=0, at_most=limits.MAX_VOCABULARY
     )
     null_tokenizer_pad_id: int = flag(
         -1, "NullTokenizer's padding id; -1 for none.", at_least=-1, at_most=limits.MAX_VOCABULARY
@@ -62,22 +62,31 @@ class DataConfig:
     seq_length: int = flag(
         0, "Input tokens in a sample. Required.", also=["--encoder-seq-length"], at_least=1, at_most=limits.MAX_TOKENS
     )
-    data_path: tuple[str, ...] = flag((), "Dataset prefixes, or WEIGHT PREFIX pairs.", path=True, may_be_empty=True)
-    sft: bool = flag(False, "The data flags name files of conversations, and the loss is on the answers.")
-    split: str | None = flag(None, "Shares for training, validation and test; 969,30,1 if unset.")
-    data_args_path: str | None = flag(None, "File that holds the words of --data-path.", path=True)
+    data_path: tuple[str, ...] = flag(
+        (),
+        "Prefixes of the .bin and .idx files that `megafp8 preprocess` wrote, or WEIGHT PREFIX pairs to blend.",
+        path=True,
+        may_be_empty=True,
+    )
+    sft: bool = flag(
+        False, "Supervised fine-tuning: the data flags name files of conversations, and the loss is on the answers."
+    )
+    split: str | None = flag(None, "Proportions of --data-path for training, validation and test; 969,30,1 if unset.")
+    data_args_path: str | None = flag(None, "File that holds the value of --data-path.", path=True)
     train_data_path: tuple[str, ...] = flag(
         (), "Like --data-path, but whole datasets for training alone.", path=True, may_be_empty=True
     )
-    valid_data_path: tuple[str, ...] = flag((), "The same for validation.", path=True)
-    test_data_path: tuple[str, ...] = flag((), "The same for the test.", path=True)
+    valid_data_path: tuple[str, ...] = flag((), "As --train-data-path, for validation.", path=True)
+    test_data_path: tuple[str, ...] = flag((), "As --train-data-path, for the test.", path=True)
     per_split_data_args_path: str | None = flag(
-        None, "JSON file with those words under train, valid and test.", path=True
+        None, "JSON file with each split's data paths, under train, valid and test.", path=True
     )
     phase_transition_iterations: str | None = flag(
         None, "Steps, as A,B, at which to save and stop. The next launch starts its training data at sample 0."
     )
-    mid_level_dataset_surplus: float = flag(0.005, "Extra share of samples to order for a blend's members.", at_least=0)
+    mid_level_dataset_surplus: float = flag(
+        0.005, "Fraction of extra samples to index for each dataset of a blend.", at_least=0
+    )
     data_cache_path: str | None = flag(
         None, "Folder in which ranks and runs share sample indices and conversations' tokens.", path=True
     )

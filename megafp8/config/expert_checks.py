@@ -35,7 +35,7 @@ def expert_cases(config: Config) -> Iterator[tuple[object, str, str]]:
     yield config.parallel.ep == 1, "without expert parallelism", "moe_planned_imbalance"
     draws = config.log.tensorboard_dir or config.log.wandb_project
     yield not draws, "without --tensorboard-dir or --wandb-project", "moe_per_layer_logging"
-    yield config.compute.recompute_granularity == "full", "whole blocks are rebuilt", "moe_layer_recompute"
+    yield config.compute.recompute_granularity == "full", "whole layers are recomputed", "moe_layer_recompute"
 
 
 def expert_problems(config: Config) -> Iterator[str]:

@@ -47,7 +47,7 @@ def _idle_modules(config: Config) -> dict[str, str]:
     if not config.model.num_experts:
         reasons["moe"] = WITHOUT_EXPERTS
     elif all(config.model.expert_layers):
-        reasons["mlp"] = "no layer is dense; moe rebuilds the experts"
+        reasons["mlp"] = "no layer is dense; moe recomputes the experts"
     return {name: reasons[name] for name in config.compute.recomputed if name in reasons}
 
 

@@ -12,7 +12,9 @@ class LaunchFlags:
     """Launching."""
 
     config: str | None = flag(
-        None, "YAML or TOML file of flags, by their names without the leading dashes. The command line wins.", path=True
+        None,
+        "YAML or TOML file whose keys are flag names without the leading dashes. The command line wins.",
+        path=True,
     )
     model: str | None = flag(
         None, f"The architecture of a Hugging Face name or folder, or of one of {', '.join(PRESETS)}.", path=True
@@ -20,7 +22,7 @@ class LaunchFlags:
     unset: tuple[str, ...] = flag((), "Flags, named without the leading dashes, to drop from --config and --model.")
     nproc: int | None = flag(
         None,
-        "Ranks that `megafp8 train` starts; one for each GPU if unset, or on the CPU what the layout needs.",
+        "Processes that `megafp8 train` starts; one for each GPU if unset, or on the CPU as many as the layout needs.",
         at_least=1,
         at_most=limits.MAX_LOCAL_RANKS,
     )

@@ -46,9 +46,9 @@ EXPERTS = (
 )
 # The values of `--recompute-modules` that never have work, and why.
 IDLE_MODULES = {
-    "layernorm": "norms are always rebuilt",
-    "moe_act": "activations are always rebuilt",
-    "shared_experts": "only moe rebuilds a shared expert",
+    "layernorm": "norms are always recomputed",
+    "moe_act": "activations are always recomputed",
+    "shared_experts": "only moe recomputes a shared expert",
     "mla_up_proj": "without --multi-latent-attention",
 }
 
@@ -61,23 +61,26 @@ class ModelConfig:
     """
 
     num_layers: int = flag(
-        0, "Transformer blocks. Required.", also=["--encoder-num-layers"], at_least=1, at_most=limits.MAX_LAYERS
+        0, "Transformer layers. Required.", also=["--encoder-num-layers"], at_least=1, at_most=limits.MAX_LAYERS
     )
     hidden_size: int = flag(0, "Width of the residual stream. Required.", at_least=1, at_most=limits.MAX_WIDTH)
-    num_attention_heads: int = flag(0, "Query heads. Required.", at_least=1, at_most=limits.MAX_HEADS)
-    group_query_attention: bool = flag(False, "Share K and V heads, as many as --num-query-groups.")
-    num_query_groups: int = flag(1, "K and V heads under --group-query-attention.", at_least=1)
+    num_attention_heads: int = flag(0, "Attention heads. Required.", at_least=1, at_most=limits.MAX_HEADS)
+    group_query_attention: bool = flag(False, "Use grouped-query attention (GQA), with --num-query-groups KV heads.")
+    num_query_groups: int = flag(1, "KV heads under --group-query-attention.", at_least=1)
     kv_channels: int | None = flag(
-        None, "Width of a head; hidden size / heads if unset.", at_least=1, at_most=limits.MAX_WIDTH
+        None, "Head dimension; hidden size / heads if unset.", at_least=1, at_most=limits.MAX_WIDTH
     )
     ffn_hidden_size: int | None = flag(
-        None, "MLP width; 4h if unset, or about 8h/3 with --swiglu.", at_least=1, at_most=limits.MAX_WIDTH
+        None,
+        "MLP width; 4 x the hidden size if unset, or about 8/3 x with --swiglu.",
+        at_least=1,
+        at_most=limits.MAX_WIDTH,
     )
-    normalization: str = flag("LayerNorm", "Kind of norm.", choices=["LayerNorm", "RMSNorm"])
+    normalization: str = flag("LayerNorm", "Type of the normalisation layers.", choices=["LayerNorm", "RMSNorm"])
     norm_epsilon: float = flag(1e-5, "Added to the variance in norms.", also=["--layernorm-epsilon"], at_least=0)
-    apply_layernorm_1p: bool = flag(False, "Norms multiply by 1 + gain, and the gain starts at 0.")
+    apply_layernorm_1p: bool = flag(False, "Use zero-centred gains, so that norms multiply by 1 + weight.")
     qk_layernorm: bool = flag(False, "Normalise each Q and K head before RoPE.")
-    swiglu: bool = flag(False, "Use a gated SiLU MLP.")
+    swiglu: bool = flag(False, "Use SwiGLU, a gated SiLU, in the MLP.")
     squared_relu: bool = flag(False, "Use relu(x)^2 in the MLP.")
     no_bias_gelu_fusion: bool = flag(False, "Use the exact GELU instead of the tanh form, as Megatron then does.")
     disable_bias_linear: bool = flag(False, "Give the linear layers no bias.")
@@ -85,40 +88,51 @@ class ModelConfig:
     untie_embeddings_and_output_weights: bool = flag(False, "Give the output projection its own matrix.")
     position_embedding_type: str = flag(
         "learned_absolute",
-        "How positions enter; yarn is RoPE, stretched.",
+        "Type of position embedding; yarn is RoPE with YaRN's context extension.",
         choices=["learned_absolute", "rope", "yarn", "none"],
     )
     max_position_embeddings: int = flag(0, "Longest sequence; --seq-length if unset.", at_least=1)
     rotary_base: float = flag(10000.0, "RoPE's theta.", at_least=1)
-    rotary_percent: float = flag(1.0, "Share of each head that RoPE turns.", at_least=0)
-    rotary_interleaved: bool = flag(False, "Turn neighbouring channels together, not the two halves.")
-    rotary_seq_len_interpolation_factor: float | None = flag(None, "Divide positions by this for RoPE.", at_least=1)
-    use_rope_scaling: bool = flag(False, "Slow the low RoPE frequencies, as Llama 3.1 does.")
-    rope_scaling_factor: float = flag(8.0, "By how much --use-rope-scaling slows them.", at_least=1)
-    rope_scaling_original_context: int = flag(8192, "The context that the model had before that scaling.", at_least=1)
-    rope_scaling_low_freq_factor: float = flag(
-        1.0, "A frequency that turns less often than this in that context is slowed in full.", at_least=1e-30
+    rotary_percent: float = flag(1.0, "Fraction of each head that RoPE rotates.", at_least=0)
+    rotary_interleaved: bool = flag(False, "Rotate adjacent channels as pairs, not the two halves of a head.")
+    rotary_seq_len_interpolation_factor: float | None = flag(
+        None, "Linear position interpolation: divide RoPE's positions by this.", at_least=1
     )
-    rope_scaling_high_freq_factor: float = flag(4.0, "One that turns more often than this is kept.", at_least=1e-30)
-    rotary_scaling_factor: float = flag(1.0, "By how much YaRN slows the low RoPE frequencies.", at_least=1)
-    yarn_original_max_position_embeddings: int = flag(4096, "The context that the model had before YaRN.", at_least=1)
-    yarn_beta_fast: float = flag(32.0, "A frequency that turns more often than this in it is kept.", at_least=1e-30)
-    yarn_beta_slow: float = flag(1.0, "One that turns less often than this is slowed in full.", at_least=1e-30)
+    use_rope_scaling: bool = flag(False, "Scale down the low RoPE frequencies, as Llama 3.1 does.")
+    rope_scaling_factor: float = flag(8.0, "The factor of --use-rope-scaling.", at_least=1)
+    rope_scaling_original_context: int = flag(8192, "The model's context length before --use-rope-scaling.", at_least=1)
+    rope_scaling_low_freq_factor: float = flag(
+        1.0, "A frequency with fewer rotations than this in the original context is scaled in full.", at_least=1e-30
+    )
+    rope_scaling_high_freq_factor: float = flag(
+        4.0, "A frequency with more rotations than this in the original context is not scaled.", at_least=1e-30
+    )
+    rotary_scaling_factor: float = flag(1.0, "The factor by which YaRN extends the context.", at_least=1)
+    yarn_original_max_position_embeddings: int = flag(4096, "The model's context length before YaRN.", at_least=1)
+    yarn_beta_fast: float = flag(
+        32.0, "YaRN does not scale a frequency with more rotations than this in the original context.", at_least=1e-30
+    )
+    yarn_beta_slow: float = flag(1.0, "YaRN scales in full a frequency with fewer rotations than this.", at_least=1e-30)
     yarn_correction_range_round_to_int: bool = flag(
-        True, "Widen the blend between those two to whole pairs of channels; on if unset.", negatable=True
+        True, "Round YaRN's correction range out to whole pairs of channels; on if unset.", negatable=True
     )
     mscale: float = flag(1.0, "YaRN multiplies Q and K by 1 + 0.1 X ln(--rotary-scaling-factor).", at_least=0)
-    mscale_all_dim: float = flag(0.0, "It divides them by the same function of this X.", at_least=0)
+    mscale_all_dim: float = flag(0.0, "YaRN divides Q and K by 1 + 0.1 X ln(--rotary-scaling-factor).", at_least=0)
     no_rope_freq: str | None = flag(None, "No RoPE in every Nth layer, or where a list such as [0,0,0,1]*8 has 1.")
-    window_size: str | None = flag(None, "Sliding attention as LEFT,0: a token sees itself and LEFT before it.")
+    window_size: str | None = flag(
+        None, "Sliding-window attention, as LEFT,0: a token sees itself and LEFT tokens before it."
+    )
     window_attn_skip_freq: str | None = flag(
-        None, "No window in every Nth layer, or where a list such as [1,1,1,0]*8 has 0."
+        None, "Full attention in every Nth layer, or where a list such as [1,1,1,0]*8 has 0."
     )
     fp32_residual_connection: bool = flag(
         False, "Keep the residual stream and its gradient in FP32 under --bf16 or --fp16.", negatable=True
     )
     num_experts: int | None = flag(
-        None, "Make each MLP a mixture of N experts; dense if unset or 0.", zero_is_off=True, at_most=limits.MAX_EXPERTS
+        None,
+        "Make each MLP a mixture of N experts (MoE); dense if unset or 0.",
+        zero_is_off=True,
+        at_most=limits.MAX_EXPERTS,
     )
     moe_layer_freq: str = flag(
         "1", "Experts in every Nth layer from the first, or where a list such as [0]+[1]*23 has 1.", may_be_empty=True
@@ -126,21 +140,32 @@ class ModelConfig:
     moe_ffn_hidden_size: int | None = flag(
         None, "An expert's width; the MLP's if unset.", at_least=1, at_most=limits.MAX_WIDTH
     )
-    moe_router_topk: int = flag(2, "Experts that each token goes to.", at_least=1, at_most=limits.MAX_TOPK)
+    moe_router_topk: int = flag(2, "Experts that each token is routed to.", at_least=1, at_most=limits.MAX_TOPK)
     moe_router_score_function: str = flag(
-        "softmax", "What turns the router's logits into scores.", choices=["softmax", "sigmoid", "sqrtsoftplus"]
+        "softmax",
+        "The function that turns the router's logits into scores.",
+        choices=["softmax", "sigmoid", "sqrtsoftplus"],
     )
-    moe_router_pre_softmax: bool = flag(False, "Weight by the softmax over all experts, not over the chosen ones.")
+    moe_router_pre_softmax: bool = flag(
+        False, "Take the softmax over all experts before the top-k, not over the chosen ones after it."
+    )
     moe_router_topk_scaling_factor: float | None = flag(
-        None, "Multiplies the chosen experts' weights.", zero_is_off=True
+        None, "Multiply the chosen experts' routing weights by this.", zero_is_off=True
     )
-    moe_router_num_groups: int | None = flag(None, "Cut the experts into N consecutive groups.", zero_is_off=True)
-    moe_router_group_topk: int | None = flag(None, "Choose only within a token's N best groups.", zero_is_off=True)
-    moe_router_enable_expert_bias: bool = flag(False, "Choose by score plus a bias, which evens out the loads.")
+    moe_router_num_groups: int | None = flag(
+        None, "Group-limited routing: divide the experts into N consecutive groups.", zero_is_off=True
+    )
+    moe_router_group_topk: int | None = flag(None, "Route a token only within its N best groups.", zero_is_off=True)
+    moe_router_enable_expert_bias: bool = flag(
+        False, "Balance loads without an auxiliary loss, by a bias on each expert's score."
+    )
     moe_shared_expert_intermediate_size: int | None = flag(
-        None, "Width of one more MLP, which takes every token.", zero_is_off=True, at_most=limits.MAX_WIDTH
+        None,
+        "Width of a shared expert, which takes every token; none if unset.",
+        zero_is_off=True,
+        at_most=limits.MAX_WIDTH,
     )
-    moe_shared_expert_gate: bool = flag(False, "Weight that MLP's output by a learned sigmoid.")
+    moe_shared_expert_gate: bool = flag(False, "Weight the shared expert's output by a learned sigmoid gate.")
     vocabulary: int = 0  # Rows that take part in the softmax; from the tokenizer or the checkpoint.
 
     @property
@@ -171,7 +196,7 @@ class ModelConfig:
 
     @property
     def rotary_size(self) -> int:
-        """Channels of a head that RoPE turns."""
+        """Channels of a head that RoPE rotates."""
         return int(self.head_size * self.rotary_percent) if self.position_embedding_type in ROTARY_TYPES else 0
 
     @property
@@ -241,8 +266,10 @@ class RandomConfig:
 
     seed: int = flag(1234, "Seeds the weights, dropout and the data order.", at_least=1, below=2**32)
     init_method_std: float = flag(0.02, "Standard deviation of the initial weights.", at_least=0)
-    embedding_init_method_std: float | None = flag(None, "The same for the embeddings alone.", at_least=0)
-    init_method_xavier_uniform: bool = flag(False, "Draw the blocks' matrices from Xavier's uniform range.")
+    embedding_init_method_std: float | None = flag(
+        None, "Standard deviation of the initial embeddings; --init-method-std if unset.", at_least=0
+    )
+    init_method_xavier_uniform: bool = flag(False, "Use Xavier uniform initialisation for the layers' matrices.")
     hidden_dropout: float = flag(0.1, "Dropout on the embedding and both residual branches.", at_least=0, below=1)
     attention_dropout: float = flag(0.1, "Dropout on attention probabilities.", at_least=0, below=1)
 
@@ -257,11 +284,11 @@ class PrecisionConfig:
         None, "Fixed loss scale for --fp16; dynamic if unset or 0.", at_least=1e-30, zero_is_off=True
     )
     initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", at_least=1e-30)
-    min_loss_scale: float = flag(1.0, "Floor of the dynamic loss scale.", at_least=1e-30)
-    loss_scale_window: float = flag(1000.0, "Clean steps after which the loss scale doubles.", at_least=1)
+    min_loss_scale: float = flag(1.0, "Minimum of the dynamic loss scale.", at_least=1e-30)
+    loss_scale_window: float = flag(1000.0, "Steps without an overflow after which the loss scale doubles.", at_least=1)
     hysteresis: int = flag(2, "Overflows after which the loss scale starts to halve.", at_least=1)
     fp8_format: str | None = flag(
-        None, "Run the blocks' GEMMs in FP8; hybrid has E5M2 gradients.", choices=["e4m3", "hybrid"]
+        None, "Run the transformer layers' GEMMs in FP8; hybrid uses E5M2 for gradients.", choices=["e4m3", "hybrid"]
     )
     fp8_recipe: str | None = flag(
         None,
@@ -269,30 +296,34 @@ class PrecisionConfig:
         choices=["tensorwise", "delayed", "blockwise"],
     )
     fp8_amax_history_len: int | None = flag(
-        None, "Steps that delayed scaling remembers; 1 if unset.", at_least=1, at_most=limits.MAX_AMAX_HISTORY
+        None, "Steps in the amax history of delayed scaling; 1 if unset.", at_least=1, at_most=limits.MAX_AMAX_HISTORY
     )
     fp8_amax_compute_algo: str | None = flag(
-        None, "Which remembered maximum it uses; most_recent if unset.", choices=["most_recent", "max"]
+        None, "Which amax of that history delayed scaling uses; most_recent if unset.", choices=["most_recent", "max"]
     )
     fp8_margin: int = flag(0, "Delayed scaling leaves 2^N of headroom.", at_least=0, below=32)
     no_fp8_wgrad: bool = flag(False, "Keep the weight-gradient GEMM out of FP8.", also=["--disable-fp8-wgrad"])
-    first_last_layers_bf16: bool = flag(False, "Keep the outermost blocks' GEMMs out of FP8.")
-    num_layers_at_start_in_bf16: int = flag(1, "How many at the start.", at_least=0)
-    num_layers_at_end_in_bf16: int = flag(1, "How many at the end.", at_least=0)
+    first_last_layers_bf16: bool = flag(False, "Keep the first and last layers' GEMMs out of FP8.")
+    num_layers_at_start_in_bf16: int = flag(
+        1, "Layers at the start that --first-last-layers-bf16 keeps out of FP8.", at_least=0
+    )
+    num_layers_at_end_in_bf16: int = flag(
+        1, "Layers at the end that --first-last-layers-bf16 keeps out of FP8.", at_least=0
+    )
     bf16_layers: tuple[str, ...] = flag((), "Regular expressions for the names of linear layers that stay out of FP8.")
     fp8_activations: bool | None = flag(
-        None, "Save norm inputs and MLP activations in one byte; on with --fp8-format.", negatable=True
+        None, "Save norm inputs and MLP activations for backward in FP8; on with --fp8-format.", negatable=True
     )
-    fp8_param_gather: bool = flag(False, "Hold and gather the blocks' weights in FP8, where that saves memory.")
+    fp8_param_gather: bool = flag(False, "Hold and all-gather the layers' weights in FP8, where that saves memory.")
     fp8_weight_cache: bool = flag(
-        False, "Cast weights once a step, in as many layers as fit. Faster, for 1 more byte a parameter."
+        False, "Cast weights to FP8 once a step, in as many layers as fit. Faster, for 1 more byte a parameter."
     )
     fp8_weight_cache_layers: int | None = flag(
-        None, "Cache this many layers on each pipeline rank instead, whether or not they fit.", at_least=0
+        None, "With --fp8-weight-cache, cache N layers on each pipeline rank, whether or not they fit.", at_least=0
     )
     fp8_stats_interval: int | None = flag(None, "As --layer-stats-interval, in a run with FP8.", at_least=1)
     fp8_audit_interval: int | None = flag(
-        None, "Every N steps, take a microbatch again without FP8, and record each layer's gradient error.", at_least=1
+        None, "Every N steps, run a microbatch again without FP8, and record each layer's gradient error.", at_least=1
     )
 
     @property
@@ -322,7 +353,7 @@ class ComputeConfig:
     device: str = flag("auto", "Where to run; auto takes a GPU if there is one.", choices=["auto", "cpu", "cuda"])
     kernels: str = flag(
         "auto",
-        "auto takes native kernels where they pass their check, native insists, reference is plain PyTorch.",
+        "auto uses each native kernel that passes its check, native requires them all, reference is plain PyTorch.",
         choices=["auto", "native", "reference"],
     )
     attention_backend: str = flag(
@@ -330,30 +361,36 @@ class ComputeConfig:
         "Attention on a GPU: flash-attn, cuDNN (fused), or plain PyTorch (unfused, local).",
         choices=["auto", "flash", "fused", "unfused", "local"],
     )
-    norm_backend: str = flag("native", "Whose norm kernels to run on a GPU.", choices=["native", "apex"])
+    norm_backend: str = flag(
+        "native", "The norm kernels on a GPU: megafp8's own, or Apex's.", choices=["native", "apex"]
+    )
     deterministic_mode: bool = flag(
-        False, "Use only attention, and operations in an extension, that repeat bit for bit."
+        False, "Use only deterministic algorithms for attention, NCCL's sums and an extension's operations."
     )
     recompute_granularity: str | None = flag(
-        None, "Rebuild whole blocks in backward, or parts of them.", choices=["full", "selective"]
+        None,
+        "Activation checkpointing: recompute whole layers in backward, or parts of them.",
+        choices=["full", "selective"],
     )
     recompute_method: str | None = flag(
         None,
-        "Under full: all blocks in groups (uniform, the default) or only a stage's first few (block).",
+        "Under full recomputation: all layers in groups (uniform, the default), or only a stage's first few (block).",
         choices=["uniform", "block"],
     )
-    recompute_num_layers: int = flag(1, "Size of those groups, or that number of blocks.", at_least=1)
+    recompute_num_layers: int = flag(
+        1, "Layers in a group under uniform, or layers to recompute under block.", at_least=1
+    )
     recompute_modules: tuple[str, ...] = flag(
         (),
-        "Under selective: what to rebuild; core_attn if unset.",
+        "Under selective recomputation: what to recompute; core_attn if unset.",
         choices=["core_attn", "mlp", "moe", *IDLE_MODULES],
         may_be_empty=True,
     )
-    moe_layer_recompute: bool = flag(False, "Rebuild the layers of experts, as --recompute-modules moe does.")
+    moe_layer_recompute: bool = flag(False, "Recompute the MoE layers, as --recompute-modules moe does.")
 
     @property
     def recomputed(self) -> tuple[str, ...]:
-        """The parts of a block that selective recomputation rebuilds."""
+        """The parts of a block that selective recomputation covers."""
         parts = (self.recompute_modules or ("core_attn",)) if self.recompute_granularity == "selective" else ()
         adds_experts = self.moe_layer_recompute and self.recompute_granularity != "full" and "moe" not in parts
         return (*parts, "moe") if adds_experts else parts

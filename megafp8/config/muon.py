@@ -11,7 +11,7 @@ class MuonConfig:
     """Muon."""
 
     muon_momentum: float = flag(0.9, "Decay of the momentum.", at_least=0, below=1)
-    muon_nesterov: bool = flag(False, "Step along Nesterov's direction.", also=["--muon-use-nesterov"])
+    muon_nesterov: bool = flag(False, "Use Nesterov momentum.", also=["--muon-use-nesterov"])
     muon_no_split_qkv: bool = flag(False, "Orthogonalise Q, K and V as one matrix.")
     muon_scale_mode: str = flag(
         "spectral",
@@ -24,13 +24,19 @@ class MuonConfig:
         "Polynomials of the Newton-Schulz iteration.",
         choices=["quintic", "simple", "polar_express", "cans", "aol", "deepseekv4"],
     )
-    muon_num_ns_steps: int = flag(5, "Steps of that iteration.", at_least=1, at_most=limits.MAX_NEWTON_SCHULZ_STEPS)
+    muon_num_ns_steps: int = flag(
+        5, "Steps of the Newton-Schulz iteration.", at_least=1, at_most=limits.MAX_NEWTON_SCHULZ_STEPS
+    )
     muon_fp32_matmul_prec: str = flag(
-        "medium", "Its type: medium is BF16, and high is FP32.", choices=["medium", "high"]
+        "medium",
+        "Precision of the Newton-Schulz iteration: medium is BF16, and high is FP32.",
+        choices=["medium", "high"],
     )
     muon_tp_mode: str = flag(
         "duplicated",
-        "blockwise orthogonalises each tensor-parallel share alone; the others both take the whole matrix.",
+        "blockwise orthogonalises each tensor-parallel shard alone; the others both take the whole matrix.",
         choices=["duplicated", "distributed", "blockwise"],
     )
-    muon_scalar_optimizer: str = flag("adam", "The rule of all that Muon does not take.", choices=["adam"])
+    muon_scalar_optimizer: str = flag(
+        "adam", "The optimizer of the tensors that Muon does not take, which is always Adam.", choices=["adam"]
+    )

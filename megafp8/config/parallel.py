@@ -17,48 +17,69 @@ OFFLOADABLE = "optimizer", "activations", "gradients", "weights"
 class ParallelConfig:
     """Parallelism."""
 
-    tensor_model_parallel_size: int = flag(1, "Ranks that share each matrix.", at_least=1, at_most=limits.MAX_RANKS)
-    sequence_parallel: bool = flag(False, "Split the tokens over those ranks between the matrices.")
-    tp_comm_overlap: bool = flag(False, "Hide sequence parallelism's traffic behind the products, in chunks.")
-    context_parallel_size: int = flag(1, "Ranks that share each sequence.", at_least=1, at_most=limits.MAX_RANKS)
+    tensor_model_parallel_size: int = flag(
+        1, "Tensor parallelism (TP): ranks that split each matrix.", at_least=1, at_most=limits.MAX_RANKS
+    )
+    sequence_parallel: bool = flag(
+        False, "Also split the tokens over the TP ranks, in norms, dropout and the residual stream."
+    )
+    tp_comm_overlap: bool = flag(False, "Overlap sequence parallelism's communication with the GEMMs, in chunks.")
+    context_parallel_size: int = flag(
+        1, "Context parallelism (CP): ranks that split each sequence.", at_least=1, at_most=limits.MAX_RANKS
+    )
     expert_model_parallel_size: int = flag(
-        1, "Ranks that divide the experts among them. It takes no more ranks.", at_least=1, at_most=limits.MAX_RANKS
+        1,
+        "Expert parallelism (EP): ranks that divide the experts. It reuses the other axes' ranks.",
+        at_least=1,
+        at_most=limits.MAX_RANKS,
     )
     # It has no bounds here, since a dense model takes any value.
-    expert_tensor_parallel_size: int | None = flag(None, "Ranks that share each expert's matrices; TP's size if unset.")
-    pipeline_model_parallel_size: int = flag(1, "Ranks that share the layers.", at_least=1, at_most=limits.MAX_STAGES)
-    num_virtual_stages_per_pipeline_rank: int | None = flag(
-        None, "Interleave N stages on each rank.", at_least=1, at_most=limits.MAX_STAGES
+    expert_tensor_parallel_size: int | None = flag(
+        None, "Ranks that split each expert's matrices (ETP); TP's size if unset."
     )
-    num_layers_per_virtual_pipeline_stage: int | None = flag(None, "Interleave stages of N layers.", at_least=1)
+    pipeline_model_parallel_size: int = flag(
+        1, "Pipeline parallelism (PP): ranks that divide the layers.", at_least=1, at_most=limits.MAX_STAGES
+    )
+    num_virtual_stages_per_pipeline_rank: int | None = flag(
+        None, "Use the interleaved schedule, with N virtual stages on each rank.", at_least=1, at_most=limits.MAX_STAGES
+    )
+    num_layers_per_virtual_pipeline_stage: int | None = flag(
+        None, "Use the interleaved schedule, with N layers in each virtual stage.", at_least=1
+    )
     decoder_first_pipeline_num_layers: int | None = flag(None, "Layers on the first pipeline rank.", at_least=0)
     decoder_last_pipeline_num_layers: int | None = flag(None, "Layers on the last pipeline rank.", at_least=0)
-    account_for_embedding_in_pipeline_split: bool = flag(False, "Count the embedding as a layer in the split.")
-    account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer in the split.")
-    use_distributed_optimizer: bool = flag(False, "Shard the optimizer's state over data-parallel ranks.")
-    use_megatron_fsdp: bool = flag(False, "Shard the gradients and the weights too.")
-    use_torch_fsdp2: bool = flag(False, "The same.")
-    torch_fsdp2_no_reshard_after_forward: bool = flag(False, "With that flag, keep the weights whole.")
+    account_for_embedding_in_pipeline_split: bool = flag(False, "Count the embedding as a layer in the pipeline split.")
+    account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer in the pipeline split.")
+    use_distributed_optimizer: bool = flag(False, "Shard the optimizer's state over the data-parallel ranks (ZeRO-1).")
+    use_megatron_fsdp: bool = flag(
+        False, "Shard the optimizer's state, the gradients and the weights (FSDP, or ZeRO-3)."
+    )
+    use_torch_fsdp2: bool = flag(False, "The same as --use-megatron-fsdp.")
+    torch_fsdp2_no_reshard_after_forward: bool = flag(
+        False, "With --use-torch-fsdp2, keep the weights unsharded (ZeRO-2)."
+    )
     # Megatron's scripts have always been free to give any value to this flag and the next.
     data_parallel_sharding_strategy: str | None = flag(
-        None, f"What to shard instead: {', '.join(STRATEGIES)}.", may_be_empty=True
+        None, f"What to shard, whatever the FSDP flags say: {', '.join(STRATEGIES)}.", may_be_empty=True
     )
     num_distributed_optimizer_instances: int = flag(
-        1, "Shard within N groups of neighbours, and replicate across them."
+        1, "Shard within each of N groups of neighbouring ranks, and replicate across them (HSDP)."
     )
-    offload: tuple[str, ...] = flag((), "What to keep in the host's memory.", choices=OFFLOADABLE)
+    offload: tuple[str, ...] = flag((), "What to offload to CPU memory.", choices=OFFLOADABLE)
     optimizer_cpu_offload: bool = flag(False, "The same as --offload optimizer.")
-    optimizer_offload_fraction: float = flag(1.0, "0 turns that flag off. Any other share offloads all of the state.")
+    optimizer_offload_fraction: float = flag(
+        1.0, "0 turns --optimizer-cpu-offload off. Any other fraction offloads all of the state."
+    )
     fine_grained_activation_offloading: bool = flag(False, "The same as --offload activations.")
-    cpu_offloading_num_layers: int = flag(0, "Offload the activations of the first N blocks only.")
-    grad_reduce_in_bf16: bool = flag(False, "Keep and send the blocks' gradients in BF16.")
+    cpu_offloading_num_layers: int = flag(0, "Offload the activations of the first N layers only.")
+    grad_reduce_in_bf16: bool = flag(False, "Keep and reduce the layers' gradients in BF16.")
     grad_reduce_method: str = flag(
         "all-to-all",
         "For BF16 gradients: all-to-all sums in FP32; reduce-scatter rounds at every hop.",
         choices=["all-to-all", "reduce-scatter"],
     )
     ddp_bucket_size: int = flag(
-        40_000_000, "Parameters in a gradient bucket, which also ends with its block.", at_least=1
+        40_000_000, "Parameters in a gradient bucket, which never spans two layers.", at_least=1
     )
     make_vocab_size_divisible_by: int = flag(
         128, "Pad each rank's embedding rows to a multiple of N.", at_least=1, at_most=limits.MAX_VOCABULARY

@@ -15,7 +15,7 @@ class EvalConfig:
     )
     eval_interval: int = flag(1000, "Steps between evaluations.", at_least=1)
     eval_global_batch_size: int | None = flag(
-        None, "Samples in such a batch; as in training if unset.", at_least=1, at_most=limits.MAX_BATCH
+        None, "Samples in an evaluation's batch; as in training if unset.", at_least=1, at_most=limits.MAX_BATCH
     )
     start_eval_at_iter: int = flag(0, "Skip the periodic evaluations before this step.", at_least=0)
     full_validation: bool = flag(False, "Validate on one whole pass of the validation split.")
@@ -31,38 +31,42 @@ class LogConfig:
     log_interval: int = flag(100, "Steps between log lines.", at_least=1)
     log_throughput: bool = flag(False, "Add TFLOP/s per GPU to the log line.")
     peak_tflops: float | None = flag(None, "A device's dense BF16 peak, for MFU; known for common GPUs.", at_least=1e-6)
-    log_params_norm: bool = flag(False, "Add the norm of the weights.")
-    log_num_zeros_in_grad: bool = flag(False, "Add the count of zero gradients.")
+    log_params_norm: bool = flag(False, "Add the norm of the weights to the log line.")
+    log_num_zeros_in_grad: bool = flag(False, "Add the number of zero gradients to the log line.")
     layer_stats_interval: int | None = flag(
         None, "Steps between records of each layer's activations, gradients, update and FP8 casts.", at_least=1
     )
     log_straggler: bool = flag(False, "Print the least and the most busy rank every 50 steps.")
     metrics_file: str | None = flag(None, "JSON Lines file that gains a row at every step.", path=True)
     tensorboard_dir: str | None = flag(None, "Folder for TensorBoard events.", path=True)
-    tensorboard_log_interval: int = flag(1, "Steps between those events, and between W&B's.", at_least=1)
-    log_timers_to_tensorboard: bool = flag(False, "Add the step's time and speed to them.")
-    log_memory_to_tensorboard: bool = flag(False, "Add the GPU allocator's figures.")
-    log_validation_ppl_to_tensorboard: bool = flag(False, "Add the validation perplexity.")
-    log_world_size_to_tensorboard: bool = flag(False, "Add the number of ranks.")
+    tensorboard_log_interval: int = flag(1, "Steps between points in TensorBoard and W&B.", at_least=1)
+    log_timers_to_tensorboard: bool = flag(False, "Add the step time and throughput to TensorBoard and W&B.")
+    log_memory_to_tensorboard: bool = flag(False, "Add the GPU's allocated and reserved memory to TensorBoard and W&B.")
+    log_validation_ppl_to_tensorboard: bool = flag(False, "Add the validation perplexity to TensorBoard and W&B.")
+    log_world_size_to_tensorboard: bool = flag(False, "Add the number of ranks to TensorBoard and W&B.")
     no_log_loss_scale_to_tensorboard: bool = flag(
-        False, "Leave the loss scale out.", also=["--disable-log-loss-scale-to-tensorboard"]
+        False, "Leave the loss scale out of TensorBoard and W&B.", also=["--disable-log-loss-scale-to-tensorboard"]
     )
-    wandb_project: str | None = flag(None, "Send the same series to this Weights & Biases project.", may_be_empty=True)
-    wandb_exp_name: str | None = flag(None, "The run's name there.", also=["--wandb-name"], may_be_empty=True)
-    wandb_entity: str | None = flag(None, "The team or user there.", may_be_empty=True)
+    wandb_project: str | None = flag(
+        None, "Log TensorBoard's series to this Weights & Biases (W&B) project.", may_be_empty=True
+    )
+    wandb_exp_name: str | None = flag(None, "The W&B run's name.", also=["--wandb-name"], may_be_empty=True)
+    wandb_entity: str | None = flag(None, "The W&B team or user.", may_be_empty=True)
     wandb_save_dir: str | None = flag(
-        None, "Folder for W&B's own files; inside --save if unset.", path=True, may_be_empty=True
+        None, "Folder for W&B's own files; else --save or the current one.", path=True, may_be_empty=True
     )
     profile: bool = flag(False, "Write a Chrome trace of a few steps; under Nsight Systems, mark them instead.")
     profile_step_start: int = flag(10, "The trace starts after this step.", at_least=0)
-    profile_step_end: int = flag(12, "It ends with this step.", at_least=1)
-    profile_ranks: tuple[int, ...] = flag((), "Ranks that write one; rank 0 if unset.", at_least=0, may_be_empty=True)
+    profile_step_end: int = flag(12, "The trace ends with this step.", at_least=1)
+    profile_ranks: tuple[int, ...] = flag(
+        (), "Ranks that write a trace; rank 0 if unset.", at_least=0, may_be_empty=True
+    )
     profile_dir: str | None = flag(
         None, "Folder for traces; else --tensorboard-dir, --save or the current one.", path=True, may_be_empty=True
     )
     use_pytorch_profiler: bool = flag(False, "Write the trace even under Nsight Systems.")
-    pytorch_profiler_collect_shapes: bool = flag(False, "Record tensor shapes in it.", also=["--record-shapes"])
-    pytorch_profiler_collect_callstack: bool = flag(False, "Record Python's calls in it.")
+    pytorch_profiler_collect_shapes: bool = flag(False, "Record tensor shapes in the trace.", also=["--record-shapes"])
+    pytorch_profiler_collect_callstack: bool = flag(False, "Record Python call stacks in the trace.")
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class ControlConfig:
     exit_signal_handler: bool = flag(False, "Save and stop on SIGTERM, SIGINT and SIGUSR1. This is always on.")
     exit_signal: str = flag(
         "SIGTERM",
-        "One more signal that does so.",
+        "One more signal on which to save and stop.",
         choices=["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGURG", "SIGXCPU"],
     )
     trigger_path: str | None = flag(
@@ -86,17 +90,19 @@ class ControlConfig:
     )
     max_non_finite_steps: int = flag(10, "Give up after this many non-finite steps in a row.", at_least=1)
     iterations_to_skip: tuple[int, ...] = flag(
-        (), "Steps, from 1, whose samples are passed over.", at_least=1, may_be_empty=True
+        (), "Steps, counted from 1, whose batches are skipped.", at_least=1, may_be_empty=True
     )
     check_for_spiky_loss: bool = flag(
         False, "Watch the loss and the gradient norm for spikes. This is always on.", also=["--check-for-large-grads"]
     )
     spike_action: str = flag(
         "warn",
-        "Name a spike; or drop its update; or also go back to a checkpoint after three in a row.",
+        "On a loss or gradient-norm spike: warn, skip the update, or also roll back after three in a row.",
         choices=["warn", "skip", "rollback"],
     )
-    spike_threshold: float = flag(8.0, "Robust standard deviations above the recent level that make one.", at_least=1)
+    spike_threshold: float = flag(
+        8.0, "Robust standard deviations above the recent level that count as a spike.", at_least=1
+    )
     max_rollbacks: int = flag(5, "Give up after this many rollbacks at one place in the data.", at_least=1)
     stall_timeout_seconds: float | None = flag(
         None,
