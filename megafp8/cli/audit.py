@@ -7,7 +7,7 @@ from typing import Any
 
 from megafp8.config import TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
-from megafp8.config.flags import Parser, build, flag_fields
+from megafp8.config.flags import Parser, build, field_names
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
 from megafp8.console import print_json, table_lines
 from megafp8.errors import UserError
@@ -52,8 +52,8 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
     if ("input" in given) == ("data_path" in given):
         raise UserError("Say what to take through the model with one of --input and --data-path.")
     cases = [
-        ("input" not in given, "without --input", " ".join(field.name for field in flag_fields(InputConfig))),
-        ("input" not in given, "without --input", " ".join(field.name for field in flag_fields(TokenizerConfig))),
+        ("input" not in given, "without --input", " ".join(field_names(InputConfig))),
+        ("input" not in given, "without --input", " ".join(field_names(TokenizerConfig))),
         *cases_without_training(given),
     ]
     if os.environ.get("RANK", "0") == "0":

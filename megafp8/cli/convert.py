@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megafp8.config import TokenizerConfig
-from megafp8.config.flags import Parser, build, flag, flag_fields
+from megafp8.config.flags import Parser, build, field_names, flag
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
 from megafp8.console import print_command
 from megafp8.errors import UserError
@@ -62,9 +62,9 @@ def main(argv: Sequence[str]) -> None:
     options = build(Conversion, given)
     if options.to == "megatron" and options.dtype == "fp8":
         raise UserError("--dtype fp8 is for --to hf. Megatron casts 16- or 32-bit weights to FP8 itself, so drop it.")
-    run = {name: given[name] for name in _names(MegatronRun) if name in given}
+    run = {name: given[name] for name in field_names(MegatronRun) if name in given}
     cases = [
-        (options.no_tokenizer, "with --no-tokenizer", " ".join(_names(TokenizerConfig))),
+        (options.no_tokenizer, "with --no-tokenizer", " ".join(field_names(TokenizerConfig))),
         (options.dtype != "fp8", "without --dtype fp8", "bf16_layers"),
         (options.to == "hf", "with --to hf", " ".join(run)),
         (bool(run.get("no_load_optim")), "with --no-load-optim", " ".join(run.keys() - {"no_load_optim"})),
@@ -101,7 +101,3 @@ def main(argv: Sequence[str]) -> None:
         print(f"Note: {note}.")
     if not options.no_tokenizer and not has_tokenizer:
         print("It has no tokenizer. To include one, name it with --tokenizer-type and --tokenizer-model.")
-
-
-def _names(section: type) -> list[str]:
-    return [field.name for field in flag_fields(section)]

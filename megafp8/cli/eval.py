@@ -7,7 +7,7 @@ from typing import Any
 
 from megafp8.config import TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
-from megafp8.config.flags import Parser, build, flag_fields, spelling
+from megafp8.config.flags import Parser, build, field_names, spelling
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
 from megafp8.console import print_json, table_lines, warn_alone
 from megafp8.errors import UserError
@@ -66,8 +66,8 @@ def _read_flags(argv: Sequence[str]) -> dict[str, Any]:
         found = f", not {' and '.join(sources)}" if sources else ""
         raise UserError(f"Say what to score with one of --input, --data-path and --tasks{found}.")
     cases = [
-        ("input" not in given, "without --input", " ".join(field.name for field in flag_fields(InputConfig))),
-        ("tasks" not in given, "without --tasks", " ".join(field.name for field in flag_fields(TaskConfig))),
+        ("input" not in given, "without --input", " ".join(field_names(InputConfig))),
+        ("tasks" not in given, "without --tasks", " ".join(field_names(TaskConfig))),
         ("json" not in given, "without --json", "log_samples"),
         *cases_without_training(given, uses_pad_id="tasks" in given),
     ]

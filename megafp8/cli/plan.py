@@ -9,7 +9,7 @@ from typing import Any
 from megafp8.config import Config
 from megafp8.config.batches import BatchSchedule
 from megafp8.config.checks import checked
-from megafp8.config.flags import IDLE, Parser, build, flag, flag_fields
+from megafp8.config.flags import IDLE, Parser, build, field_names, flag
 from megafp8.config.idle import idle_flags, name_idle_flags
 from megafp8.config.length import token_count
 from megafp8.config.limits import MAX_RANKS
@@ -58,8 +58,8 @@ def main(argv: Sequence[str]) -> None:
     values = make_parser().read(flags)
     nproc = values.pop("nproc", None)
     own = build(PlanFlags, {"gpus": launched or nproc} | values)
-    for field in flag_fields(PlanFlags):
-        values.pop(field.name, None)
+    for name in field_names(PlanFlags):
+        values.pop(name, None)
     if own.keep_precision and not own.search:
         raise UserError("--keep-precision needs --search. Add that flag, or drop this one.")
     if not values.keys() - {IDLE}:

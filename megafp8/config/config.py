@@ -12,7 +12,7 @@ from megafp8.config.checkpoint import CheckpointConfig
 from megafp8.config.data import DataConfig, TokenizerConfig
 from megafp8.config.extension import ExtensionConfig
 from megafp8.config.fim import FimConfig
-from megafp8.config.flags import IDLE, Parser, build, flag_fields, spelling
+from megafp8.config.flags import IDLE, Parser, build, field_names, flag_fields, spelling
 from megafp8.config.layers import UNSET, NamedModel, over_model, require_model
 from megafp8.config.length import LengthConfig
 from megafp8.config.model import EXPERTS, ComputeConfig, ModelConfig, PrecisionConfig, RandomConfig
@@ -26,7 +26,7 @@ from megafp8.config.sft import SftConfig
 from megafp8.extension.definition import NO_EXTENSION, Extension
 
 # The fields that have no work in a dense model.
-EXPERT_FLAGS = ("num_experts", *EXPERTS, *(field.name for field in flag_fields(BalancingConfig)), "moe_layer_recompute")
+EXPERT_FLAGS = ("num_experts", *EXPERTS, *field_names(BalancingConfig), "moe_layer_recompute")
 
 
 @dataclass(frozen=True)

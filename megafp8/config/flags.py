@@ -70,6 +70,10 @@ def flag_fields(section: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(section) if "help" in field.metadata]
 
 
+def field_names(section: type) -> list[str]:
+    return [field.name for field in flag_fields(section)]
+
+
 def changed_flags(settings: Any) -> dict[str, Any]:
     """Those of a section's values that are not at their defaults, by field name."""
     fields = flag_fields(type(settings))
