@@ -5,8 +5,10 @@ import errno
 import hashlib
 import os
 import re
+import signal
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,6 +72,16 @@ def explained(error: Exception, trains: bool) -> Failure | None:
 def report_failure(failure: Failure) -> None:
     if _speaks(failure):
         write_log(sys.stderr, f"megafp8: error: {short_message(failure.message)}\n")
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """A scheduler's SIGTERM then raises `SystemExit`, so that unfinished files are removed."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _lacks_host_memory(error: Exception) -> bool:

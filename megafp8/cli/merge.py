@@ -1,10 +1,9 @@
 """`megafp8 merge`: join a folder's token datasets into one."""
 
-import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from megafp8.cli.failures import unwinding_on_sigterm
 from megafp8.config.flags import Parser
 from megafp8.console import warn_alone
 from megafp8.data.merge import merge
@@ -21,12 +20,8 @@ def make_parser() -> Parser:
 
 def main(argv: Sequence[str]) -> None:
     values = make_parser().read(argv)
-    # A scheduler's SIGTERM must also remove the unfinished files.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with unwinding_on_sigterm():
         merged = merge(Path(values["input"]), values["output_prefix"])
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     if names := merged.left_out:
         more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
         warn_alone(f"Not merged, being folders, hidden, or neither .bin nor .idx: {', '.join(names[:_NAMED])}{more}.")

@@ -1,6 +1,5 @@
 """`megafp8 preprocess`: turn text into Megatron's token files."""
 
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+from megafp8.cli.failures import unwinding_on_sigterm
 from megafp8.config import TokenizerConfig
 from megafp8.config.flags import IDLE, Parser, build
 from megafp8.config.idle import cases_without_training, idle_among, name_idle_flags
@@ -38,13 +38,8 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = build_tokenizer(build(TokenizerConfig, values))
     began = time.monotonic()
     display = _Display(reader, output.log_interval)
-    # A scheduler's SIGTERM must also remove the unfinished files.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with display.bar:
-            tally = preprocess(reader, tokenizer, config, output, report=display.update)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with unwinding_on_sigterm(), display.bar:
+        tally = preprocess(reader, tokenizer, config, output, report=display.update)
     _summarise(tally, reader, seconds=time.monotonic() - began, append_eod=output.append_eod)
 
 
