@@ -14,6 +14,7 @@ from tests.ranks import run_ranks
 from tests.runs import GPT, assert_identical, stored_state, train
 
 MODEL = f"{GPT} --num-layers 4 --swiglu --qk-layernorm --group-query-attention --num-query-groups 2 --vocab-size 68"
+OPTIMIZERS = ["adam", "muon", "dist_muon"]
 PIPELINED = dict(tensor_model_parallel_size=2, pipeline_model_parallel_size=2, virtual_pipeline_model_parallel_size=2)
 
 
@@ -137,16 +138,25 @@ def assert_unchanged(run, back):
         assert getattr(theirs, counter) == getattr(ours, counter) > 0
 
 
+@pytest.fixture(scope="module")
+def round_trips(corpus, tmp_path_factory):
+    """A folder for each optimizer. They share one launch, since each rank takes seconds to import Megatron."""
+    folders, jobs = {kind: tmp_path_factory.mktemp(kind) for kind in OPTIMIZERS}, []
+    for kind, folder in folders.items():
+        train(MODEL, corpus, "--bf16 --use-distributed-optimizer --optimizer", kind, "--save", folder / "run")
+        command("convert", folder / "run", folder / "out", "--to megatron")
+        (folder / "back").mkdir()
+        jobs.append((str(folder / "out/iter_0000004"), str(folder / "back"), kind, PIPELINED, {}))
+    run_ranks(4, load_and_save_each, jobs)
+    return folders
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["adam", "muon", "dist_muon"])
-def test_through_megatron_at_another_layout_no_bit_changes(kind, corpus, tmp_path):
-    train(MODEL, corpus, "--bf16 --use-distributed-optimizer --optimizer", kind, "--save", tmp_path / "run")
-    command("convert", tmp_path / "run", tmp_path / "out", "--to megatron")
-    (tmp_path / "back").mkdir()
-    job = str(tmp_path / "out/iter_0000004"), str(tmp_path / "back"), kind, PIPELINED, {}
-    run_ranks(4, load_and_save_each, [job])
-    assert (b"bucket_idx_2" if kind == "adam" else b"momentum_buffer") in (tmp_path / "back/.metadata").read_bytes()
-    assert_unchanged(tmp_path / "run", tmp_path / "back")
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_through_megatron_at_another_layout_no_bit_changes(kind, round_trips):
+    folder = round_trips[kind]
+    assert (b"bucket_idx_2" if kind == "adam" else b"momentum_buffer") in (folder / "back/.metadata").read_bytes()
+    assert_unchanged(folder / "run", folder / "back")
 
 
 # Our flags, and the same in Megatron's terms. The first has its layers numbered, and the others stacked.
