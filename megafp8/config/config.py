@@ -142,7 +142,8 @@ class Config:
             own = {
                 field.name: changes.pop(field.name) for field in dataclasses.fields(section) if field.name in changes
             }
-            parts[name] = dataclasses.replace(getattr(self, name), **own)
+            if own:
+                parts[name] = dataclasses.replace(getattr(self, name), **own)
         return dataclasses.replace(self, **{**parts, **changes})
 
     @classmethod
