@@ -15,6 +15,14 @@ with contextlib.suppress(AttributeError, OSError):
 pytest.register_assert_rewrite("tests.reference", "tests.runs", "tests.engines", "tests.strict")
 
 EXCUSES = ("may not make network namespaces", "cannot download", "needs the network", "set MEGAFP8_GOLDEN")
+# Each of these modules has a test of half a minute or more. If that began last, the other cores would have no work.
+LONGEST = ("test_install", "test_recipes", "test_history_model", "test_simulator", "test_endurance", "test_torchrun")
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since a worker often waits: for a timeout, a launcher, or another's build."""
+    return (yield) + 1
 
 
 @pytest.hookimpl(wrapper=True)
@@ -27,6 +35,10 @@ def pytest_collection():
         gc.collect()
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 def pytest_runtest_setup(item):
