@@ -162,7 +162,7 @@ def peak_bf16_tflops(device_name: str) -> float | None:
         for variant in gpu.variants:
             if variant.driver_name in device_name:
                 return variant.bf16_tflops
-        if gpu.driver_name and gpu.driver_name in device_name:
+        if gpu.driver_name and re.search(rf"{gpu.driver_name}(?!\d)", device_name):  # An A1000 is no A100.
             return gpu.bf16_tflops
     return None
 

@@ -18,6 +18,7 @@ from megafp8.hardware import gpu_like, peak_bf16_tflops
         ("NVIDIA A100 80GB PCIe", 312),
         ("NVIDIA L40S", 362),
         ("NVIDIA L40", None),
+        ("NVIDIA RTX A1000", None),
         ("Tesla T4", None),
         ("", None),
     ],
