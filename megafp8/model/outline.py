@@ -78,7 +78,8 @@ def outline(model: ModelConfig, user_code: Extension = NO_EXTENSION) -> Outline:
 def active_parameter_count(config: Config) -> int:
     """Those that a token meets: all but the experts that it does not choose."""
     model, whole = config.model, outline(config.model, config.user_code)
-    of_one_expert = sum(math.prod(shape) for name, shape in whole.shapes.items() if ".experts.0." in name)
+    first_experts = tuple(f"layers.{layer}.experts.0." for layer, routed in enumerate(model.expert_layers) if routed)
+    of_one_expert = sum(math.prod(shape) for name, shape in whole.shapes.items() if name.startswith(first_experts))
     return whole.parameter_count - of_one_expert * ((model.num_experts or 0) - model.moe_router_topk)
 
 
