@@ -19,7 +19,7 @@ from megafp8 import Config
 from megafp8.checkpoint.restore import restore
 from megafp8.checkpoint.save import Saver
 from megafp8.formats.detect import open_checkpoint
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.training.origin import Origin
 from megafp8.training.run import Run, build_run
 

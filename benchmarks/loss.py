@@ -21,7 +21,7 @@ from megafp8.model.loss import Head
 from megafp8.model.outline import loss_names
 from megafp8.model.runtime import DTYPES
 from megafp8.parallel import Totals
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 
 TOKENS, VOCABULARY, HIDDEN = 4096, 128256, 512
 

@@ -20,7 +20,7 @@ import torch
 import megafp8
 from benchmarks.corpus import python_docs, sources
 from megafp8.data.loader import Microbatch
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.training.run import Run, build_run
 from megafp8.training.start import find_origin
 

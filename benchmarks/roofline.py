@@ -27,7 +27,7 @@ from megafp8.kernels.attention.definition import DryAttention
 from megafp8.model import Runtime
 from megafp8.optim import Rates
 from megafp8.parallel import Traffic
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.planner.dry_run.meter import BANDWIDTH_SHARE, KERNEL_SECONDS, Meter, Work
 from megafp8.planner.dry_run.step import grouped_sources, microbatch_count
 from megafp8.planner.estimate import estimate as estimate_step

@@ -30,7 +30,7 @@ from megafp8.model.outline import logical_shapes
 from megafp8.model.runtime import DTYPES
 from megafp8.optim import Rates
 from megafp8.parallel import Box
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 
 Step = Callable[[], float]  # Takes one optimizer step, and returns its loss.
 LLAMA = """--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megafp8.config import Config, ParallelConfig
-from megafp8.parallel.control import Control as Control
+from megafp8.parallel.control import Control
 from megafp8.parallel.group import RECEIVE, SEND, SOLO, Group, Traffic
 
 LARGE_ELEMENTS = 1 << 24  # Of the warm-up's large message, for which NCCL picks the algorithm of a gradient bucket.

@@ -17,7 +17,7 @@ from megafp8.checkpoint.folder import TRACKER, saved_steps
 from megafp8.engine import Engine
 from megafp8.errors import UserError
 from megafp8.files import SCRATCH
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from tests.ranks import run_ranks, start_ranks
 from tests.runs import LLAMA, assert_identical, layout, rows, stored_state, train
 

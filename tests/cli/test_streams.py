@@ -15,7 +15,7 @@ from megafp8 import stdio
 from megafp8.checkpoint.folder import saved_steps
 from megafp8.cli import main
 from megafp8.console import print_verbatim, say, warn_alone
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from tests.ranks import start_ranks
 from tests.runs import GPT, ROOT, train, words
 from tests.training.faults import train_with

@@ -11,7 +11,7 @@ import megafp8
 from megafp8.config import TokenizerConfig
 from megafp8.errors import UserError
 from megafp8.formats.detect import open_checkpoint
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.tokenizer.tokenizers import build_tokenizer
 from megafp8.training import downloads
 from tests.checkpoint.models import RUN, assert_same_logits, edit_json, random_model

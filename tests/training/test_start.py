@@ -10,7 +10,7 @@ import torch
 from megafp8.checkpoint import manifest
 from megafp8.checkpoint.folder import TRACKER, saved_steps
 from megafp8.errors import DamagedCheckpoint, UserError
-from megafp8.parallel.grid import Control
+from megafp8.parallel.control import Control
 from megafp8.planner.fit import Tuning
 from megafp8.training.logs.summary import summary
 from megafp8.training.run import build_run

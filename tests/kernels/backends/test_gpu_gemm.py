@@ -10,7 +10,8 @@ from megafp8.engine.runtime import make_runtime
 from megafp8.kernels import E4M3, E5M2, GROUP, Fp8Tensor, Kernels
 from megafp8.kernels.backends.discovery import BLOCKS
 from megafp8.kernels.checks.comparison import copied
-from megafp8.parallel.grid import Control, Grid
+from megafp8.parallel.control import Control
+from megafp8.parallel.grid import Grid
 from tests.kernels import cards, toolchain
 from tests.kernels.harness import CPU, ON_GPU, backend_named, problems
 from tests.runs import LLAMA, config
