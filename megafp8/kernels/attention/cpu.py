@@ -21,17 +21,19 @@ class CpuAttention:
         batch, length, _, head_size = q.shape
         window = length if mask.window is None else mask.window
         settings = mask.starts, length, head_size, window, dropout, key
+        held = [q, k, v]
 
         def run(out: Tensor, *gradients: Tensor) -> None:
             # A view that cannot be one row a token raises here, so the kernel never sees other strides.
-            tensors = [x.view(batch * length, -1) for x in (q, k, v, out, *gradients)]
+            tensors = [x.view(batch * length, -1) for x in (*held, out, *gradients)]
             # The fields of `Attending` in csrc/kernels.h. Without the three gradients it is the forward pass.
             absent = () if gradients else (None, None, None)
             self.kernel((*settings, *tensors, *absent))
 
         def backward(grad: Tensor) -> list[Tensor]:
-            gradients = empty_gradients(q, k, v)
+            gradients = empty_gradients(*held)
             run(grad, *gradients)
+            held.clear()
             return gradients
 
         out = q.new_empty(q.shape)

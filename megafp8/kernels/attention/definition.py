@@ -30,7 +30,7 @@ class Attention(Protocol):
         """Attend with `q`, `[batch, seq, heads, d]`, over `k` and `v`, which may have fewer heads. All are views.
 
         Returns the contiguous output and, if `training`, a backward pass to call once. That holds only the four
-        tensors and a number for each head and token. The same `key` gives the same dropout.
+        tensors and a number for each head and token, until it is called. The same `key` gives the same dropout.
         """
 
 
@@ -63,17 +63,19 @@ class BlockedAttention:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, key: int, training: bool
     ) -> tuple[Tensor, AttentionBackward]:
-        groups, scale = k.shape[2], q.shape[3] ** -0.5
+        length, groups, scale = q.shape[1], k.shape[2], q.shape[3] ** -0.5
+        held = [(q, k, v)]
         out = q.new_empty(q.shape)
         keys, values = _stacked(k, groups), _stacked(v, groups)
 
         def drop(weights: Tensor, rows: slice, seen: slice) -> Tensor:
-            return self._drop(weights, dropout, key, q.shape[1], rows, seen) if dropout else weights
+            return self._drop(weights, dropout, key, length, rows, seen) if dropout else weights
 
         for rows, seen, _, weights in _softmax_blocks(q, keys, mask):
             _unstack(drop(weights, rows, seen) @ values[:, seen], out[:, rows])
 
         def backward(grad: Tensor) -> list[Tensor]:
+            q, k, v = held.pop()
             q_grad, k_grad, v_grad = gradients = empty_gradients(q, k, v)
             keys, values = _stacked(k, groups), _stacked(v, groups)
             keys_grad, values_grad = torch.zeros_like(keys), torch.zeros_like(values)

@@ -1,5 +1,7 @@
 """The attention that runs without a GPU, against the whole score matrix in float64."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -60,6 +62,16 @@ def test_output_and_gradients_match(backend, counts, mask):
 
 def test_bf16_holds_its_accuracy_when_scores_are_in_the_hundreds(backend):
     assert max(errors(backend, [4, 2, 2], Mask(), torch.bfloat16, magnify=10.0)) < 2**-8
+
+
+def test_the_backward_pass_lets_go_of_its_inputs_as_the_planner_assumes(backend):
+    qkv = torch.ones(1, 8, 6, 8)
+    storage = weakref.ref(qkv.untyped_storage())
+    out, backward = backend(*qkv.chunk(3, dim=2), Mask(), 0.1, 0, True)
+    del qkv
+    assert storage() is not None
+    backward(out)
+    assert storage() is None
 
 
 def test_dropout_follows_its_key_and_keeps_the_mean(backend):
