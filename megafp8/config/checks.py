@@ -103,7 +103,8 @@ def _precision(config: Config) -> Iterator[str]:
     if below_fp32 and not optimizer.use_precision_aware_optimizer:
         yield f"{', '.join(below_fp32)} needs --use-precision-aware-optimizer. Add that flag."
     if config.bf16_gradients and not precision.bf16:
-        yield "BF16 gradients (--main-grads-dtype bf16) need --bf16. Add it, or drop them."
+        remedy = "Give it in place of --fp16" if precision.fp16 else "Add it"
+        yield f"BF16 gradients (--main-grads-dtype bf16) need --bf16. {remedy}, or drop them."
     outer = precision.num_layers_at_start_in_bf16 + precision.num_layers_at_end_in_bf16
     if precision.fp8_format and precision.first_last_layers_bf16 and outer > config.model.num_layers:
         yield (

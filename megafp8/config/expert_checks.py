@@ -103,8 +103,8 @@ def _balancing(balancing: BalancingConfig, model: ModelConfig) -> Iterator[str]:
     elif coefficients and balancing.coefficients and len(coefficients) != len(types):
         yield f"--moe-aux-loss-coeff has {len(coefficients)} values for {listed}. Give one for each type."
     if balancing.uses_sinkhorn and any(coefficients):
-        yield "Sinkhorn balances without a loss. Drop --moe-aux-loss-coeff."
+        yield f"{listed} balances without a loss. Drop --moe-aux-loss-coeff."
     if balancing.uses_sinkhorn and model.moe_router_enable_expert_bias:
-        yield "Sinkhorn chooses without a bias. Drop --moe-router-enable-expert-bias."
+        yield f"{listed} chooses without a bias. Drop --moe-router-enable-expert-bias."
     if balancing.capacity_factor == 0:
         yield "--moe-expert-capacity-factor 0 would drop every token. Raise it, or leave it out to drop none."

@@ -68,7 +68,7 @@ def _expert_problems(config: Config, experts: int) -> Iterator[str]:
     stage = parallel.tp * parallel.cp * parallel.dp
     etp = f"{ETP} {parallel.etp}" + (f" (as {TP})" if parallel.expert_tensor_parallel_size is None else "")
     if parallel.tp > 1 and not parallel.sequence_parallel:
-        yield f"With experts, {TP} {parallel.tp} needs --sequence-parallel, so that each token is routed once. Add it."
+        yield f"With --num-experts, {TP} {parallel.tp} needs --sequence-parallel, to route each token once. Add it."
     if stage * parallel.pp != parallel.world_size:
         return  # That has been said, and the rest depends on its remedy.
     if parallel.etp < 1 or width % parallel.etp or stage % parallel.etp:

@@ -27,6 +27,6 @@ def muon_problems(config: Config) -> Iterator[str]:
         yield f"Cannot honour {', '.join(unknown)}: Muon has no such setting here. `megafp8 train --help` lists them."
     if config.muon.muon_tp_mode == "blockwise" and config.parallel.tp > config.model.kv_heads:
         yield (
-            f"--muon-tp-mode blockwise needs a share of K and V for each of the {config.parallel.tp} tensor-parallel "
-            f"ranks, and there are {config.model.kv_heads}. Drop the flag, or use fewer such ranks."
+            "--muon-tp-mode blockwise needs a share of K and V for each rank of --tensor-model-parallel-size "
+            f"{config.parallel.tp}, and --num-query-groups is {config.model.kv_heads}. Drop the mode, or lower TP."
         )

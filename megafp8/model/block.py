@@ -59,7 +59,7 @@ def block_specs(layer: int, config: Config) -> list[LayerSpec]:
     specs = layers_at(site, config.user_code.block or standard_block)
     if model.expert_layers[layer]:
         mixture = next((spec for spec in specs if is_mixture(layer, spec, model)), None)
-        where, remedy = f"Layer {layer} has experts", "or make that layer dense with --moe-layer-freq."
+        where, remedy = f"Layer {layer} has experts (--num-experts)", "or make that layer dense with --moe-layer-freq."
         if mixture is None:
             raise UserError(f"{where}, but the extension's block has no site.mlp() without a name. Add one, {remedy}")
         if mixture.make:

@@ -89,7 +89,10 @@ def test_a_file_s_values_are_judged_only_with_experts(tmp_path):
         ("--moe-router-load-balancing-type none aux_loss", "none alone"),
         ("--moe-router-load-balancing-type aux_loss seq_aux_loss --moe-aux-loss-coeff 1", "one for each type"),
         ("--moe-router-load-balancing-type sinkhorn --moe-aux-loss-coeff 1", "Drop --moe-aux-loss-coeff"),
-        ("--moe-router-load-balancing-type sinkhorn --moe-router-enable-expert-bias", "without a bias"),
+        (
+            "--moe-router-load-balancing-type sinkhorn --moe-router-enable-expert-bias",
+            "sinkhorn chooses without a bias",
+        ),
         ("--moe-expert-capacity-factor 0", "would drop every token"),
         ("--moe-of-a-fork 1", "Cannot honour --moe-of-a-fork"),
         ("--moe-router-top-k 1", "Did you mean --moe-router-topk?"),

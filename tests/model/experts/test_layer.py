@@ -133,7 +133,7 @@ def test_an_extension_s_further_mlps_and_those_of_dense_layers_are_as_ever():
     ],
 )
 def test_an_extension_that_would_replace_the_experts_is_refused(block, message):
-    with pytest.raises(UserError, match=f"Layer 0 has experts.*{message}"):
+    with pytest.raises(UserError, match=f"Layer 0 has experts .--num-experts.*{message}"):
         engines.build(BIASED, "--mock-data", extension=megafp8.Extension(block=block))
 
 
