@@ -5,9 +5,11 @@ Copies to and from the host are held to the same. A buffer for a passing block h
 """
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp8.optim.weights import StreamedWeights
 from megafp8.parallel import Group, HostLink, Pending
@@ -74,3 +76,22 @@ def strict_transfers():
         patch.object(StreamedWeights, "release", strict_release),
     ):
         yield open_transfers
+
+
+@contextmanager
+def uncounted_messages():
+    """Gloo's thread may hold a message for a moment after its transfer. So it gets copies, which no peak counts."""
+    start = Group._start
+
+    def start_on_copies(group, kind, sent_bytes, out, x, collective, arriving=0):
+        def on_copies(result, source, **options):
+            with _disable_current_modes():
+                sent = source.clone()
+                received = sent if out is x else torch.empty_like(result)
+            work = collective(received, sent, **options)
+            return SimpleNamespace(wait=lambda: (work.wait(), result.copy_(received)))
+
+        return start(group, kind, sent_bytes, out, x, on_copies, arriving)
+
+    with patch.object(Group, "_start", start_on_copies):
+        yield

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from megafp8.arithmetic import ceil_div, round_up
 from megafp8.fp8.gemm import ALIGNMENT, Matrix, multiply
 from megafp8.kernels import E4M3, Fp8Tensor, Kernels
 from megafp8.kernels.definitions.grouped import MAX_GROUPS
@@ -33,10 +34,12 @@ def multiply_rows(kernels: Kernels, a: Matrix, b: Matrix, runs: Groups, like: Te
     out = like.new_empty(a.shape[0], b.shape[1] if isinstance(b, Tensor) else b.shape[0] // count)
     if not _in_one_launch(kernels, "grouped_rows", a, runs, like.dtype, (out.shape[1], a.shape[1])):
         matrices: Sequence[Matrix] = b.unbind() if isinstance(b, Tensor) else b.unstacked(count)
+        most_rows = _rows_at_once(a, out, runs)
         for run, matrix in zip(runs.spans(), matrices, strict=True):
-            if run.start < run.stop:
-                rows = a[run] if isinstance(a, Tensor) else a.rows(run)
-                multiply(kernels, rows, matrix, out[run], bias=None, accumulate=False, fast=fast)
+            for start in range(run.start, run.stop, most_rows):
+                part = slice(start, min(start + most_rows, run.stop))
+                rows = a[part] if isinstance(a, Tensor) else a.rows(part)
+                multiply(kernels, rows, matrix, out[part], bias=None, accumulate=False, fast=fast)
     elif isinstance(a, Tensor):
         assert isinstance(b, Tensor)
         kernels.grouped_rows(a, b, runs.ends, out)
@@ -95,6 +98,12 @@ def loop_reason(
     if any(size % ALIGNMENT for size in sizes):
         return "grouped kernels need --hidden-size, and a rank's share of --moe-ffn-hidden-size, in multiples of 16"
     return None
+
+
+def _rows_at_once(a: Matrix, out: Tensor, runs: Groups) -> int:
+    """A padded product has an FP32 copy of its result. So it takes an even run at most, which the plan allows for."""
+    is_padded = isinstance(a, Fp8Tensor) and (a.shape[1] % ALIGNMENT or out.shape[1] % ALIGNMENT)
+    return round_up(ceil_div(len(out), len(runs.ends)), runs.alignment) if is_padded else max(len(out), 1)
 
 
 def _in_one_launch(

@@ -93,12 +93,11 @@ class Sketches:
         if (key := (axis, first, len(x))) not in self._signs:
             places = torch.arange(first, first + len(x), device=x.device)
             self._signs[key] = (random_bits(make_key("sketch", axis), places, 1) >> 31).float() * 2 - 1
-        start, stop = first % side, first % side + len(x)
-        padded = x.new_empty(round_up(stop, side), x.shape[1], dtype=torch.float32)
-        padded[:start].zero_()
-        padded[stop:].zero_()
-        torch.mul(x, self._signs[key], out=padded[start:stop])
-        return padded.view(-1, side, x.shape[1]).sum(dim=0)
+        # Its size must not depend on `first`, since the planner takes one rank's memory for all.
+        padded = x.new_empty(round_up(len(x), side), x.shape[1], dtype=torch.float32)
+        padded[len(x) :].zero_()
+        torch.mul(x, self._signs[key], out=padded[: len(x)])
+        return padded.view(-1, side, x.shape[1]).sum(dim=0).roll(first % side, dims=0)
 
 
 def relative_error(difference: float, reference: float) -> float:

@@ -2,18 +2,16 @@
 
 import re
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import _disable_current_modes
 
 from megafp8.hardware import GPUS
 from megafp8.model.outline import active_parameter_count, flops_per_token, outline
 from megafp8.parallel import Traffic
 from megafp8.parallel.copies import HOST_READ
-from megafp8.parallel.group import UNEVEN, Group
+from megafp8.parallel.group import UNEVEN
 from megafp8.planner import fit, host
 from megafp8.planner.dry_run.meter import KERNEL_SECONDS, Meter
 from megafp8.planner.dry_run.step import dry_run
@@ -32,6 +30,7 @@ from tests.planner.search.test_search import assert_holds
 from tests.planner.test_fit import OUT_OF_MEMORY, card  # noqa: F401
 from tests.ranks import run_ranks
 from tests.runs import EVERYTHING, GPT, LLAMA, layout, rows, train
+from tests.strict import uncounted_messages
 
 H100 = GPUS["h100"]
 FP8 = "--bf16 --fp8-format e4m3"
@@ -44,11 +43,14 @@ EVEN = "--moe-router-topk 4"  # Every token goes to every expert.
 SHARED = "--moe-shared-expert-intermediate-size 64 --moe-shared-expert-gate"
 # With all weights zero every score ties, so all tokens go to the first rank's experts.
 COLLAPSED = "--init-method-std 0 --moe-planned-imbalance 2"
+# One of the second rank's shares lies across the fold of an audit's sketch, and with few tokens that is the peak.
+STRADDLING = "--num-experts 8 --moe-ffn-hidden-size 24 --seq-length 4 --global-batch-size 2"
 RUNS = {
     1: [
         (GPT, "--moe-aux-loss-coeff 0.01"),
         (LLAMA, f"{FP8} {NARROW} {SHARED} --num-layers 3 --moe-layer-freq 2"),
         (LLAMA, f"{FP8} --fp8-recipe blockwise --fp8-weight-cache --moe-layer-recompute"),
+        (LLAMA, f"{FP8} --init-method-std 0 --num-experts 8 --moe-ffn-hidden-size 24"),  # Padded products, uneven runs.
     ],
     2: [
         (LLAMA, f"{FP8} {NARROW} {EVEN} {SHARED} {layout(ep=2, sharded=True)}"),
@@ -56,25 +58,14 @@ RUNS = {
         (LLAMA, f"--bf16 {COLLAPSED} {layout(ep=2)} --moe-expert-capacity-factor 1.25 --moe-router-topk 2"),
         (GPT, f"--bf16 {layout(tp=2, sp=True)} --moe-ffn-hidden-size 512"),
         (LLAMA, f"{FP8} {EVEN} {layout(ep=2)} {EVERYTHING} --recompute-granularity full"),
+        (LLAMA, rf"--bf16 {EVEN} {layout(ep=2)} --freeze experts\.[01]\."),  # Only the second rank has their state.
+        (LLAMA, f"{FP8} {layout(tp=2, sp=True)} {STRADDLING} --fp8-audit-interval 1"),
     ],
 }
 
 
 def train_each(runs):
-    """Gloo's thread may hold a message for a moment after its transfer. So it gets copies, which are not counted."""
-    start = Group._start
-
-    def start_on_copies(group, kind, sent_bytes, out, x, collective, arriving=0):
-        def on_copies(result, source, **options):
-            with _disable_current_modes():
-                sent = source.clone()
-                received = sent if out is x else torch.empty_like(result)
-            work = collective(received, sent, **options)
-            return SimpleNamespace(wait=lambda: (work.wait(), result.copy_(received)))
-
-        return start(group, kind, sent_bytes, out, x, on_copies, arriving)
-
-    with patch.object(Group, "_start", start_on_copies):
+    with uncounted_messages():
         for flags in runs:
             train(*flags)
 

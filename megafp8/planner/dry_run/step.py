@@ -1,6 +1,8 @@
 """Take one rank's real training step on `meta` tensors, which have shapes but no memory."""
 
 import functools
+import math
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import cast
@@ -20,6 +22,7 @@ from megafp8.engine.shelves import ACTIVATIONS
 from megafp8.hardware import Gpu
 from megafp8.kernels.backends.gpu_grouped import kernels_for
 from megafp8.model import Runtime, Stage
+from megafp8.model.outline import frozen_names, logical_shapes
 from megafp8.model.runtime import DTYPES
 from megafp8.model.stream import stream_dtype
 from megafp8.optim import Rates
@@ -33,6 +36,7 @@ from megafp8.planner.imbalance import planned_imbalance
 
 META = torch.device("meta")
 ROUNDS = 3  # Of a pipeline's depth in microbatches: it fills, runs full and drains. More only repeat the second.
+_EXPERT = re.compile(r"layers\.(?P<layer>\d+)\.experts\.(?P<expert>\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ def grouped_sources(config: Config, gpu: Gpu) -> dict[str, str]:
 
 
 def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, primed: bool = False) -> DryRun:
-    """A step of `microbatches`, on any of the ranks at this place in the pipeline: they all hold the same shapes.
+    """A step of `microbatches`, on a rank that holds as much as any at this place in the pipeline.
 
     It is a run's first step unless `primed`. Later ones are quicker under delayed scaling, and hold no more. In a
     run that audits FP8, it is a step that does.
@@ -103,10 +107,28 @@ def dry_run(config: Config, gpu: Gpu, pipeline_rank: int, microbatches: int, pri
 
 def dry_engine(config: Config, gpu: Gpu, pipeline_rank: int) -> tuple[Engine, Meter]:
     parallel = config.parallel
-    grid = Grid.build(parallel, config.model.kv_heads, pipeline_rank * parallel.world_size // parallel.pp)
+    grid = Grid.build(parallel, config.model.kv_heads, _planned_rank(config, pipeline_rank))
     meter = dry_meter(config, gpu, grid.world.traffic)
     dtype, imbalance = DTYPES[config.precision.dtype_name], planned_imbalance(config).factor
     return Engine(config, Runtime(META, dtype, meter.kernels, meter, grid, meter.counting_pytorch, imbalance)), meter
+
+
+def _planned_rank(config: Config, pipeline_rank: int) -> int:
+    """The ranks at one place in the pipeline hold the same shapes, unless some hold more frozen experts than others.
+
+    It is then the first of those that train most, since they have most gradients and state.
+    """
+    parallel, model = config.parallel, config.model
+    first = pipeline_rank * parallel.world_size // parallel.pp
+    if not (model.num_experts and config.optimizer.freeze):
+        return first
+    stages = parallel.stage_layers(model.num_layers)[pipeline_rank :: parallel.pp]
+    layers = {layer for stage in stages for layer in stage}
+    shapes, frozen_elements = logical_shapes(model, config.user_code), [0] * parallel.ep
+    for name in frozen_names(config):
+        if (found := _EXPERT.match(name)) and int(found["layer"]) in layers:
+            frozen_elements[int(found["expert"]) * parallel.ep // model.num_experts] += math.prod(shapes[name])
+    return first + parallel.etp * frozen_elements.index(min(frozen_elements))
 
 
 def dry_meter(config: Config, gpu: Gpu, traffic: Traffic) -> Meter:
