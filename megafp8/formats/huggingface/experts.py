@@ -155,8 +155,8 @@ def _to_glm(model: ModelConfig) -> tuple[dict[str, Any], dict[str, bool]]:
         f"--moe-router-topk {topk} with --moe-router-group-topk {kept}": (
             has_groups and topk // kept != _GLM_GROUP_VALUE
         ),
-        "a layer without a shared expert": not shared,
-        f"a shared expert whose width is no multiple of {width}": shared % width != 0,
+        "experts without --moe-shared-expert-intermediate-size": not shared,
+        f"a --moe-shared-expert-intermediate-size that is no multiple of {width}": shared % width != 0,
         "--moe-shared-expert-gate": bool(shared) and model.moe_shared_expert_gate,
     }
     return values, obstacles

@@ -158,7 +158,10 @@ def test_transformers_gives_the_logits_of_our_model(flags, family, corpus, tmp_p
         (f"{MIXTURE} --window-size 3,0 --window-attn-skip-freq 2", "--window-attn-skip-freq"),
         (f"{MIXTURE} --moe-router-num-groups 2 --moe-router-group-topk 1", "--moe-router-group-topk"),
         (f"{MIXTURE} {SHARED} --qk-layernorm", "without --moe-shared-expert-gate or --qk-layernorm"),
-        (f"{MIXTURE} --moe-router-score-function sqrtsoftplus", "sqrtsoftplus or a layer without a shared expert"),
+        (
+            f"{MIXTURE} --moe-router-score-function sqrtsoftplus",
+            "sqrtsoftplus or experts without --moe-shared",
+        ),
         (f"{SIGMOID} --moe-layer-freq 2 --window-size 3,0", "--window-size or dense layers after the first experts"),
         (f"{SIGMOID} --moe-router-num-groups 4 --moe-router-group-topk 2", "topk 2 with --moe-router-group-topk 2"),
         (f"{SIGMOID} --moe-ffn-hidden-size 24 --moe-shared-expert-gate", "multiple of 24 or --moe-shared-expert-gate"),
