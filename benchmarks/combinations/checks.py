@@ -15,7 +15,7 @@ import megafp8
 from benchmarks.combinations import closeness
 from benchmarks.combinations.draw import Execution
 from benchmarks.combinations.extensions import extension_for
-from benchmarks.combinations.runs import FIRST, LAST, SECOND, SKIPPED, Run, Runs
+from benchmarks.combinations.runs import FIRST, LAST, SECOND, SKIPPED, LeftOut, Run, Runs
 from megafp8.cli import convert
 from megafp8.config.checks import checked
 from megafp8.errors import UserError
@@ -30,10 +30,6 @@ RECODED_LIMIT = 0.07  # An FP8 moment whose groups a layout cuts otherwise is ro
 PEAK_LIMIT = 0.01
 RESIDENT = "parameter_bytes", "gradient_bytes", "optimizer_bytes"
 CLOCKED = "step_seconds", "tokens_per_second"
-
-
-class LeftOut(Exception):
-    """With the reason that a check does not apply."""
 
 
 def against_one_process_in_fp32(runs: Runs) -> Iterator[str]:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from benchmarks.combinations.runs import FIRST, Run, Runs
+from benchmarks.combinations.runs import FIRST, LeftOut, Run, Runs
 
 FP32_LIMIT = 2e-5  # For the order of sums.
 DRIFT = 50  # That is multiplied by this after more steps, and in an update, which is a small difference of two weights.
@@ -25,14 +25,19 @@ SMALL = 256  # In narrow types, the error of fewer values scatters more than tha
 # In narrow types a token whose best experts are nearly level may go to another one, which takes its whole gradient
 # along. The smallest step has 64 tokens, and two such move a layer's gradient by the root of 2 * 2 / 64.
 TIPPED_TOKENS = 0.25
+# In FP32 that happens in one run of a hundred. Under a capacity the token also takes another's place, and frees one.
+ONE_TIE = 3
 
 
 def differences(runs: Runs, ours: Run, step: int) -> Iterator[str]:
     """In the optimizer's state, the update and the rows of this step."""
     peer = runs.alone if ours.rounded else runs.exact
     floor = FP32_LIMIT * (1 if step == FIRST else DRIFT)
-    if ours.rounded and _loads(ours, step) != _loads(peer, step):
+    tipped = _tipped_tokens(runs, ours, peer, step)
+    if tipped and ours.rounded:
         floor += TIPPED_TOKENS
+    elif 0 < tipped <= ONE_TIE:
+        raise LeftOut("a tie between two experts fell the other way")
     exact, alone, found = (_quantities(run, step, ours.rounded) for run in (runs.exact, peer, ours))
     if found.keys() != exact.keys():
         yield f"the tensors differ: {sorted(found.keys() ^ exact.keys())}"
@@ -52,9 +57,14 @@ def differences(runs: Runs, ours: Run, step: int) -> Iterator[str]:
                     yield f"step {step}: the {kind} row has {name} {row[name]:.7g}, and {expected[name]:.7g} in FP32"
 
 
-def _loads(run: Run, step: int) -> list[list[int]]:
-    """Of each layer's experts, in the launch's steps up to this one."""
-    return [row["loads"] for at in range(FIRST, step + 1) for row in run.rows("experts", at)]
+def _tipped_tokens(runs: Runs, ours: Run, peer: Run, last_step: int) -> int:
+    """Those that other experts took than in `peer`, in the first step that has any."""
+    by_step = defaultdict(set)
+    for (sample, router, token), experts in ours.choices.items():
+        step = sample // runs.combination.global_batch + 1
+        if step <= last_step and experts != peer.choices[sample, router, token]:
+            by_step[step].add(token)
+    return len(by_step[min(by_step)]) if by_step else 0
 
 
 def _quantities(run: Run, step: int, rounded: bool) -> dict[str, Tensor]:

@@ -20,6 +20,8 @@ import megafp8
 from benchmarks.combinations.extensions import extension_for
 from megafp8.engine import Engine
 from megafp8.errors import UserError
+from megafp8.model import Inputs
+from megafp8.model.experts.router import Router, Routing
 from megafp8.parallel.environment import set_defaults
 from megafp8.training import trainer
 from tests.ranks import CONTEXT
@@ -42,14 +44,22 @@ class Launch(NamedTuple):
     measures_memory: bool  # Otherwise it saves that time, and its transfers are strict, which takes memory.
 
 
+# The experts that took a token, with -1 for a full one. The key is its microbatch's first sample, the router and it.
+Choices = dict[tuple[int, str, int], list[int]]
+
+
+class Answer(NamedTuple):
+    metrics: list[dict[str, Any]]
+    choices: Choices
+
+
 class Crew:
     def __init__(self, plant: Callable[[], object] | None = None) -> None:
         """Each rank first calls `plant`, by which a test puts a fault into the product."""
         self._plant = plant
         self._workers: list[tuple[Any, Connection]] = []
 
-    def train(self, ranks: int, launch: Launch) -> list[dict[str, Any]]:
-        """Returns the launch's metrics."""
+    def train(self, ranks: int, launch: Launch) -> Answer:
         while len(self._workers) < ranks:
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(target=_serve, args=(theirs, self._plant), daemon=True)
@@ -65,7 +75,7 @@ class Crew:
             if len(set(map(repr, answers))) > 1:
                 raise Crashed(f"The ranks do not agree on a refusal: {answers}")
             raise answers[0]
-        return answers[-1]
+        return Answer(answers[-1].metrics, {key: each[key] for _, each in answers for key in each})
 
     def close(self) -> None:
         for process, connection in self._workers:
@@ -108,14 +118,14 @@ def _serve(connection: Connection, plant: Callable[[], object] | None) -> None:
             connection.send(answer)
 
 
-def _as_rank(rank: int, ranks: int, folder: str, launch: Launch) -> list[dict[str, Any]] | Refused:
+def _as_rank(rank: int, ranks: int, folder: str, launch: Launch) -> Answer | Refused:
     timeout = timedelta(seconds=LAUNCH_SECONDS)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout=timeout, rank=rank, world_size=ranks)
     transfers = uncounted_messages() if launch.measures_memory else _strict_and_unmeasured()
     watched = patch.object(Engine, "__init__", autospec=True, side_effect=Engine.__init__)
-    with transfers, watched as built:
+    with transfers, watched as built, _noted_choices() as choices:
         try:
-            answer = megafp8.train(launch.config, extension_for(launch.features)).metrics
+            answer = Answer(megafp8.train(launch.config, extension_for(launch.features)).metrics, choices)
         except UserError as error:
             if built.called:
                 raise
@@ -123,6 +133,21 @@ def _as_rank(rank: int, ranks: int, folder: str, launch: Launch) -> list[dict[st
     dist.barrier()
     dist.destroy_process_group()
     return answer
+
+
+@contextlib.contextmanager
+def _noted_choices() -> Iterator[Choices]:
+    forward, choices = Router.forward, {}
+
+    def noting(router: Router, x: torch.Tensor, inputs: Inputs, *more: Any, **named: Any) -> Routing:
+        routing = forward(router, x, inputs, *more, **named)
+        if inputs.training and not x.is_meta:
+            for token, experts in zip(inputs.identities.tolist(), routing.chosen.tolist(), strict=True):
+                choices.setdefault((inputs.first_sample, router.name, token), sorted(experts))
+        return routing
+
+    with patch.object(Router, "forward", noting):
+        yield choices
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from benchmarks.combinations.crew import Crew, Launch
+from benchmarks.combinations.crew import Choices, Crew, Launch
 from benchmarks.combinations.draw import ONE_PROCESS, Combination, Execution
 from megafp8.checkpoint.interface import Checkpoint
 from megafp8.config import Config
@@ -25,6 +25,10 @@ COMMON = f"""--hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 48 --ini
     --train-iters {LAST + 1} --exit-interval {LAST} --iterations-to-skip {SKIPPED} --save-interval 1 --log-interval 1
     --eval-iters 1 --eval-interval {SECOND} --check-weight-hash-across-dp-replicas-interval {LAST}
     --make-vocab-size-divisible-by 16"""
+
+
+class LeftOut(Exception):
+    """With the reason that a check does not apply."""
 
 
 class Data(NamedTuple):
@@ -50,6 +54,7 @@ _state = functools.lru_cache(maxsize=16)(stored_state)
 class Run(NamedTuple):
     folder: Path
     metrics: list[dict[str, Any]]
+    choices: Choices
     rounded: bool  # Whether it has any type below FP32.
 
     def checkpoint(self, step: int) -> Checkpoint:
@@ -102,7 +107,8 @@ class Runs:
     @functools.cached_property
     def moved(self) -> Run:
         """At the other layout, from where `resumed` stopped."""
-        return self._launch("moved", self.combination.other, "--load", self.resumed.folder)
+        moved = self._launch("moved", self.combination.other, "--load", self.resumed.folder)
+        return moved._replace(choices=self.whole.choices | moved.choices)
 
     def flags(self, execution: Execution, rounded: bool = True) -> list[str]:
         start = ("--pretrained-checkpoint", self._pretrained) if "pretrained" in self.combination.chosen else ()
@@ -120,5 +126,5 @@ class Runs:
     ) -> Run:
         flags = self.flags(execution, rounded) + words("--save", self.folder / name, *more)
         launch = Launch(Config.from_args(flags), self.combination.features, measures_memory)
-        metrics = self._crew.train(execution.layout.ranks, launch)
-        return Run(self.folder / name, metrics, rounded and self.combination.is_rounded)
+        metrics, choices = self._crew.train(execution.layout.ranks, launch)
+        return Run(self.folder / name, metrics, choices, rounded and self.combination.is_rounded)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.combinations.checks import CHECKS, LeftOut
-from benchmarks.combinations.crew import Crashed, Crew, Refused
+from benchmarks.combinations.checks import CHECKS
+from benchmarks.combinations.crew import Crew, Refused
 from benchmarks.combinations.draw import Combination, refusals
 from benchmarks.combinations.features import REFUSED
-from benchmarks.combinations.runs import Data, Runs
+from benchmarks.combinations.runs import Data, LeftOut, Runs
 
 
 @dataclass
@@ -30,14 +30,15 @@ def tried(combination: Combination, crew: Crew, data: Data, checks: Sequence[str
             _ = runs.whole
         except Refused as refusal:
             return Outcome(expected, problems=[("refusal", each) for each in _judged(str(refusal), expected)])
-        except Crashed as crash:
-            return Outcome(problems=[("launch", str(crash))])
+        except Exception:
+            return Outcome(problems=[("launch", traceback.format_exc())])
         if expected:
             return Outcome(problems=[("refusal", f"it trains, though {' with '.join(expected)} is to be refused")])
         outcome = Outcome()
         for name in checks:
             try:
-                outcome.problems += [(name, problem) for problem in CHECKS[name](runs)]
+                for problem in CHECKS[name](runs):  # Those from before a part is left out still count.
+                    outcome.problems.append((name, problem))
                 outcome.made.append(name)
             except LeftOut as reason:
                 outcome.left_out[name] = str(reason)
