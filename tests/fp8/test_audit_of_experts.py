@@ -4,8 +4,11 @@ import contextlib
 from unittest import mock
 
 import pytest
+import torch
 
 from megafp8.engine import audit
+from megafp8.engine.memory import Tracker
+from megafp8.model.sketch import SIDE, Sketches
 from tests import engines
 from tests.checkpoint.models import save
 from tests.cli import test_audit as command
@@ -90,3 +93,14 @@ def test_the_command_blames_the_experts_that_have_an_outlier_and_its_advice_work
     assert sound["advice"] == [] and 0.02 < sound["layers"]["layers.0.experts.down"]["weight_gradient"] < 0.08
     assert set(sick["blamed"]) == {"layers.1.experts.mlp_in", "layers.1.experts.down"}
     assert sick["advised"]["error"] < min(0.5 * sick["error"], 1.1 * sound["error"])
+
+
+def test_a_share_takes_the_same_memory_to_fold_wherever_it_starts():
+    """The planner takes one rank for all, and another's share of an expert may lie across the fold."""
+    peaks = []
+    for first in 0, SIDE - 4:
+        with Tracker() as tracker:
+            folded = Sketches({}, torch.device("cpu"))._folded(torch.ones(12, 32), first, SIDE, axis=0)
+        assert folded.any(dim=1).nonzero().flatten().tolist() == sorted(row % SIDE for row in range(first, first + 12))
+        peaks.append(tracker.peak)
+    assert peaks[0] == peaks[1]

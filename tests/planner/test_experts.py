@@ -43,8 +43,6 @@ EVEN = "--moe-router-topk 4"  # Every token goes to every expert.
 SHARED = "--moe-shared-expert-intermediate-size 64 --moe-shared-expert-gate"
 # With all weights zero every score ties, so all tokens go to the first rank's experts.
 COLLAPSED = "--init-method-std 0 --moe-planned-imbalance 2"
-# One of the second rank's shares lies across the fold of an audit's sketch, and with few tokens that is the peak.
-STRADDLING = "--num-experts 8 --moe-ffn-hidden-size 24 --seq-length 4 --global-batch-size 2"
 RUNS = {
     1: [
         (GPT, "--moe-aux-loss-coeff 0.01"),
@@ -59,7 +57,6 @@ RUNS = {
         (GPT, f"--bf16 {layout(tp=2, sp=True)} --moe-ffn-hidden-size 512"),
         (LLAMA, f"{FP8} {EVEN} {layout(ep=2)} {EVERYTHING} --recompute-granularity full"),
         (LLAMA, rf"--bf16 {EVEN} {layout(ep=2)} --freeze experts\.[01]\."),  # Only the second rank has their state.
-        (LLAMA, f"{FP8} {layout(tp=2, sp=True)} {STRADDLING} --fp8-audit-interval 1"),
     ],
 }
 
