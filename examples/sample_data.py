@@ -20,7 +20,7 @@ output_type: multiple_choice
 doc_to_text: "Question: {{{{question}}}}\\nAnswer:"
 doc_to_choice: choices
 doc_to_target: answer
-metric_list: [{{metric: acc_norm}}]
+metric_list: [{{metric: acc_norm, aggregation: mean, higher_is_better: true}}]
 """
 
 
