@@ -1,16 +1,19 @@
-"""An optional feature whose package is missing names the extra that has it."""
+"""What an installation without the extras gets, and what it says of the features that need them."""
 
 import contextlib
+import importlib.metadata
 import sys
 import tomllib
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+from packaging.requirements import Requirement
 
 import megafp8.cli
 from tests.runs import LLAMA, ROOT, words
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PREPROCESS = "preprocess --output-prefix data --workers 1 --vocab-size 67 --tokenizer-type"
 FEATURES = {
     "pyarrow": f"{PREPROCESS} NullTokenizer --input rows.parquet",
@@ -22,8 +25,14 @@ FEATURES = {
 FOR_DEVELOPERS = "bench", "lint", "test"
 
 
+def test_it_gets_a_release_of_tokenizers_with_the_interface_that_the_tests_have():
+    """Here transformers holds that library back. Alone, pip would take its latest."""
+    [ours] = [each for each in map(Requirement, PROJECT["dependencies"]) if each.name == "tokenizers"]
+    assert importlib.metadata.version("tokenizers") in ours.specifier and "1.0.0" not in ours.specifier
+
+
 def extras_by_package():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = PROJECT["optional-dependencies"]
     return {each.split(">")[0]: extra for extra in extras if extra not in FOR_DEVELOPERS for each in extras[extra]}
 
 
