@@ -14,10 +14,11 @@ from tests.runs import ROOT, run_command
 PYTHON = Path(sys.executable)
 NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?(?:[eE][-+]\d+)?"
 # What stands in for each program: the environment is there already, runs are short, and traffic stays on loopback.
+# `make test VENV=other` exports that name, and without one of its own the inner make would install into it.
 PROGRAMS = {
     "make": f"""case $1 in
         demo) ARGS="--train-iters 60";; test) ARGS="--numprocesses 0 tests/pipeline -k known_bad";; esac
-        command -p make "$@" BIN={PYTHON.parent} ARGS="$ARGS" -o .venv/.package -o .venv/.extra-test""",
+        command -p make "$@" VENV=.venv BIN={PYTHON.parent} ARGS="$ARGS" -o .venv/.package -o .venv/.extra-test""",
     "python": f'{PYTHON} "$@"',
     "torchrun": f'{PYTHON} -m torch.distributed.run --standalone --local-addr 127.0.0.1 "$@"',
     "megafp8": f'{PYTHON} -m megafp8 "$@"',
