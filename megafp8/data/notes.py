@@ -28,12 +28,11 @@ def warning_lines(notes: Iterable[Note]) -> list[str]:
 
 def epochs_text(names: Sequence[str], epochs: Sequence[float]) -> str:
     """How often a run goes through each source. Of a large blend, those that it repeats most."""
-    if len(names) == 1:
-        return f"{_rounded(epochs[0])} epochs"
-    if _rounded(min(epochs)) == _rounded(max(epochs)):
-        return f"{_rounded(epochs[0])} epochs of each source"
+    if (count := _rounded(min(epochs))) == _rounded(max(epochs)):
+        text = f"{count} {'epoch' if count == '1' else 'epochs'}"
+        return text if len(names) == 1 else f"{text} of each source"
     ranked = sorted(zip(names, epochs, strict=True), key=lambda source: -source[1])
-    parts = [f"{name} {_rounded(count)}" for name, count in ranked[:_SHOWN_SOURCES]]
+    parts = [f"{name} {_rounded(own)}" for name, own in ranked[:_SHOWN_SOURCES]]
     if rest := ranked[_SHOWN_SOURCES:]:
         parts.append(f"{len(rest):,} more from {_rounded(rest[-1][1])} to {_rounded(rest[0][1])}")
     return f"epochs ({', '.join(parts)})"

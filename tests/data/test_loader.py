@@ -167,6 +167,7 @@ def test_the_summary_counts_passes_and_says_when_megatron_would_run_out(data):
     assert open_streams("--train-data-path", data, "--train-samples", 250).summary() == [
         f"{data}: train 401 tokens, 2.5 epochs"
     ]
+    assert open_streams("--train-data-path", data, "--train-samples", 100).summary()[0].endswith(", 1 epoch")
     assert (
         "Megatron would run out" in open_streams("--train-data-path", data, data, "--train-samples", 201).summary()[1]
     )
