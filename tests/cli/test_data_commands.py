@@ -6,6 +6,7 @@ import pydoc_data.topics
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -123,12 +124,22 @@ def test_decomposed_accents_are_kept_and_counted(preprocess, capsys, golden):
     assert dataset.sequence(0).tolist() != dataset.sequence(1).tolist()
 
 
+def wait_until_asleep(process):
+    """Python puts off a signal that comes just before a read until that read ends, which here is never."""
+    states = ""
+    while not states.endswith("SSS"):
+        time.sleep(0.01)
+        assert process.poll() is None
+        states += Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0]
+
+
 def test_a_terminated_run_leaves_nothing(preprocess):
     os.mkfifo("in.jsonl")
     words = [sys.executable, TOOLS / "preprocess_data.py", *preprocess[1:]]
     # The pipe opens once the command is reading, with its drafts and workers in place.
     with subprocess.Popen(words) as process, open("in.jsonl", "wb"):
         assert len(os.listdir()) == 3
+        wait_until_asleep(process)
         process.terminate()
         assert process.wait(30) == 128 + signal.SIGTERM
     assert os.listdir() == ["in.jsonl"]
