@@ -72,7 +72,9 @@ def test_a_timed_step_names_its_kernels_and_refuses_to_run_without_them(capsys, 
 def test_every_file_with_a_test_for_a_gpu_is_in_a_stage():
     words = {word for phase in gpu_check.phases("cuda") for stage in phase for word in stage.commands[0]}
     files = {path.relative_to(gpu_check.ROOT): path.read_text() for path in gpu_check.ROOT.glob("tests/**/test_*.py")}
-    marked = [path for path, text in files.items() if re.search(r"pytest\.mark\.gpu|\bON_GP[U]\b|\bNEEDS_GP[U]\b", text)]
+    marked = [
+        path for path, text in files.items() if re.search(r"pytest\.mark\.gpu|\bON_GP[U]\b|\bNEEDS_GP[U]\b", text)
+    ]
     assert len(marked) > 10
     assert [path for path in marked if words.isdisjoint(map(str, [path, *path.parents]))] == []
 
