@@ -22,7 +22,7 @@ from pathlib import Path
 import transformers
 
 from benchmarks.preprocess import run_command
-from examples.demo import docstrings
+from examples.sample_data import documented
 from megafp8.config import TokenizerConfig
 from megafp8.sft.encode import Options
 from megafp8.sft.store import stored
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--hf", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    words = " ".join(itertools.islice(docstrings(), 5000)).split()
+    words = " ".join(text for _, text in itertools.islice(documented(), 5000)).split()
     theirs = transformers.AutoTokenizer.from_pretrained(options.hf)
     template = ChatTemplate.of(build_tokenizer(TokenizerConfig("HuggingFaceTokenizer", options.hf)))
     with tempfile.TemporaryDirectory() as folder:

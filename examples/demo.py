@@ -3,7 +3,6 @@
 python examples/demo.py FOLDER [FLAGS]
 """
 
-import ast
 import json
 import os
 import shlex
@@ -11,12 +10,11 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
+from sample_data import documented
 
 ROOT = Path(__file__).resolve().parent.parent
 TOKENIZER = "--tokenizer-type SentencePieceTokenizer --tokenizer-model tokenizer.model"
@@ -29,16 +27,6 @@ TRAINING = f"""
     --data-path docstrings_text_document --split 94,3,3 {TOKENIZER}
     --log-interval 100 --eval-interval 300 --eval-iters 8 --save model --metrics-file metrics.jsonl"""
 OUTPUTS = ("model", "metrics.jsonl", "tokenizer.model")
-
-
-def docstrings() -> Iterator[str]:
-    """The English text of Python's standard library, a docstring at a time."""
-    library = Path(sysconfig.get_path("stdlib"))
-    for path in sorted([*library.glob("*.py"), *library.glob("*/*.py")]):
-        if path.parent.name not in ("test", "site-packages"):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and (text := ast.get_docstring(node)):
-                    yield text
 
 
 def run(*words: str) -> None:
@@ -61,7 +49,7 @@ def main(folder: str, *flags: str) -> None:
     if Path("docstrings.jsonl").exists():  # Start over, in a folder that an earlier demo made.
         for old in map(Path, OUTPUTS):
             shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)
-    texts = sorted(set(docstrings()))
+    texts = sorted({text for _, text in documented()})
     np.random.default_rng(0).shuffle(texts)  # The held-out splits are the end of the file.
     Path("docstrings.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
