@@ -10,7 +10,7 @@ from megafp8.config import Config, ModelConfig
 from megafp8.errors import UserError
 from megafp8.extension.definition import Extension
 from megafp8.model.freezing import is_frozen
-from megafp8.model.outline import frozen_names, outline
+from megafp8.model.outline import outline, untrained_names
 from megafp8.optim.adamw import AdamW
 from megafp8.optim.slots import is_expert_bias
 from megafp8.optim.torch_rule import users_rule
@@ -89,10 +89,9 @@ def changed_rule(checkpoint: Checkpoint, config: Config) -> str | None:
         if now != then and not is_expert_bias(name):  # No rule has state for that.
             return f"{name} is updated by {now}, and was by {then}"
     if patterns := (checkpoint.flags or {}).get("freeze"):
-        model = outline(config.model, config.user_code)
-        without_state = {*model.frozen, *frozen_names(config)}
-        for name in model.shapes:
-            if is_frozen(name, patterns) and name not in without_state:
+        untrained = untrained_names(config)
+        for name in outline(config.model, config.user_code).shapes:
+            if is_frozen(name, patterns) and name not in untrained:
                 return f"{name} trains, and was frozen by --freeze"
     return None
 

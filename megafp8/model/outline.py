@@ -93,6 +93,11 @@ def frozen_names(config: Config) -> list[str]:
     return [name for name in (*trained, *model.expert_biases) if is_frozen(name, patterns)]
 
 
+def untrained_names(config: Config) -> set[str]:
+    """The logical tensors that have no gradient and no optimizer state, by their nature or through `--freeze`."""
+    return {*outline(config.model, config.user_code).frozen, *frozen_names(config)}
+
+
 def linear_layers(config: Config) -> dict[str, list[str]]:
     """The names of all blocks' linear layers, in order, each with those of its logical matrices."""
     blocks = (linear_weights(block, block_specs(block, config), config) for block in range(config.model.num_layers))

@@ -16,7 +16,7 @@ from megafp8.console import say, size_text, warn
 from megafp8.engine import Outcome
 from megafp8.engine.memory import MemoryUse
 from megafp8.model.inputs import LM_LOSS
-from megafp8.model.outline import frozen_names, outline
+from megafp8.model.outline import outline, untrained_names
 from megafp8.optim import Rates
 from megafp8.training.evaluation import Evaluation
 from megafp8.training.logs.experts import expert_series, layer_rows
@@ -221,8 +221,7 @@ class Reporter:
 
 def _gradient_count(config: Config) -> int:
     """What does not train has no gradient, rather than one of zeros."""
-    model = outline(config.model, config.user_code)
-    untrained = {*model.frozen, *frozen_names(config)}
+    model, untrained = outline(config.model, config.user_code), untrained_names(config)
     return sum(math.prod(shape) for name, shape in model.shapes.items() if name not in untrained)
 
 
